@@ -1,0 +1,13 @@
+"""The warnings that the library gives."""
+
+
+class SeededRunWarning(UserWarning):
+    """A private call was given a seed, so its noise can be reproduced and its result is not private."""
+
+
+class MostlyNoiseWarning(UserWarning):
+    """The released values show that a private result holds more noise than signal."""
+
+
+class ConvergenceWarning(UserWarning):
+    """An iteration stopped before it reached its tolerance, or reached only a trivial solution."""
