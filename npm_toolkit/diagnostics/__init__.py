@@ -1,0 +1,1 @@
+"""Exact errors and geometry. These read raw data, so nothing that they return is private."""

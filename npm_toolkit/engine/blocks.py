@@ -1,0 +1,130 @@
+"""A run of rows in float64, dense or sparse, with the few products that a pass over data needs.
+
+A block may share memory with the caller's input, so nothing that it returns is changed in place.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+
+class Block(Protocol):
+    @property
+    def rows(self) -> slice:
+        """Where these rows lie in the whole matrix."""
+
+    @property
+    def norms(self) -> Tensor:
+        """The length of each row."""
+
+    def times(self, right: Tensor) -> Tensor:
+        """Return X·right."""
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        """Return Xᵀ·left."""
+
+    def gram(self, weights: Tensor) -> Tensor:
+        """Return XᵀX after scaling each row by its weight."""
+
+    def dense(self) -> Tensor:
+        """Return X itself."""
+
+    def minus(self, centre: Tensor) -> "Block":
+        """Return the block with `centre` taken from every row."""
+
+
+@dataclass(frozen=True)
+class DenseBlock:
+    rows: slice
+    norms: Tensor
+    matrix: Tensor
+
+    def times(self, right: Tensor) -> Tensor:
+        return self.matrix @ right
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        return (left.T @ self.matrix).T
+
+    def gram(self, weights: Tensor) -> Tensor:
+        scaled = self.matrix * weights[:, None]
+        return scaled.T @ scaled
+
+    def dense(self) -> Tensor:
+        return self.matrix
+
+    def minus(self, centre: Tensor) -> Block:
+        matrix = self.matrix - centre
+        return DenseBlock(self.rows, matrix.norm(dim=1), matrix)
+
+
+@dataclass(frozen=True)
+class SparseBlock:
+    """SciPy multiplies on the CPU, where it needs no stored transpose. A GPU keeps X and Xᵀ in `resident`."""
+
+    rows: slice
+    norms: Tensor
+    matrix: sparse.csr_array
+    resident: tuple[Tensor, Tensor] | None = None
+
+    def times(self, right: Tensor) -> Tensor:
+        return self.resident[0] @ right if self.resident else torch.from_numpy(self.matrix @ right.numpy())
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        return self.resident[1] @ left if self.resident else torch.from_numpy(self.matrix.T @ left.numpy())
+
+    def gram(self, weights: Tensor) -> Tensor:
+        scaled = sparse.diags_array(weights.cpu().numpy()) @ self.matrix
+        return torch.from_numpy((scaled.T @ scaled).toarray()).to(weights.device)
+
+    def dense(self) -> Tensor:
+        return torch.from_numpy(self.matrix.toarray()).to(self.norms.device)
+
+    def minus(self, centre: Tensor) -> Block:
+        return CentredBlock(self, centre)
+
+
+@dataclass(frozen=True)
+class CentredBlock:
+    """A sparse block less a centre, which stays implicit so that the block stays sparse."""
+
+    block: Block
+    centre: Tensor
+
+    @property
+    def rows(self) -> slice:
+        return self.block.rows
+
+    @property
+    def norms(self) -> Tensor:
+        squares = self.block.norms**2 + self.centre @ self.centre
+        # The difference cancels for a row near a far centre. Adding its worst rounding error means that
+        # no norm is understated, which clipping relies on.
+        rounding = 2 * (len(self.centre) + 4) * np.finfo(np.float64).eps * squares
+        return (squares - 2 * self.block.times(self.centre[:, None])[:, 0] + rounding).sqrt()
+
+    def times(self, right: Tensor) -> Tensor:
+        return self.block.times(right) - self.centre @ right
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        return self.block.transposed_times(left) - self.centre.outer(left.sum(dim=0))
+
+    def gram(self, weights: Tensor) -> Tensor:
+        squares = weights**2
+        cross = self.block.transposed_times(squares[:, None])[:, 0].outer(self.centre)
+        return self.block.gram(weights) - cross - cross.T + squares.sum() * self.centre.outer(self.centre)
+
+    def dense(self) -> Tensor:
+        return self.block.dense() - self.centre
+
+    def minus(self, centre: Tensor) -> Block:
+        return CentredBlock(self.block, self.centre + centre)
+
+
+def to_torch_csr(matrix: sparse.csr_array, device: torch.device) -> Tensor:
+    """Copy a canonical SciPy CSR matrix to `device`."""
+    arrays = (torch.tensor(array, device=device) for array in (matrix.indptr, matrix.indices, matrix.data))
+    return torch.sparse_csr_tensor(*arrays, size=matrix.shape, check_invariants=False)

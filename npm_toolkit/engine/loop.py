@@ -1,0 +1,75 @@
+"""The one loop behind every algorithm here: Y = step(X), X = orthonormalize(Y)."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from npm_toolkit.engine.subspaces import Angles, coherence, distance, orthonormalize
+
+
+class Noisy(NamedTuple):
+    """A value, and the standard deviation of the noise in each of its entries."""
+
+    value: Tensor
+    scale: float
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a trace keeps of one iteration.
+
+    Attributes
+    ----------
+    stage : str
+        The part of the algorithm that ran it.
+    coherence : float
+        (n/k)·max‖row‖² of the basis: 1 when it is spread evenly, n/k when one coordinate holds a direction.
+    noise_scale : float
+        The standard deviation of the noise added to each entry.
+    change : float
+        The sine of the largest angle between this subspace and the one before.
+    angles : Angles or None
+        The cos, sin and tan of the largest angle to a reference, where one was given.
+    """
+
+    stage: str
+    coherence: float
+    noise_scale: float
+    change: float
+    angles: Angles | None = None
+
+
+Trace = tuple[Record, ...]
+
+
+@dataclass(frozen=True)
+class Iterate:
+    """One state of the loop: the `block` that a step returned, and an orthonormal `basis` of it."""
+
+    index: int
+    block: Tensor
+    basis: Tensor
+    coherence: float
+    noise_scale: float
+    change: float
+
+    def record(self, stage: str) -> Record:
+        return Record(stage, self.coherence, self.noise_scale, self.change)
+
+
+Step = Callable[[Iterate], Tensor | Noisy]
+
+
+def power_iterations(step: Step, start: Tensor) -> Iterator[Iterate]:
+    """Yield the iterates that follow `start`, without end. Each step runs only when it is asked for."""
+    basis = orthonormalize(start)
+    iterate = Iterate(0, start, basis, coherence(basis), 0.0, 1.0)
+    while True:
+        result = step(iterate)
+        block, scale = result if isinstance(result, Noisy) else (result, 0.0)
+        basis = orthonormalize(block)
+        change = distance(iterate.basis, basis)
+        iterate = Iterate(iterate.index + 1, block, basis, coherence(basis), scale, change)
+        yield iterate

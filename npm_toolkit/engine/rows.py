@@ -1,0 +1,81 @@
+"""Sum a function over blocks of rows. Every pass over a matrix goes through here."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npm_toolkit.engine.blocks import Block
+from npm_toolkit.engine.distributed import collect, sum_over
+from npm_toolkit.engine.parts import Part
+from npm_toolkit.engine.threads import map_on_threads
+
+BlockFunction = Callable[[Block], Tensor]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A matrix in memory, on disk or on a Dask cluster.
+
+    A function given to `sum` or `stack` may run on any worker and more than once, so it draws no noise.
+    Under `Row` privacy `n_rows` is private, and no mechanism reads it.
+    """
+
+    parts: Sequence[Any]
+    n_rows: int
+    n_columns: int
+    device: torch.device
+    distributed: bool = False
+    centre: Tensor | None = None
+
+    def sum(self, function: BlockFunction, *, min_rows: int = 1) -> Tensor:
+        """Add up `function` of every block. Raise `min_rows` when each result is large."""
+        on_part = partial(_reduce, _total, function, self.centre, min_rows)
+        if self.distributed:
+            return sum_over(self.parts, on_part)
+        return _total(map_on_threads(on_part, self.parts, self.device))
+
+    def stack(self, function: BlockFunction) -> Tensor:
+        """Join `function` of every block, in the order of the rows."""
+        on_part = partial(_reduce, _joined, function, self.centre, 1)
+        if self.distributed:
+            return _joined(collect(self.parts, on_part))
+        return _joined(map_on_threads(on_part, self.parts, self.device))
+
+    def times(self, right: Tensor) -> Tensor:
+        """Return X·right."""
+        return self.stack(lambda block: block.times(right))
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        """Return Xᵀ·left."""
+        return self.sum(lambda block: block.transposed_times(left[block.rows]))
+
+    def centred_on(self, centre: Tensor) -> "Rows":
+        """Return the stored rows less `centre`. Sparse rows stay sparse."""
+        return replace(self, centre=centre)
+
+
+def _reduce(
+    combine: Callable[[Iterable[Tensor]], Tensor],
+    function: BlockFunction,
+    centre: Tensor | None,
+    min_rows: int,
+    part: Part,
+) -> Tensor:
+    blocks = part.blocks(min_rows)
+    return combine(function(block if centre is None else block.minus(centre)) for block in blocks)
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    terms = iter(terms)
+    total = next(terms).clone()
+    for term in terms:
+        total += term
+    return total
+
+
+def _joined(pieces: Iterable[Tensor]) -> Tensor:
+    return torch.cat(list(pieces))

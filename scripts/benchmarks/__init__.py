@@ -1,0 +1,1 @@
+"""One module of benchmark sections for each use."""
