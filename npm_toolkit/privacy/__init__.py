@@ -1,0 +1,1 @@
+"""Units, sensitivities, accounting and noise: all that a privacy guarantee rests on."""

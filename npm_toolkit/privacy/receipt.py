@@ -1,0 +1,79 @@
+"""The record of what a private call released."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from npm_toolkit.privacy.units import Entry, Row, Spectral, Unit, User
+
+_UNITS = {unit.__name__: unit for unit in (Row, Entry, Spectral, User)}
+
+
+@dataclass(frozen=True)
+class Release:
+    """One use of a mechanism: "gaussian", "laplace" or "exponential".
+
+    Its cost is `sensitivity / scale`: a μ for Gaussian noise, and otherwise an ε.
+    """
+
+    name: str
+    mechanism: str
+    sensitivity: float
+    scale: float
+    share: float
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The guarantee of one call, and each release made under it. Print it for a plain statement.
+
+    Attributes
+    ----------
+    unit : Row, Entry, Spectral or User
+    epsilon, delta : float
+    seeded : bool
+        If true, the noise can be reproduced and the guarantee does not hold.
+    releases : tuple of Release
+    selection_delta : float
+        The part of `delta` set aside for selecting items.
+    notes : tuple of str
+    """
+
+    unit: Unit
+    epsilon: float
+    delta: float
+    seeded: bool
+    releases: tuple[Release, ...]
+    selection_delta: float = 0.0
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        shares: dict[str, float] = {}
+        for release in self.releases:
+            shares[release.name] = shares.get(release.name, 0) + release.share
+        counts = Counter(release.name for release in self.releases)
+        spent = (f"{name}{f' ×{n}' if n > 1 else ''} {shares[name]:.0%}" for name, n in counts.items())
+        budget = f"ε = {self.epsilon:g}, δ = {self.delta:g}"
+        lines = [
+            f"NOT PRIVATE: this run was seeded. Without a seed it would have {budget}."
+            if self.seeded
+            else f"Differentially private with {budget}.",
+            f"Protects: {self.unit.neighbours}. {self.unit.caveat}",
+            f"Budget spent on: {', '.join(spent)}.",
+        ]
+        return "\n".join([*lines, *self.notes])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the receipt as plain data for JSON."""
+        return asdict(self) | {"unit": {"kind": type(self.unit).__name__, **asdict(self.unit)}}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Receipt":
+        """Rebuild a receipt from `to_dict`."""
+        unit = dict(data["unit"])
+        rebuilt = {
+            "unit": _UNITS[unit.pop("kind")](**unit),
+            "releases": tuple(Release(**release) for release in data["releases"]),
+            "notes": tuple(data["notes"]),
+        }
+        return cls(**(data | rebuilt))

@@ -1,0 +1,112 @@
+"""Privacy units. Each says which two inputs are neighbours, and so what a guarantee protects."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from npm_toolkit.engine.checks import check_positive
+
+# The square of a bound, and its noise, must fit a float64.
+_BOUND_LIMIT = 1e100
+
+
+def _check_bound(unit: Any, name: str) -> None:
+    bound = check_positive(name, getattr(unit, name))
+    if not 1 / _BOUND_LIMIT <= bound <= _BOUND_LIMIT:
+        raise ValueError(f"{name} must be from {1 / _BOUND_LIMIT:g} to {_BOUND_LIMIT:g}. Rescale the data.")
+    object.__setattr__(unit, name, bound)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Protect a whole row: neighbours differ by one row added or removed.
+
+    Parameters
+    ----------
+    max_norm : float
+        Longer rows are shrunk to this Euclidean length. Choose it without looking at the data.
+    """
+
+    max_norm: float
+
+    def __post_init__(self) -> None:
+        _check_bound(self, "max_norm")
+
+    @property
+    def neighbours(self) -> str:
+        return "one row, added or removed"
+
+    @property
+    def caveat(self) -> str:
+        return "The columns are public. A person with several rows is protected less."
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Protect one cell: neighbours differ in one entry.
+
+    Parameters
+    ----------
+    max_change : float
+        The largest change of an entry that is hidden.
+    symmetric : bool
+        The matrix is symmetric and a mirrored pair of entries changes together, as with a graph's edge.
+    """
+
+    max_change: float
+    symmetric: bool = False
+
+    def __post_init__(self) -> None:
+        _check_bound(self, "max_change")
+        object.__setattr__(self, "symmetric", bool(self.symmetric))
+
+    @property
+    def neighbours(self) -> str:
+        cells = "one edge (a mirrored pair of entries)" if self.symmetric else "one entry"
+        return f"{cells}, changed by up to {self.max_change}"
+
+    @property
+    def caveat(self) -> str:
+        protected = "edge" if self.symmetric else "attribute"
+        return (
+            f"One {protected} is protected, not a person. The shape, and so the rows and columns, is public."
+        )
+
+
+@dataclass(frozen=True)
+class Spectral:
+    """Protect any change of bounded spectral norm.
+
+    Parameters
+    ----------
+    max_change : float
+        Neighbours A and A′ have ‖A − A′‖₂ ≤ `max_change`.
+    """
+
+    max_change: float
+
+    def __post_init__(self) -> None:
+        _check_bound(self, "max_change")
+
+    @property
+    def neighbours(self) -> str:
+        return f"any change of spectral norm up to {self.max_change}"
+
+    @property
+    def caveat(self) -> str:
+        return "The shape, and so the rows and columns, is public."
+
+
+@dataclass(frozen=True)
+class User:
+    """Protect a user: neighbours differ by all of one user's ratings."""
+
+    @property
+    def neighbours(self) -> str:
+        return "all of one user's ratings, added or removed"
+
+    @property
+    def caveat(self) -> str:
+        return "A user's own predictions use their ratings, and are for that user alone."
+
+
+Unit = Row | Entry | Spectral | User

@@ -1,0 +1,1 @@
+"""Private singular value decomposition and principal component analysis."""
