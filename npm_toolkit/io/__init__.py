@@ -1,0 +1,1 @@
+"""Tables in, tables out. How each file was read is logged at level INFO, for the curator."""

@@ -1,0 +1,156 @@
+"""Tables with one record a line: ratings, pairs, lists of ids and edges."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from npm_toolkit.io.layout import Layout
+from npm_toolkit.io.table import Table, heads_numbers, is_number, is_word, read_table, simplify
+from npm_toolkit.io.values import read_ids, read_numbers
+
+
+def _with_id(words: str) -> frozenset[str]:
+    return frozenset(word + suffix for word in words.split() for suffix in ("", "id", "name"))
+
+
+# The column names that are recognized for each role, after `simplify`.
+ALIASES = {
+    "user": _with_id("user customer person member reviewer rater respondent") | {"uid"},
+    "item": _with_id("item movie film product book joke song article") | {"iid", "isbn", "asin"},
+    "rating": frozenset({"rating", "ratings", "score", "stars", "value", "bookrating"}),
+    "source": _with_id("source from fromnode src") | {"node1", "id1"},
+    "target": _with_id("target to tonode dst") | {"node2", "id2"},
+    "node": _with_id("node vertex") | {"id", "name"},
+}
+_TIME_NAMES = ("timestamp", "time", "date", "datetime")
+# With no names to go by, only a timestamp or a weight may follow the columns that are wanted.
+_MAX_UNNAMED_COLUMNS = 4
+
+
+def read_long(path: Path, layout: Layout) -> pd.DataFrame:
+    """Return the columns user, item and rating, the ids as categories of strings."""
+    table, columns = _read_roles(path, layout, ("user", "item", "rating"))
+    values = read_numbers(table, columns[2:], (), "Fix it, or pass --missing {} to skip such rows.")[:, 0]
+    known = ~np.isnan(values)
+    if not known.any():
+        raise ValueError(f"{path} has no ratings: --missing matches them all.")
+    if not known.all():
+        table.notes.append(f"{(~known).sum():,} rows skipped as missing")
+        table, values = replace(table, rows=table.rows.rows(known)), values[known]
+    users, items = read_ids(table, columns[0], "user"), read_ids(table, columns[1], "item")
+    table.report([describe_ratings(values, len(users.categories), len(items.categories))])
+    return pd.DataFrame({"user": users, "item": items, "rating": values})
+
+
+def describe_ratings(values: np.ndarray, n_users: int, n_items: int) -> str:
+    return (
+        f"{len(values):,} ratings from {values.min():g} to {values.max():g}, "
+        f"by {n_users:,} users of {n_items:,} items"
+    )
+
+
+def read_pairs(path: Path, layout: Layout) -> pd.DataFrame:
+    """Return the columns user and item."""
+    table, (users, items) = _read_roles(path, layout, ("user", "item"))
+    table.report([f"{len(table.rows):,} pairs"])
+    return pd.DataFrame({"user": read_ids(table, users, "user"), "item": read_ids(table, items, "item")})
+
+
+def read_id_list(path: Path, role: str, encoding: str | None) -> list[str]:
+    """Return the distinct ids in the column named for `role`, or else in the first, in the file's order."""
+    aliases = ALIASES[role] | {"id"}
+
+    def is_header(row: list[str], below: list[list[str]]) -> bool:
+        all_numbers = all(is_number(other[0]) for other in below) and len(below) > 1
+        return any(simplify(cell) in aliases for cell in row) or (all_numbers and is_word(row[0]))
+
+    table = read_table(path, Layout(encoding=encoding), is_header, one_column_is_fine=True)
+    column = (table.named(aliases) or table.columns_in_use())[0]
+    ids = list(read_ids(table, column, role).categories)
+    table.report([f"{len(ids):,} {role}s in column {table.label(column)}"])
+    return ids
+
+
+def read_edges(path: Path, layout: Layout, nodes: pd.Index) -> scipy.sparse.csr_array:
+    """Return the symmetric 0/1 adjacency matrix on the caller's nodes."""
+    table, columns = _read_roles(path, layout, ("source", "target"))
+    ends = []
+    for column in columns:
+        ids = read_ids(table, column, "node")
+        positions = nodes.get_indexer(ids.categories)[ids.codes]
+        if (positions < 0).any():
+            row = int(np.argmax(positions < 0))
+            raise ValueError(
+                f'{table.where(row)}: node "{ids[row]}" is not among the {len(nodes):,} nodes. '
+                "Give --nodes a count N for the nodes 0 to N - 1, or a file that lists them all."
+            )
+        ends.append(positions)
+    both_ways = (np.concatenate(ends), np.concatenate(ends[::-1]))
+    adjacency = scipy.sparse.csr_array((np.ones(len(both_ways[0])), both_ways), shape=(len(nodes),) * 2)
+    adjacency.data[:] = 1
+    n_edges = scipy.sparse.triu(adjacency).nnz
+    table.report([f"{len(table.rows):,} lines give {n_edges:,} undirected edges of weight 1"])
+    return adjacency
+
+
+def _read_roles(path: Path, layout: Layout, roles: tuple[str, ...]) -> tuple[Table, list[int]]:
+    given = layout.columns[: len(roles)]
+    if given and len(given) < len(roles):
+        raise ValueError(f"--columns needs {len(roles)} columns for {path}: {','.join(roles)}.")
+    given_names = {simplify(name) for name in given if not name.isdecimal()}
+    known = given_names.union(*(ALIASES[role] for role in roles))
+
+    def is_header(row: list[str], below: list[list[str]]) -> bool:
+        if sum(simplify(cell) in known for cell in row) >= 2:
+            return True
+        # A first record such as "ann,Heat,good" is all words too, but its ids come again.
+        recurs = any(cell and cell == other[column] for other in below for column, cell in enumerate(row))
+        return heads_numbers(row, below) and not recurs
+
+    table = read_table(path, layout, is_header)
+    columns = [table.column(name, "--columns") for name in given] or _find_columns(table, roles)
+    if len(set(columns)) < len(columns):
+        raise ValueError(f"--columns {','.join(given)} names one column twice.")
+    table.notes.append(
+        ", ".join(f"{role} = column {table.label(c)}" for role, c in zip(roles, columns, strict=True))
+    )
+    return table, columns
+
+
+def _find_columns(table: Table, roles: tuple[str, ...]) -> list[int]:
+    """Go by name, and by order only where no other reading is likely."""
+    matches = [table.named(ALIASES[role]) for role in roles]
+    if all(len(found) == 1 for found in matches):
+        return [found[0] for found in matches]
+    in_use = table.columns_in_use()
+    taken = {*table.named(_TIME_NAMES), *(column for found in matches for column in found)}
+    spare = [column for column in in_use if column not in taken]
+    n_unnamed = sum(not found for found in matches)
+    room = n_unnamed if table.names else _MAX_UNNAMED_COLUMNS
+    if all(len(found) <= 1 for found in matches) and n_unnamed <= len(spare) <= room:
+        columns = [found[0] if found else spare.pop(0) for found in matches]
+        if columns == sorted(columns) and _is_plausible(table, columns, spare):
+            return columns
+    shown = ", ".join(table.label(column) for column in in_use[:8]) + (", ..." if len(in_use) > 8 else "")
+    wide = ", or --wide if each item has a column" if "rating" in roles else ""
+    raise ValueError(
+        f"{table.path}: cannot tell which of the {len(in_use)} columns ({shown}; {table.rows.form}) are "
+        f"{', '.join(roles)}. Pass --columns with their names or positions, in that order{wide}."
+    )
+
+
+def _is_plausible(table: Table, columns: list[int], spare: list[int]) -> bool:
+    """Ids are not fractions, and ratings are smaller than a timestamp that follows them."""
+
+    def numbers(column: int) -> np.ndarray:
+        cells = pd.Series(table.sample(column)).str.replace(",", ".")
+        return pd.to_numeric(cells, errors="coerce").dropna().to_numpy(float)
+
+    if any((numbers(column) % 1 > 0).any() for column in columns[:2]):
+        return False
+    if len(columns) < 3 or not spare or not len(numbers(spare[0])):
+        return True
+    return np.abs(numbers(columns[2])).max(initial=0) < np.abs(numbers(spare[0])).max()

@@ -1,0 +1,102 @@
+"""A matrix from any file. One that may be larger than memory is opened, not loaded."""
+
+import logging
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset
+import scipy.io
+import scipy.sparse
+
+from npm_toolkit.io.cells import is_parquet
+from npm_toolkit.io.layout import Layout
+from npm_toolkit.io.table import simplify
+from npm_toolkit.io.wide import ID_NAMES, read_grid
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An array, memory map, sparse array or Parquet data set, with the ids that its file gives."""
+
+    values: Any
+    row_ids: list[str] | None = None
+    column_ids: list[str] | None = None
+
+
+def read_matrix(path: Path, layout: Layout, *, key: str | None = None) -> Matrix:
+    """Read a table, ``.npy``, ``.npz`` (`key` picks its array), Matrix Market or Parquet."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist.")
+    if is_parquet(path):
+        return _open_parquet(path, layout)
+    if not path.name.lower().endswith((".npy", ".npz", ".mtx", ".mtx.gz")):
+        grid = read_grid(path, layout)
+        return Matrix(grid.values, grid.row_ids, grid.column_ids)
+    if layout.skip_columns or layout.id_column:
+        raise ValueError(f"--skip-columns and --id-column are for tables, and {path} is an array.")
+    try:
+        values = _load_array(path, key)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(f"Cannot read {path}: {error}") from None
+    if values.ndim != 2 or values.dtype.kind not in "biuf":
+        raise ValueError(
+            f"{path} holds {values.dtype} of shape {values.shape}. Pass a matrix of real numbers."
+        )
+    kind = "sparse" if scipy.sparse.issparse(values) else "dense"
+    log.info("Read %s: %s, %s.", path, kind, " × ".join(f"{n:,}" for n in values.shape))
+    return Matrix(values)
+
+
+def _load_array(path: Path, key: str | None) -> Any:
+    if ".mtx" in path.name.lower():
+        return scipy.io.mmread(path, spmatrix=False)
+    loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        return loaded
+    with loaded as archive:
+        if {"format", "shape", "data"} <= set(archive):
+            return scipy.sparse.load_npz(path)
+        names = [key] if key else [name for name in archive if archive[name].ndim == 2]
+        if len(names) != 1 or names[0] not in archive:
+            raise ValueError(f"it holds the arrays {', '.join(archive)}. Choose a matrix with --key.")
+        return archive[names[0]]
+
+
+def _open_parquet(path: Path, layout: Layout) -> Matrix:
+    try:
+        dataset = pyarrow.dataset.dataset(path, format="parquet")
+    except pa.ArrowException as error:
+        raise ValueError(f"Cannot read {path}: {error}") from None
+    names = dataset.schema.names
+    id_names = [name for name in names if simplify(name) in ID_NAMES][:1]
+    if layout.id_column:
+        id_names = [] if layout.id_column == "none" else [layout.id_column]
+    if unknown := {*id_names, *layout.skip_columns} - set(names):
+        raise ValueError(f'{path} has no column "{min(unknown)}". Give Parquet columns by their exact names.')
+    # pandas and Dask store their index as a column.
+    index = (dataset.schema.pandas_metadata or {}).get("index_columns", [])
+    left_out = [name for name in names if name in [*id_names, *layout.skip_columns, *index]]
+    schema = pa.schema(field for field in dataset.schema if field.name not in left_out)
+    for field in schema:
+        if not any(
+            test(field.type) for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)
+        ):
+            raise ValueError(
+                f'{path}: column "{field.name}" holds {field.type}. Use --id-column or --skip-columns.'
+            )
+    log.info(
+        "Read %s: Parquet, %s columns of numbers; left out %s.",
+        path,
+        len(schema),
+        ", ".join(left_out) or "none",
+    )
+    row_ids = None
+    if id_names and path.is_file():
+        row_ids = dataset.to_table(id_names).column(0).cast(pa.string()).fill_null("").to_pylist()
+    return Matrix(pyarrow.dataset.dataset(path, schema=schema, format="parquet"), row_ids, schema.names)

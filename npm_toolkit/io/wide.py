@@ -1,0 +1,202 @@
+"""Tables that are a grid of numbers: a matrix, or ratings with a row for each user."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from npm_toolkit.io.layout import Layout
+from npm_toolkit.io.long import ALIASES, describe_ratings
+from npm_toolkit.io.table import Table, is_number, is_word, read_table, simplify
+from npm_toolkit.io.values import read_ids, read_numbers, to_id
+
+ID_NAMES = ALIASES["user"] | {"id", "name", "index", "row", "unnamed0", "indexlevel0"}
+# What spreadsheets, NumPy and R write for a hole.
+_HOLES = ("", "nan", "NaN", "NA")
+_SENTINELS = (99, -99, 999, -999, 9999, -9999)
+_SUMMARIES = ("total", "totals", "grandtotal", "sum", "average", "mean")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Numbers with NaN for holes, and the ids of the rows and columns where the file has them."""
+
+    values: np.ndarray
+    row_ids: list[str] | None
+    column_ids: list[str] | None
+    id_name: str
+
+    def labelled(self) -> pd.DataFrame:
+        """Return the grid as a frame. Rows and columns with no ids are numbered from 1."""
+        rows, columns = ([str(i + 1) for i in range(n)] for n in self.values.shape)
+        return pd.DataFrame(self.values, self.row_ids or rows, self.column_ids or columns, copy=False)
+
+    def to_long(self) -> pd.DataFrame:
+        frame = self.labelled()
+        rows, columns = np.nonzero(~np.isnan(self.values))
+        codes, users = pd.factorize(frame.index)
+        return pd.DataFrame(
+            {
+                "user": pd.Categorical.from_codes(codes[rows], users),
+                "item": pd.Categorical.from_codes(columns, frame.columns),
+                "rating": self.values[rows, columns],
+            }
+        )
+
+
+def read_wide(path: Path, layout: Layout) -> Grid:
+    """Read ratings with a row for each user, a column for each item, and holes."""
+    table, id_column, columns = _read_frame(path, layout)
+    if id_column is None:
+        # Users are known by position, so one who rated nothing must keep their place.
+        table = replace(table, rows=table.spaced_rows)
+    advice = "Fix it, pass --missing {} if it marks a hole, or leave the column out with --skip-columns."
+    values = read_numbers(table, columns, _HOLES, advice)
+    if not layout.missing:
+        _refuse_sentinels(table, values)
+    if table.names is None and layout.id_column is None and _starts_with_counts(values):
+        table.notes.append(f"column {table.label(columns[0])} left out, as it counts each row's ratings")
+        values, columns = values[:, 1:], columns[1:]
+    known = values[~np.isnan(values)]
+    if not len(known):
+        raise ValueError(f"{path} has no ratings: every cell is a hole.")
+    grid = _grid(table, id_column, columns, values)
+    table.report([describe_ratings(known, *values.shape)])
+    return grid
+
+
+def read_grid(path: Path, layout: Layout) -> Grid:
+    """Read a matrix, which has no holes."""
+    table, id_column, columns = _read_frame(path, replace(layout, missing=()))
+    values = read_numbers(table, columns, (), "Fix it, or leave the column out with --skip-columns.")
+    grid = _grid(table, id_column, columns, values)
+    table.report([f"{len(values):,} rows of {len(columns):,} numbers"])
+    return grid
+
+
+def _read_frame(path: Path, layout: Layout) -> tuple[Table, int | None, list[int]]:
+    """Return the table, its column of ids if it has one, and its columns of numbers."""
+    table = read_table(path, layout, _is_header)
+    skipped = [table.column(name, "--skip-columns") for name in layout.skip_columns]
+    columns = table.columns_in_use()
+    if table.names is None and layout.wide:
+        # Items are known by position, so one that nobody rated must keep its place.
+        columns = list(range(columns[0], table.width))
+    columns = [column for column in columns if column not in skipped]
+    id_column = _find_id_column(table, columns) if columns else None
+    skipped += [column for column in columns if column != id_column and _is_all_text(table, column)]
+    if skipped:
+        table.notes.append(f"left out column {', '.join(map(table.label, skipped))}")
+    columns = [column for column in columns if column != id_column and column not in skipped]
+    if not columns:
+        raise ValueError(f"{path} has no column of numbers ({table.rows.form}). Check --separator.")
+    table.notes.append(
+        "rows numbered from 1" if id_column is None else f"ids in column {table.label(id_column)}"
+    )
+    return table, id_column, columns
+
+
+def _is_all_text(table: Table, column: int) -> bool:
+    """Say whether a column holds remarks: words, and not one cell that could be a number."""
+
+    def are_remarks(cells: list[str]) -> bool:
+        cells = [cell for cell in cells if cell and cell not in table.layout.missing]
+        return bool(cells) and all(is_word(cell) and any(map(str.isalpha, cell)) for cell in cells)
+
+    return are_remarks(table.sample(column)) and are_remarks(table.rows.block([column]).unique().to_pylist())
+
+
+def _is_header(row: list[str], below: list[list[str]]) -> bool | None:
+    corner, names = row[0], [cell for cell in row[1:] if cell]
+    if not names:
+        return False
+    if any(simplify(cell) in ID_NAMES for cell in row):
+        return True
+    if not any(map(is_number, names)):
+        return any(map(is_word, names))
+    # What is left has numbers in it, as a header does whose items are numbered.
+    if not below or any(
+        cell and not name for other in below for name, cell in zip(row[1:], other[1:], strict=True)
+    ):
+        return False
+    if any(is_word(name) and is_number(cell) for name, cell in zip(row, below[0], strict=True)):
+        return True if is_word(corner) else None
+    numbers_below = [cell for other in below for cell in other[1:] if is_number(cell)]
+    if corner and _look_like_ids(below[0][1:], numbers_below):
+        return False
+    if _look_like_ids([corner, *names] if is_number(corner) else names, numbers_below):
+        return True if not corner and len({"", *(other[0] for other in below)}) > len(below) else None
+    return False
+
+
+def _look_like_ids(cells: list[str], other_numbers: list[str]) -> bool:
+    """Say whether cells are distinct whole numbers that either count up or dwarf the other numbers."""
+    if len(cells) < 3 or not all(cell.isdecimal() for cell in cells) or len(set(cells)) < len(cells):
+        return False
+    numbers = np.array([float(cell) for cell in cells])
+    others = pd.to_numeric(pd.Series(other_numbers, dtype=str).str.replace(",", "."), errors="coerce")
+    return bool((np.diff(numbers) > 0).all() or np.median(numbers) > others.abs().max())
+
+
+def _find_id_column(table: Table, columns: list[int]) -> int | None:
+    if given := table.layout.id_column:
+        return None if given == "none" else table.column(given, "--id-column")
+    first = columns[0]
+    if table.names and not table.names[first]:
+        return first
+    if named := [column for column in table.named(ID_NAMES) if column in columns]:
+        return named[0]
+    cells = table.sample(first)
+    if 2 * sum(is_word(cell) and cell not in table.layout.missing for cell in cells) > len(cells):
+        return first
+    others = [
+        cell for column in columns[1:20] for cell in table.sample(column) if cell not in table.layout.missing
+    ]
+    if _look_like_ids(cells, others):
+        raise ValueError(
+            f"{table.path}: column {table.label(first)} could hold ids or values. "
+            f"Pass --id-column {first + 1} or --id-column none."
+        )
+    return None
+
+
+def _refuse_sentinels(table: Table, values: np.ndarray) -> None:
+    """Stop at a value such as 99 that lies further from all the others than they do from each other."""
+    # The first column may be a count.
+    inner = values[:, 1:]
+    for sentinel in _SENTINELS:
+        marked = inner == sentinel
+        rest = inner[~marked & ~np.isnan(inner)] if marked.any() else np.empty(0)
+        if len(rest) and np.abs(rest - sentinel).min() > np.ptp(rest):
+            raise ValueError(
+                f"{table.where(int(marked.any(axis=1).argmax()))}: {sentinel} is far from all other ratings. "
+                f'Pass --missing {sentinel} if it marks a hole, or --missing "" if it is a rating.'
+            )
+
+
+def _starts_with_counts(values: np.ndarray) -> bool:
+    counts = (~np.isnan(values[:, 1:])).sum(axis=1)
+    # A count that equals the missing mark was read as a hole.
+    known = ~np.isnan(values[:, 0])
+    # A few rows could match by chance.
+    return len(np.unique(counts[known])) > 2 and np.array_equal(values[known, 0], counts[known])
+
+
+def _grid(table: Table, id_column: int | None, columns: list[int], values: np.ndarray) -> Grid:
+    row_ids = None if id_column is None else list(read_ids(table, id_column, "id"))
+    if row_ids and simplify(row_ids[-1]) in _SUMMARIES:
+        raise ValueError(
+            f'{table.where(-1)}: "{row_ids[-1]}" looks like a summary of the rows above. '
+            "Delete the line, or move it up if it is data."
+        )
+    if table.names is None:
+        return Grid(values, row_ids, None, "id")
+    column_ids = [to_id(table.names[column]) for column in columns]
+    faulty = pd.Index(column_ids).duplicated() | (pd.Index(column_ids) == "")
+    if faulty.any():
+        raise ValueError(
+            f"{table.path}: column {columns[faulty.argmax()] + 1} has no name of its own in the header. "
+            "Name it, leave it out with --skip-columns, or pass --skip-lines if the header is lower down."
+        )
+    return Grid(values, row_ids, column_ids, "id" if id_column is None else table.names[id_column] or "id")

@@ -1,0 +1,51 @@
+"""Tables out, as CSV that a spreadsheet opens safely and that reads back to the same ids."""
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TextIO
+
+import pandas as pd
+
+from npm_toolkit.atomic import atomic_path
+from npm_toolkit.io.values import to_cell
+
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".gz", ".zip", ".json")
+
+
+def check_writable(path: Path) -> None:
+    """Raise now, before any work or privacy budget is spent, if `path` could not be written later."""
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: the folder {folder} does not exist.")
+    if path.exists() and not path.is_file():
+        raise OSError(f"Cannot write {path}: it exists and is not a regular file.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise PermissionError(f"Cannot write {path}: no permission to write in {folder}.")
+
+
+def check_table_path(path: Path) -> None:
+    check_writable(path)
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise ValueError(f"Cannot write {path}: tables are written as text. Name it .csv or .tsv.")
+
+
+def write_table(chunks: Iterable[pd.DataFrame], path: Path | None, *, header: bool = True) -> None:
+    """Write frames with the same columns as one table, to `path` or else to standard output."""
+    if path is None:
+        _write_chunks(chunks, sys.stdout, ",", header)
+        return
+    with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as stream:
+        _write_chunks(chunks, stream, "\t" if path.suffix.lower() == ".tsv" else ",", header)
+
+
+def _write_chunks(chunks: Iterable[pd.DataFrame], stream: TextIO, separator: str, header: bool) -> None:
+    for chunk in chunks:
+        # Columns go by position, since an item may share its name with the column of ids.
+        safe = chunk.set_axis(range(chunk.shape[1]), axis=1)
+        for position in safe.select_dtypes(exclude=["number", "bool"]):
+            safe[position] = safe[position].astype("category").map(lambda text: to_cell(str(text)))
+        names = [to_cell(str(name)) for name in chunk.columns] if header else False
+        safe.to_csv(stream, sep=separator, header=names, index=False, lineterminator="\n")
+        header = False
