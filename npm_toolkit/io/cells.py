@@ -5,7 +5,6 @@ Nothing is typed or skipped here, so nothing can be rounded or lost before the t
 
 import csv
 import gzip
-import io
 import json
 import re
 import zipfile
@@ -31,6 +30,7 @@ COMMENT_MARKS = ("# ", "%")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 # ASCII's own field separator, which stands for "::" and for "none" where one character is needed.
 _UNIT_SEPARATOR = "\x1f"
+_PLAIN_CELL = r'^(?:[^"]*|\s*"[^"]*"\s*)$'
 # Python strings take ten times the memory of Arrow's, so they are handed over in chunks.
 _CHUNK_CELLS = 500_000
 
@@ -83,7 +83,9 @@ def read_cells(path: Path, layout: Layout, *, one_column_is_fine: bool = False) 
             return _parquet_cells(path)
         if path.suffix.lower() in WORKBOOK_SUFFIXES:
             return _workbook_cells(path, layout.sheet)
-        text = _read_text(path, layout.encoding)
+        lines = pc.split_pattern(
+            pa.array([_read_text(path, layout.encoding)], pa.large_string()), "\n"
+        ).flatten()
     except (
         pa.ArrowException,
         fastexcel.FastExcelError,
@@ -93,12 +95,19 @@ def read_cells(path: Path, layout: Layout, *, one_column_is_fine: bool = False) 
         EOFError,
     ) as error:
         raise ValueError(f"{path} is damaged, or is not what its name says: {error}") from None
-    lines = pc.split_pattern(pa.array([text], pa.large_string()), "\n").flatten()
     separator = layout.separator or _find_separator(lines, layout.skip_lines or 0, one_column_is_fine)
     mark = SEPARATORS.get(separator.replace(r"\t", "tab"), separator)
     form = {mark: name for name, mark in SEPARATORS.items()}.get(mark, mark)
     form = "one value a line" if mark == _UNIT_SEPARATOR else f"separator {form}"
-    return _split_plain(lines, mark, '"' in text, form) or _split_quoted(path, text, mark, form)
+    # Cutting at every separator is far faster, and is right if quotes only ever wrap a whole plain cell.
+    with_quotes = _split(lines.filter(pc.match_substring(lines, '"')), mark).flatten()
+    if len(with_quotes):
+        if mark == " " or not pc.all(pc.match_substring_regex(with_quotes, _PLAIN_CELL)).as_py():
+            return _split_quoted(path, lines, mark, form)
+        lines = pc.replace_substring(lines, '"', "")
+    rows = _split(lines, mark)
+    del lines, with_quotes  # Each is as large as the file.
+    return Cells.from_counts(rows.flatten(), np.asarray(rows.value_lengths()), np.arange(len(rows)) + 1, form)
 
 
 def is_parquet(path: Path) -> bool:
@@ -149,23 +158,16 @@ def _find_separator(lines: pa.Array, skip: int, one_column_is_fine: bool) -> str
     return " " if 2 * agreeing_lines(best) < min(len(sample), agreeing_lines(" ") * 2) else best
 
 
-def _split_plain(lines: pa.Array, mark: str, has_quotes: bool, form: str) -> Cells | None:
-    """Cut at every separator, which is fast, or return None if quotes may hide one."""
+def _split(lines: pa.Array, mark: str) -> pa.Array:
     if mark == " ":
-        rows = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
-    else:
-        rows = pc.split_pattern(lines, mark)
-    text = rows.flatten()
-    if has_quotes:
-        if not pc.all(pc.match_substring_regex(text, r'^(?:[^"]*|\s*"[^"]*"\s*)$')).as_py():
-            return None
-        text = pc.utf8_trim(pc.utf8_trim_whitespace(text), '"')
-    return Cells.from_counts(text, np.asarray(rows.value_lengths()), np.arange(1, len(lines) + 1), form)
+        return pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
+    return pc.split_pattern(lines, mark)
 
 
-def _split_quoted(path: Path, text: str, mark: str, form: str) -> Cells:
+def _split_quoted(path: Path, lines: pa.Array, mark: str, form: str) -> Cells:
+    """Split lines in which quotes may hide separators and line ends."""
     delimiter = mark if len(mark) == 1 else _UNIT_SEPARATOR
-    stream = io.StringIO(text.replace(mark, delimiter))
+    stream = (line.replace(mark, delimiter) + "\n" for line in lines.to_pylist())
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
     chunks, counts, ends = [], [], [0]
     cells: list[str] = []

@@ -110,7 +110,7 @@ def read_table(
 
     top, has_header = 0, True
     if not is_parquet(path):
-        head = cells.rows(filled[:SAMPLE_ROWS])
+        head = cells.rows(filled[: 2 * _MAX_PREAMBLE_ROWS])
         top, has_header = _find_top(path, head, layout, is_header)
     if top:
         notes.append(f"lines up to {cells.lines[filled[top - 1]]} skipped as a title")
