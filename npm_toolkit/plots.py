@@ -1,0 +1,184 @@
+"""Pictures of results. Each function returns a matplotlib figure and draws only what it is given."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy.sparse
+from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from npm_toolkit.atomic import atomic_path
+
+if TYPE_CHECKING:
+    from npm_toolkit.engine.loop import Record
+
+__all__ = ["accuracy", "affinity", "save", "spectrum", "trace"]
+
+_TRACE_PANELS = {"coherence": "Coherence", "noise_scale": "Noise scale", "change": "Change (sin θ)"}
+# With more cells than this a side, a sparse graph's single edges are too small to see.
+_MAX_AFFINITY_CELLS = 150
+
+
+def trace(records: "Sequence[Record] | Mapping[str, Sequence[Record]]") -> Figure:
+    """Draw coherence, noise scale and change of subspace by iteration.
+
+    Parameters
+    ----------
+    records : trace, or mapping from a name to a trace
+        One trace gets a line for each stage. Several get a colour each.
+
+    Examples
+    --------
+    >>> import npm_toolkit as nt
+    >>> len(trace(nt.noisy_power_method(np.diag([3.0, 2.0, 1.0]), 1, seed=0).trace).axes)
+    3
+    """
+    figure = Figure(figsize=(7, 6), layout="constrained")
+    panels = figure.subplots(3, sharex=True)
+    colours: dict[str, str] = {}
+    for name, run in (records if isinstance(records, Mapping) else {"": records}).items():
+        for label in dict.fromkeys(record.stage for record in run):
+            steps = [index for index, record in enumerate(run) if record.stage == label]
+            key = name or label
+            legend = None if key in colours else key
+            colour = colours.setdefault(key, f"C{len(colours)}")
+            for axes, field in zip(panels, _TRACE_PANELS, strict=True):
+                values = [getattr(run[index], field) for index in steps]
+                axes.plot(np.add(steps, 1), values, ".-", color=colour, label=legend)
+    for axes, title in zip(panels, _TRACE_PANELS.values(), strict=True):
+        axes.set_ylabel(title)
+        axes.grid(alpha=0.3)
+        _fit_scale(axes)
+    if colours:
+        panels[0].legend(fontsize="small")
+    panels[-1].set_xlabel("Iteration")
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure
+
+
+def spectrum(singular_values: Any, *, noise_floor: float | None = None, noise: Any = None) -> Figure:
+    """Draw singular values against the level that noise alone would reach.
+
+    Parameters
+    ----------
+    singular_values : array
+    noise_floor : float, optional
+        A private result's ``noise_floor``.
+    noise : array, optional
+        A private result's ``singular_value_noise``, drawn as bars of two standard deviations.
+
+    Examples
+    --------
+    >>> spectrum([9.0, 5.0, 1.0], noise_floor=2.0).axes[0].get_ylabel()
+    'Singular value'
+    """
+    figure, axes = _one_panel("Component", "Singular value")
+    values = _array(singular_values)
+    spread = None if noise is None else 2 * _array(noise)
+    label = "singular values" if noise is None else "singular values ± 2 sd of noise"
+    axes.errorbar(np.arange(len(values)) + 1, values, spread, fmt="o-", capsize=3, label=label)
+    if noise_floor is not None:
+        axes.axhspan(0, noise_floor, color="C3", alpha=0.15, label="noise floor")
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.legend()
+    return figure
+
+
+def accuracy(
+    epsilons: Sequence[float],
+    scores: Sequence[float],
+    *,
+    baseline: float | None = None,
+    label: str = "Accuracy",
+) -> Figure:
+    """Draw a score against ε. A score measured on the raw data is not private, and nor is its picture.
+
+    Parameters
+    ----------
+    epsilons, scores : sequences of float
+    baseline : float, optional
+        The score without privacy.
+    label : str
+        What the score is.
+
+    Examples
+    --------
+    >>> accuracy([0.5, 1, 4], [0.8, 0.9, 0.99], baseline=1.0).axes[0].get_xscale()
+    'log'
+    """
+    figure, axes = _one_panel("ε (smaller is more private)", label)
+    order = np.argsort(epsilons)
+    axes.plot(np.take(epsilons, order), np.take(scores, order), "o-", label="private")
+    if baseline is not None:
+        axes.axhline(baseline, color="0.3", linestyle="--", label="not private")
+    axes.set_xscale("log")
+    axes.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.legend()
+    return figure
+
+
+def affinity(weights: Any, labels: Any) -> Figure:
+    """Draw an affinity matrix with its points sorted by cluster. Good clusters show as diagonal blocks.
+
+    Parameters
+    ----------
+    weights : array or sparse matrix of shape (n, n)
+        A large one is summed into tiles, and is never made dense.
+    labels : array of shape (n,)
+
+    Examples
+    --------
+    >>> affinity(np.eye(4), [1, 0, 1, 0]).axes[0].images[0].get_array().shape
+    (4, 4)
+    """
+    cells = scipy.sparse.coo_array(weights if scipy.sparse.issparse(weights) else _array(weights))
+    labels = _array(labels)
+    n = len(labels)
+    if cells.shape != (n, n) or not n:
+        raise ValueError(f"weights has shape {cells.shape} and there are {n} labels. Pass one for each row.")
+    side = min(n, _MAX_AFFINITY_CELLS)
+    tile = np.argsort(np.argsort(labels, kind="stable")) * side // n
+    image = np.zeros((side, side))
+    np.add.at(image, (tile[cells.row], tile[cells.col]), np.abs(cells.data))
+
+    figure = Figure(figsize=(6, 5), layout="constrained")
+    axes = figure.add_subplot(xlabel="Points, sorted by cluster", ylabel="Points, sorted by cluster")
+    drawn = axes.imshow(image, cmap="Blues", norm=PowerNorm(0.5, vmin=0), extent=(0, n, n, 0))
+    for edge in np.cumsum(np.unique(labels, return_counts=True)[1])[:-1]:
+        axes.axhline(edge, color="0.6", linewidth=0.5)
+        axes.axvline(edge, color="0.6", linewidth=0.5)
+    figure.colorbar(drawn, label="Affinity" if side == n else "Affinity in a tile")
+    return figure
+
+
+def save(figure: Figure, path: str | os.PathLike[str]) -> None:
+    """Write a figure in the format of the path's suffix. A failure leaves an existing file whole."""
+    with atomic_path(path) as scratch:
+        figure.savefig(scratch, dpi=130, format=scratch.suffix[1:].lower())
+
+
+def _one_panel(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+    axes.grid(alpha=0.3)
+    return figure, axes
+
+
+def _fit_scale(axes: Axes) -> None:
+    """Use a log scale for positive values that span over two decades, and otherwise start from zero."""
+    values = np.concatenate([[], *(line.get_ydata() for line in axes.lines)])
+    if len(values) and 0 < 100 * values.min() < values.max():
+        axes.set_yscale("log")
+    else:
+        top = values.max(initial=0) or 1
+        axes.set_ylim(-0.04 * top, 1.08 * top)
+
+
+def _array(values: Any) -> np.ndarray:
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)

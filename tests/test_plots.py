@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+from npm_toolkit import plots
+from npm_toolkit.engine.loop import Record
+
+TRACE = (Record("a", 3.0, 0.5, 0.9), Record("a", 2.0, 0.4, 0.1), Record("b", 1.5, 0.0, 0.01))
+
+
+def drawn(axes):
+    return [line.get_xydata().tolist() for line in axes.lines]
+
+
+def test_a_trace_has_a_line_for_each_stage_in_each_panel():
+    coherence, noise, change = plots.trace(TRACE).axes
+    assert drawn(coherence) == [[[1, 3], [2, 2]], [[3, 1.5]]]
+    assert drawn(noise) == [[[1, 0.5], [2, 0.4]], [[3, 0]]]
+    assert drawn(change) == [[[1, 0.9], [2, 0.1]], [[3, 0.01]]]
+
+
+def test_several_traces_are_named_once_each():
+    legend = plots.trace({"ε = 1": TRACE, "ε = 4": TRACE}).axes[0].get_legend()
+    assert [text.get_text() for text in legend.texts] == ["ε = 1", "ε = 4"]
+
+
+def test_an_empty_trace_draws_nothing():
+    assert all(not axes.lines for axes in plots.trace(()).axes)
+
+
+def test_a_spectrum_shades_up_to_its_noise_floor():
+    (axes,) = plots.spectrum(torch.tensor([5.0, 3.0]), noise_floor=2.0, noise=[0.1, 0.2]).axes
+    assert drawn(axes)[0] == [[1, 5], [2, 3]]
+    assert axes.patches[0].get_height() == 2
+
+
+def test_accuracy_is_drawn_in_order_of_epsilon():
+    assert drawn(plots.accuracy([4, 1], [0.9, 0.5]).axes[0]) == [[[1, 0.5], [4, 0.9]]]
+
+
+def test_a_large_affinity_is_sorted_into_blocks_without_being_made_dense():
+    n = 300_000
+    points = np.arange(n)
+    weights = scipy.sparse.csr_array((np.ones(n), (points, (points + 3000) % n)))
+    image = plots.affinity(weights, points % 3).axes[0].images[0].get_array()
+    blocks = image.reshape(3, len(image) // 3, 3, -1).sum(axis=(1, 3))
+    np.testing.assert_array_equal(blocks, np.eye(3) * n / 3)
+
+
+def test_affinity_refuses_labels_of_another_length():
+    with pytest.raises(ValueError, match="3 labels"):
+        plots.affinity(np.eye(4), [0, 1, 1])
+
+
+def test_save_follows_the_suffix_and_keeps_the_old_file_on_failure(tmp_path):
+    plots.save(plots.spectrum([1.0]), tmp_path / "a.PNG")
+    assert (tmp_path / "a.PNG").read_bytes().startswith(b"\x89PNG")
+    (tmp_path / "a.odd").write_text("old")
+    with pytest.raises(ValueError, match="odd"):
+        plots.save(plots.spectrum([1.0]), tmp_path / "a.odd")
+    assert (tmp_path / "a.odd").read_text() == "old"
