@@ -11,6 +11,7 @@ import zipfile
 import zlib
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import fastexcel
@@ -94,7 +95,8 @@ def read_cells(path: Path, layout: Layout, *, one_column_is_fine: bool = False) 
         zlib.error,
         EOFError,
     ) as error:
-        raise ValueError(f"{path} is damaged, or is not what its name says: {error}") from None
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{path} is damaged, or is not what its name says: {cause}") from None
     separator = layout.separator or _find_separator(lines, layout.skip_lines or 0, one_column_is_fine)
     mark = SEPARATORS.get(separator.replace(r"\t", "tab"), separator)
     form = {mark: name for name, mark in SEPARATORS.items()}.get(mark, mark)
@@ -204,19 +206,20 @@ def _parquet_cells(path: Path) -> Cells:
 
 def _workbook_cells(path: Path, sheet: str | None) -> Cells:
     book = fastexcel.read_excel(path)
-    names = [sheet] if sheet else [name for name in book.sheet_names if book.load_sheet(name).width]
+    load = partial(book.load_sheet, header_row=None, skip_rows=0, dtypes="string")
+    # A sheet of notes has one column, and is no rival to a table.
+    names = [sheet] if sheet else [name for name in book.sheet_names if load(name).width > 1]
     if len(names) > 1 or not set(names) <= set(book.sheet_names):
         raise ValueError(f"{path} has the sheets {', '.join(book.sheet_names)}. Choose one with --sheet.")
     name = (names or book.sheet_names)[0]
-    texts, errors = book.load_sheet(
-        name, header_row=None, skip_rows=0, dtypes="string"
-    ).to_arrow_with_errors()
-    numbers = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float").to_arrow()
+    texts, errors = load(name).to_arrow_with_errors()
+    numbers = load(name, dtypes="float").to_arrow()
     columns = [np.array(column.fill_null("").to_pylist(), dtype=object) for column in texts.columns]
     for column, exact in zip(columns, numbers.columns, strict=True):
         # As text, fastexcel rounds a number to nine decimals.
         values = exact.to_numpy(zero_copy_only=False)
-        rounded = np.abs(pd.to_numeric(column, errors="coerce") - values) > 0
+        is_fraction = np.isfinite(values) & (values != np.round(values))
+        rounded = is_fraction & (pd.to_numeric(column, errors="coerce") != values)
         column[rounded] = [repr(value) for value in values[rounded].tolist()]
     for error in errors.errors if errors else ():
         row, position = error.offset_position

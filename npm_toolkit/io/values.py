@@ -71,6 +71,8 @@ def read_ids(table: Table, column: int, role: str) -> pd.Categorical:
     if "" in texts:
         row = int(np.argmax(codes == texts.index("")))
         raise ValueError(f"{table.where(row)}: the {role} is empty. Fill it in, or delete the line.")
+    if float_like := next(filter(re.compile(r"\d+\.0").fullmatch, texts), None):
+        table.notes.append(f'ids are text, so {role} "{float_like}" is not "{float_like[:-2]}"')
     merged, ids = pd.factorize(pd.Index([to_id(text) for text in texts]))
     return pd.Categorical.from_codes(merged.astype(np.int32)[codes], ids)
 

@@ -79,12 +79,12 @@ def _read_frame(path: Path, layout: Layout) -> tuple[Table, int | None, list[int
     """Return the table, its column of ids if it has one, and its columns of numbers."""
     table = read_table(path, layout, _is_header)
     skipped = [table.column(name, "--skip-columns") for name in layout.skip_columns]
-    columns = table.columns_in_use()
-    if table.names is None and layout.wide:
-        # Items are known by position, so one that nobody rated must keep its place.
-        columns = list(range(columns[0], table.width))
-    columns = [column for column in columns if column not in skipped]
+    columns = [column for column in table.columns_in_use() if column not in skipped]
     id_column = _find_id_column(table, columns) if columns else None
+    if table.names is None and layout.wide and columns:
+        # Items are known by position, so one that nobody rated must keep its place.
+        start = 0 if id_column is None else columns[0]
+        columns = [column for column in range(start, table.width) if column not in skipped]
     skipped += [column for column in columns if column != id_column and _is_all_text(table, column)]
     if skipped:
         table.notes.append(f"left out column {', '.join(map(table.label, skipped))}")
