@@ -1,0 +1,1 @@
+"""Sparse subspace clustering: projections, the Lasso, the spectral step and the private pipelines."""

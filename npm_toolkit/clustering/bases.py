@@ -1,0 +1,45 @@
+"""A subspace for each cluster, and the nearest subspace for each point."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npm_toolkit.clustering.points import RANK_TOLERANCE, leading_axes
+from npm_toolkit.engine.blocks import Block
+from npm_toolkit.engine.rows import Rows
+from npm_toolkit.engine.subspaces import fix_signs, orthonormalize
+
+# Squared singular values of pure noise fall by less than this from one to the next.
+_MIN_GAP = 2.0
+
+
+def fit_basis(members: Rows, dimension: int, rng: np.random.Generator, *, trim: bool = False) -> Tensor:
+    """Return orthonormal rows that span the members' leading `dimension` directions, or all that they have.
+
+    With `trim`, the basis ends early where the spectrum drops onto a floor of noise.
+    """
+    values, axes = leading_axes(members, 2 * dimension + 1, rng)
+    if trim and len(values) > 1:
+        if len(values) < min(2 * dimension + 1, members.n_rows, members.n_columns):
+            values = torch.cat([values, RANK_TOLERANCE * values[:1]])
+        drops = (values[:-1] / values[1:])[:dimension]
+        end = int(drops.argmax())
+        # A floor is flat: the whole of it falls by less than the drop onto it.
+        if drops[end] > max(_MIN_GAP, float(values[end + 1] / values[-1])):
+            dimension = end + 1
+    basis = orthonormalize(axes[:, :dimension])
+    return (basis * fix_signs(basis)).T
+
+
+def nearest_subspace(block: Block, bases: Sequence[Tensor] | Tensor, offsets: Tensor | None = None) -> Tensor:
+    """Return the number of the subspace nearest to each row. A basis has orthonormal rows.
+
+    Subspaces pass through the origin, or through the rows of `offsets`.
+    """
+    distances = []
+    for label, basis in enumerate(bases):
+        shifted = block if offsets is None else block.minus(offsets[label])
+        distances.append(shifted.norms**2 - shifted.times(basis.T).square().sum(dim=1))
+    return torch.stack(distances, dim=1).argmin(dim=1)

@@ -1,0 +1,118 @@
+"""Sparse subspace clustering of points in memory: code, link, cut, correct."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+from torch import Tensor
+
+from npm_toolkit.clustering.coding import Penalty, code_points, warn_if_trivial
+from npm_toolkit.clustering.points import distinct_directions, half_whitened
+from npm_toolkit.clustering.refinement import held_out_fit, refined, votes
+from npm_toolkit.clustering.spectral import estimate_count, spectral_labels, strongest_edges
+from npm_toolkit.engine.devices import require_memory
+from npm_toolkit.engine.loop import Trace
+from npm_toolkit.engine.subspaces import unit_rows
+
+# Coding N points on each other takes time N². Beyond this many, the rest are coded on a sample of this size.
+LANDMARKS = 10_000
+# A penalty relative to λ_max suits any scale and density of points. The ridge spreads a code over similar
+# points, which keeps each cluster connected (You, Li, Robinson and Vidal, 2016). In a crowded subspace it
+# would spread over hundreds, of which the graph uses only the strongest.
+_DEFAULT_PENALTY = Penalty(share=0.2, ridge=5.0, enough=40)
+# Few edges per point keep look-alike clusters apart; many average noise away. Both graphs are tried.
+_FEW_EDGES, _MANY_EDGES = 5, 20
+
+
+@dataclass(frozen=True)
+class Clustering:
+    """A label for each point, the symmetric graph that was cut, and the trace of the spectral step."""
+
+    labels: np.ndarray
+    affinity: sp.csr_array
+    trace: Trace
+
+
+def cluster_points(
+    points: Tensor,
+    n_clusters: int | None,
+    rng: np.random.Generator,
+    *,
+    lasso: Penalty | None = None,
+    n_landmarks: int = LANDMARKS,
+    progress: bool = False,
+) -> Clustering:
+    """Cluster the rows of a dense float64 tensor by the linear subspace that each lies near.
+
+    With `lasso`, this is the plain algorithm: that Lasso on unit rows, and a spectral cut of |C| + |C|ᵀ.
+    Zero rows join the largest cluster. With too few distinct points, some labels stay unused.
+    """
+    n_points = len(points)
+    points = unit_rows(points)
+    distinct, places = distinct_directions(points, rng)
+    counts = np.bincount(places[places >= 0])
+    if len(distinct) <= (n_clusters or 1):
+        found = Clustering(np.arange(len(distinct)), sp.csr_array((len(distinct), len(distinct))), ())
+    else:
+        what = f"Sorting {len(distinct):,} points into {n_clusters or 'several'} clusters"
+        need = 32 * len(distinct) * (points.shape[1] + (n_clusters or 0))
+        require_memory(need, what, "Cluster a sample of the rows, or compress them.", points.device)
+        points = points[distinct]
+        n_landmarks = min(max(n_landmarks, 2 * (n_clusters or 1)), len(distinct))
+        found = _cluster_distinct(points, counts[:n_landmarks], n_clusters, rng, lasso, progress)
+
+    labels = np.append(found.labels, np.bincount(found.labels, counts, minlength=1).argmax())[places]
+    # A repeated row is linked only to the copy that stood for it.
+    copies = np.setdiff1d(np.flatnonzero(places >= 0), distinct, assume_unique=True)
+    links = sp.csr_array((np.ones(len(copies)), (copies, distinct[places[copies]])), (n_points, n_points))
+    edges = found.affinity.tocoo()
+    affinity = sp.csr_array((edges.data, (distinct[edges.row], distinct[edges.col])), (n_points, n_points))
+    return Clustering(labels, affinity + links + links.T, found.trace)
+
+
+def _cluster_distinct(
+    points: Tensor,
+    counts: np.ndarray,
+    n_clusters: int | None,
+    rng: np.random.Generator,
+    lasso: Penalty | None,
+    progress: bool,
+) -> Clustering:
+    """Cluster distinct unit points. The first ones are the landmarks, and `counts` holds their repeats."""
+    device, n_landmarks = points.device, len(counts)
+    if lasso is None:
+        points = half_whitened(points)
+    codes = code_points(
+        points.cpu().numpy(), lasso or _DEFAULT_PENALTY, device, n_atoms=n_landmarks, progress=progress
+    )
+    if lasso is None:
+        choices = [strongest_edges(codes, count) for count in (_FEW_EDGES, _MANY_EDGES)]
+    else:
+        warn_if_trivial(codes, np.ones(len(points), bool))
+        choices = [abs(codes)]
+
+    graphs = [_landmark_graph(edges, counts) for edges in choices]
+    n_clusters = n_clusters or estimate_count(graphs[-1], rng, device)
+    cuts = [spectral_labels(graph, n_clusters, rng, device) for graph in graphs]
+    fits = [held_out_fit(points, labels) for labels, _ in cuts]
+    best = fits.index(max(fits))
+    labels, trace = cuts[best]
+    labels = np.concatenate([labels, votes(choices[best][n_landmarks:], labels).argmax(axis=1)])
+
+    # A point may move to a cluster that it has an edge to; one with no edges, to any.
+    linked = votes(choices[-1] + choices[-1].T, labels) > 0
+    allowed = ~linked.any(axis=1, keepdims=True) | (linked & (lasso is None))
+    allowed[np.arange(len(labels)), labels] = True
+    labels = refined(points, labels, fits[best].dimension, allowed)
+    return Clustering(labels, choices[best] + choices[best].T, trace)
+
+
+def _landmark_graph(edges: sp.csr_array, counts: np.ndarray) -> sp.csr_array:
+    """Symmetrize the edges among landmarks.
+
+    All points of a line merge into one, so a point repeated more than most gets a loop of that weight.
+    """
+    among = edges[: len(counts), : len(counts)]
+    graph = among + among.T
+    surplus = np.maximum(counts / np.median(counts) - 1, 0)
+    return graph + sp.diags_array(surplus * (graph.sum() / len(counts) or 1.0))

@@ -1,0 +1,88 @@
+"""Judge and correct labels by fitting a subspace to each cluster."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from torch import Tensor
+
+from npm_toolkit.clustering.points import RANK_TOLERANCE, principal_axes
+
+_MAX_DIMENSION = 64
+# The margin levels off at the true dimension, so the first one that comes this near to the best is taken.
+_NEAR_BEST = 0.01
+# This many points settle a mean margin well enough, whatever the size of the data.
+_POINTS_PER_CLUSTER = 500
+_MAX_ROUNDS = 30
+# Rounds stop once fewer than this share of the points move.
+_SETTLED = 1e-3
+
+
+class Fit(NamedTuple):
+    """How well subspaces explain some labels, from −1 to 1, and the dimension at which they do."""
+
+    margin: float
+    dimension: int
+
+
+def held_out_fit(points: Tensor, labels: np.ndarray) -> Fit:
+    """Fit subspaces to half of the unit points and score the other half, both ways round.
+
+    A point's margin is (b − a)/(b + a), where a and b are its squared distances to its own cluster's subspace
+    and to the nearest other one. The points come in random order.
+    """
+    clusters = [np.flatnonzero(labels == label)[:_POINTS_PER_CLUSTER] for label in np.unique(labels)]
+    typical = int(np.median([len(cluster) for cluster in clusters]))
+    most = max(1, min(points.shape[1] - 1, typical // 2, _MAX_DIMENSION))
+    margins = []
+    for half in (0, 1):
+        held_out = np.concatenate([cluster[half::2] for cluster in clusters])
+        tested = points[held_out]
+        own, other = points.new_ones(len(tested), most), points.new_ones(len(tested), most)
+        for cluster in clusters:
+            axes = principal_axes(points[cluster[1 - half :: 2]], most)[1]
+            energy = torch.nn.functional.pad((tested @ axes) ** 2, (0, most - axes.shape[1]))
+            distances = (1 - energy.cumsum(dim=1)).clamp(min=RANK_TOLERANCE)
+            member = torch.as_tensor(labels[held_out, None] == labels[cluster[0]], device=points.device)
+            own = torch.where(member, distances, own)
+            other = torch.where(member, other, torch.minimum(other, distances))
+        margins.append((other - own) / (other + own))
+    by_dimension = torch.cat(margins).mean(dim=0).cpu().numpy()
+    best = by_dimension.max()
+    return Fit(float(best), 1 + int(np.argmax(by_dimension >= best - _NEAR_BEST * abs(best))))
+
+
+def refined(points: Tensor, labels: np.ndarray, dimension: int, allowed: np.ndarray) -> np.ndarray:
+    """Move unit points to their likeliest cluster, among those `allowed`, and refit, until few move.
+
+    A cluster is a Gaussian with `dimension` strong directions, and all share one level of noise. A shared
+    level keeps a cluster of mixed points from attracting more. No cluster is left empty.
+    """
+    n_points, n_columns = points.shape
+    forbidden = torch.as_tensor(~allowed, device=points.device)
+    for _ in range(_MAX_ROUNDS):
+        sizes = np.bincount(labels, minlength=allowed.shape[1])
+        models = {c: principal_axes(points[labels == c], dimension) for c in np.flatnonzero(sizes).tolist()}
+        unexplained = 1 - sum(float(energy.sum()) for energy, _ in models.values()) / n_points
+        noise = max(unexplained / max(n_columns - dimension, 1), RANK_TOLERANCE)
+        costs = points.new_full(allowed.shape, torch.inf)
+        for label, (energy, axes) in models.items():
+            # Twice the negative log-likelihood, less what is the same for all clusters.
+            strength = (energy / sizes[label] / noise).clamp(min=1)
+            costs[:, label] = (
+                1 - (points @ axes).square_() @ (1 - 1 / strength)
+            ) / noise + strength.log().sum()
+        moved = costs.masked_fill_(forbidden, torch.inf).argmin(dim=1).cpu().numpy()
+        if np.count_nonzero(np.bincount(moved)) < len(models):
+            break
+        labels, share = moved, np.mean(moved != labels)
+        if share < _SETTLED:
+            break
+    return labels
+
+
+def votes(edges: sp.csr_array, labels: np.ndarray) -> np.ndarray:
+    """Return the weight of each point's edges into each cluster. `labels` covers the first columns."""
+    members = sp.csr_array((np.ones(len(labels)), (np.arange(len(labels)), labels)))
+    return (edges[:, : len(labels)] @ members).toarray()

@@ -1,0 +1,110 @@
+"""How good a clustering, a set of codes or a projection is. Nothing here is private."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from npm_toolkit.clustering.points import as_points, to_dense, unit_points
+from npm_toolkit.clustering.projections import project
+from npm_toolkit.engine.randomness import Seed, public_rng
+
+# Distortion compares all pairs of at most this many points.
+_MAX_POINTS = 2000
+
+
+def accuracy(true_labels: Any, labels: Any) -> float:
+    """Return the share of points labelled right under the best one-to-one matching of clusters.
+
+    Examples
+    --------
+    >>> accuracy(["a", "a", "b", "b"], [1, 1, 1, 0])
+    0.75
+    """
+    truth = numbered_labels("true_labels", true_labels)
+    found = numbered_labels("labels", labels, len(truth))
+    counts = sp.coo_array((np.ones(len(truth)), (truth, found))).toarray()
+    return float(counts[linear_sum_assignment(counts, maximize=True)].sum() / len(truth))
+
+
+def relative_violation(codes: Any, true_labels: Any) -> float:
+    """Return Σ|C| across clusters over Σ|C| within them; infinity if there is nothing within.
+
+    `codes` is an N × N matrix of codes or affinities.
+
+    Examples
+    --------
+    >>> relative_violation([[0, 1, 0], [-1, 0, 0], [0, 0.5, 0]], [0, 0, 1])
+    0.25
+    """
+    cells, within = _cells(codes, true_labels)
+    inside = cells.data[within].sum()
+    return float(cells.data[~within].sum() / inside) if inside else np.inf
+
+
+def detects_subspaces(codes: Any, true_labels: Any) -> bool:
+    """Check the subspace detection property: every point has a code, and it uses only its own cluster.
+
+    Examples
+    --------
+    >>> detects_subspaces([[0, 1], [1, 0]], [0, 0]), detects_subspaces([[0, 1], [0, 0]], [0, 0])
+    (True, False)
+    """
+    cells, within = _cells(codes, true_labels)
+    return bool(within.all()) and len(np.unique(cells.row)) == cells.shape[0]
+
+
+def spikiness(X: Any) -> float:
+    """Return the largest d·‖x‖∞²/‖x‖₂² of a point: 1 if all are flat, d if one lies on an axis.
+
+    This is the column spikiness μ₀ of a paper that keeps its points in columns. Zero rows are left out.
+
+    Examples
+    --------
+    >>> spikiness([[1, -1, 1, 1], [0, 3, 0, 0]])
+    4.0
+    """
+    points = unit_points(as_points(X))
+    return max(1.0, points.shape[1] * float(abs(points).max()) ** 2) if points.shape[0] else 1.0
+
+
+def distortion(X: Any, projection: Any, n_components: int | None = None, *, seed: Seed = None) -> float:
+    """Return the largest change that a projection makes to an inner product of unit points.
+
+    The arguments are those of `SubspaceClustering`, and `seed` draws the projection that its `random_state`
+    does. Above 2,000 points a sample is measured, which gives a lower bound.
+
+    Examples
+    --------
+    >>> distortion([[1, 0], [0, 1]], [[1, 0]])
+    1.0
+    """
+    points, rng = unit_points(as_points(X)), public_rng(seed)
+    compressed = project(points, projection, n_components, rng)
+    chosen = rng.permutation(len(compressed))[:_MAX_POINTS]
+    points, compressed = points[chosen], compressed[chosen]
+    return float(abs(to_dense(points @ points.T) - compressed @ compressed.T).max(initial=0))
+
+
+def numbered_labels(name: str, labels: Any, n_points: int | None = None) -> np.ndarray:
+    """Check one label per point, of any kind, and number the clusters from 0."""
+    array = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    if array.ndim != 1 or not len(array):
+        raise ValueError(f"{name} must hold one label per point, and it has shape {array.shape}.")
+    if n_points is not None and len(array) != n_points:
+        raise ValueError(f"{name} has {len(array)} labels for {n_points} points. Pass one per point.")
+    if (array != array).any():
+        raise ValueError(f"{name} holds NaN. Drop the points that have no label.")
+    return np.unique(array, return_inverse=True)[1]
+
+
+def _cells(codes: Any, true_labels: Any) -> tuple[sp.coo_array, np.ndarray]:
+    """Return the non-zero |codes|, and which of them stay within a cluster."""
+    cells = sp.coo_array(abs(as_points(codes)))
+    if cells.shape[0] != cells.shape[1]:
+        raise ValueError(f"codes must have a row and a column for each point, not shape {cells.shape}.")
+    labels = numbered_labels("true_labels", true_labels, cells.shape[0])
+    cells.eliminate_zeros()
+    return cells, labels[cells.row] == labels[cells.col]
