@@ -1,0 +1,1 @@
+"""Matrix completion: exact recovery, ratings with error bars, and user-level privacy."""

@@ -1,0 +1,87 @@
+"""The observed cells of a matrix, by row, on a device."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from npm_toolkit.completion.ratings import Ratings
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """Compressed sparse rows: row r holds the cells from ``offsets[r]`` to ``offsets[r + 1]``."""
+
+    offsets: Tensor
+    columns: Tensor
+    values: Tensor
+    n_columns: int
+
+    @classmethod
+    def by_user(cls, ratings: Ratings, values: np.ndarray, device: torch.device) -> "Observed":
+        """Lay out `values`, one for each rating, with a row for each user."""
+        offsets = np.searchsorted(ratings.users, np.arange(len(ratings.user_ids) + 1, dtype=np.int32))
+        arrays = offsets.astype(np.int32), ratings.items, values
+        offsets_, columns, values_ = (torch.tensor(array, device=device) for array in arrays)
+        return cls(offsets_, columns, values_, len(ratings.item_ids))
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def counts(self) -> Tensor:
+        """The number of cells in each row."""
+        return self.offsets.diff()
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """The row of each cell."""
+        return torch.repeat_interleave(self.counts)
+
+    def transposed(self) -> "Observed":
+        arrays = tuple(tensor.cpu().numpy() for tensor in (self.values, self.columns, self.offsets))
+        flipped = scipy.sparse.csr_array(arrays, shape=(self.n_rows, self.n_columns)).tocsc()
+        offsets, columns, values = (
+            torch.as_tensor(array, device=self.values.device)
+            for array in (flipped.indptr, flipped.indices, flipped.data)
+        )
+        return Observed(offsets, columns, values, self.n_rows)
+
+    def sum(self, table: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return, for each row, the weighted sum of `table`'s rows at that row's observed columns."""
+        if table.shape[1] == 0 or len(self.columns) == 0:
+            return table.new_zeros(self.n_rows, table.shape[1])
+        if table.dtype == torch.float64:
+            # embedding_bag is three times as fast as a CSR product in float32, and far slower in float64.
+            return self._matrix(self._ones if weights is None else weights) @ table.contiguous()
+        return torch.nn.functional.embedding_bag(
+            self.columns,
+            table.contiguous(),
+            self.offsets,
+            mode="sum",
+            per_sample_weights=weights,
+            include_last_offset=True,
+        )
+
+    def products(self, row_factors: Tensor, column_factors: Tensor) -> Tensor:
+        """Return ``row_factors @ column_factors.T`` at the observed cells."""
+        products = torch.zeros_like(self.values)
+        for by_row, by_column in zip(row_factors.T.contiguous(), column_factors.T.contiguous(), strict=True):
+            products.addcmul_(by_row.index_select(0, self.rows), by_column.index_select(0, self.columns))
+        return products
+
+    @cached_property
+    def _ones(self) -> Tensor:
+        return torch.ones_like(self.values)
+
+    def _matrix(self, values: Tensor) -> Tensor:
+        shape = self.n_rows, self.n_columns
+        return torch.sparse_csr_tensor(self.offsets, self.columns, values, shape, check_invariants=False)
+
+
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", UserWarning, __name__)

@@ -1,0 +1,143 @@
+"""Ratings in any accepted form, checked and brought to one form."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.linalg
+import scipy.sparse
+import torch
+
+from npm_toolkit.completion.ids import Ids, encode
+
+# Column names that say which column is which, in lower case and without punctuation.
+COLUMN_NAMES = {
+    "user": {"user", "users", "userid", "uid", "customer", "customerid"},
+    "item": {"item", "items", "itemid", "iid", "movie", "movieid", "product", "productid"},
+    "rating": {"rating", "ratings", "value", "values", "score", "stars"},
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Ratings:
+    """Distinct (user, item) pairs, sorted by user and then item, as positions in the two lists of ids.
+
+    `n_merged` counts the rows that repeated an earlier pair; a pair's value is the mean of its rows.
+    `columns` lists every column of a matrix, rated or not, and is None for a list of ratings.
+    """
+
+    user_ids: Ids
+    item_ids: Ids
+    users: np.ndarray
+    items: np.ndarray
+    values: np.ndarray
+    n_merged: int = 0
+    columns: Ids | None = None
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, kept: np.ndarray) -> "Ratings":
+        """Return the ratings that a mask keeps, with the same ids."""
+        return Ratings(self.user_ids, self.item_ids, self.users[kept], self.items[kept], self.values[kept])
+
+    def within(self, catalogue: Ids) -> "Ratings":
+        """Return the ratings of the catalogue's items, numbered as in the catalogue."""
+        items = catalogue.find(self.item_ids).astype(np.int32)[self.items]
+        return Ratings(self.user_ids, catalogue, self.users, items, self.values).take(items >= 0)
+
+
+def as_ratings(ratings: Any) -> Ratings:
+    """Read (users, items, values), a long data frame, a sparse matrix, or an array with NaN holes."""
+    if isinstance(ratings, Ratings):
+        return ratings
+    if isinstance(ratings, pd.DataFrame):
+        return _from_triples(*(ratings.iloc[:, column] for column in rating_columns(ratings.columns)))
+    if isinstance(ratings, tuple):
+        if len(ratings) != 3:
+            raise ValueError(f"ratings is a tuple of {len(ratings)}. Pass (users, items, values).")
+        return _from_triples(*ratings)
+    if isinstance(ratings, torch.Tensor | np.ndarray) or scipy.sparse.issparse(ratings):
+        return _from_matrix(ratings)
+    raise TypeError(
+        "ratings must be a tuple (users, items, values), a data frame, a sparse matrix or an array with "
+        f"NaN holes, not {type(ratings).__name__}."
+    )
+
+
+def rating_columns(columns: pd.Index) -> list[int]:
+    """Return the positions of the user, item and rating columns: by name, or else in that order."""
+    names = ["".join(filter(str.isalnum, str(column).lower())) for column in columns]
+    matches = [[at for at, name in enumerate(names) if name in known] for known in COLUMN_NAMES.values()]
+    unnamed = [at for at in range(len(names)) if not any(at in match for match in matches)]
+    if any(len(match) > 1 for match in matches) or (len(names) != 3 and not all(matches)):
+        raise ValueError(
+            f"Cannot tell the user, item and rating among the columns {list(columns)[:8]} of ratings. "
+            "Pass frame[[user, item, rating]], or frame.to_numpy() for a wide table."
+        )
+    return [match[0] if match else unnamed.pop(0) for match in matches]
+
+
+def root_mean_square(values: np.ndarray) -> float:
+    # BLAS scales as it goes, so that the squares of huge or tiny values neither overflow nor vanish.
+    return float(scipy.linalg.norm(values) / len(values) ** 0.5)
+
+
+def _from_matrix(matrix: Any) -> Ratings:
+    if matrix.ndim != 2 or matrix.shape[1] == 0:
+        raise ValueError(
+            f"ratings has shape {tuple(matrix.shape)}. Pass a matrix with a row for each user and at least "
+            "one column."
+        )
+    if scipy.sparse.issparse(matrix):
+        cells = matrix.tocoo()
+        users, items, values = cells.row, cells.col, cells.data
+    elif isinstance(matrix, torch.Tensor) and matrix.layout != torch.strided:
+        cells = matrix.detach().cpu().to_sparse_coo()
+        (users, items), values = cells._indices().numpy(), cells._values()
+    else:
+        dense = _as_numbers(matrix)
+        users, items = np.nonzero(~np.isnan(dense))
+        values = dense[users, items]
+    return _from_triples(users, items, values, encode(np.arange(matrix.shape[1]), "columns")[0])
+
+
+def _from_triples(users: Any, items: Any, values: Any, columns: Ids | None = None) -> Ratings:
+    user_ids, users = encode(users, "users")
+    item_ids, items = encode(items, "items")
+    values = np.atleast_1d(_as_numbers(values))
+    if not users.shape == items.shape == values.shape:
+        raise ValueError(
+            f"ratings has {len(users)} users, {len(items)} items and values of shape {values.shape}. "
+            "Give one of each for every rating."
+        )
+    if not np.isfinite(values).all():
+        at = np.isfinite(values).argmin()
+        raise ValueError(
+            f"The rating by user {user_ids.text[users[at]]!r} of item {item_ids.text[items[at]]!r} is "
+            f"{values[at]}. Ratings must be finite: correct it or leave it out."
+        )
+
+    cells = users.astype(np.int64) * len(item_ids) + items
+    order = np.argsort(cells)
+    cells, values = cells[order], values[order]
+    starts = np.flatnonzero(np.diff(cells, prepend=-1))
+    if len(starts) < len(cells):
+        repeats = np.diff(starts, append=len(cells))
+        values = np.add.reduceat(values / np.repeat(repeats, repeats), starts)
+        order = order[starts]
+    return Ratings(user_ids, item_ids, users[order], items[order], values, len(cells) - len(order), columns)
+
+
+def _as_numbers(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu().to(torch.promote_types(values.dtype, torch.float64))
+    if np.iscomplexobj(values):
+        raise ValueError("ratings holds complex values. Pass real numbers.")
+    try:
+        if isinstance(values, np.ma.MaskedArray):
+            return np.asarray(values.astype(np.float64).filled(np.nan))
+        return np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"ratings holds a value that is not a number ({error}). Correct it.") from None
