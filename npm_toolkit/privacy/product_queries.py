@@ -5,6 +5,7 @@ Neighbours differ by a matrix E, so their products differ by EQ. Nothing is clip
 
 import math
 
+import torch
 from torch import Tensor
 
 from npm_toolkit.engine.rows import Rows
@@ -34,3 +35,16 @@ def sensitivity(unit: Entry | Spectral, multiplier: Tensor, n_outputs: int) -> t
         l2 = multiplier.norm(dim=1).topk(moved).values.norm()
         l1 = multiplier.abs().sum(dim=1).topk(moved).values.sum()
     return unit.max_change * float(l2), unit.max_change * float(l1)
+
+
+def two_sided_product(unit: Entry | Spectral, rows: Rows, left: Tensor, right: Tensor) -> Sensitive:
+    """UᵀAV, a small matrix."""
+    value = rows.sum(lambda block: left[block.rows].T @ block.times(right))
+    if isinstance(unit, Spectral):
+        l2 = float(torch.linalg.matrix_norm(left, 2) * right.norm())
+        l1 = l2 * math.sqrt(value.numel())
+    else:
+        # Cell (i, j) moves it by Δ times the outer product of row i of U and row j of V.
+        cells = 2 if unit.symmetric else 1
+        l2, l1 = (cells * float(left.norm(p, dim=1).max() * right.norm(p, dim=1).max()) for p in (2, 1))
+    return Sensitive(value, unit.max_change * l2, unit.max_change * l1)

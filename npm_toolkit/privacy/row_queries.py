@@ -37,6 +37,12 @@ def total(unit: Row, rows: Rows) -> Sensitive:
     return Sensitive(value, l2=unit.max_norm, l1=unit.max_norm * math.sqrt(rows.n_columns))
 
 
+def energy(unit: Row, rows: Rows) -> Sensitive:
+    """Σ ‖x‖². A term is from 0 to B²."""
+    value = rows.sum(lambda block: block.norms.clamp(max=unit.max_norm).square().sum())
+    return Sensitive(value, l2=unit.max_norm**2, l1=unit.max_norm**2)
+
+
 def gram(unit: Row, rows: Rows) -> Sensitive:
     """Σ xxᵀ. A term has Frobenius norm ‖x‖² ≤ B², and summed magnitude ‖x‖₁² ≤ B²d."""
     value = rows.sum(lambda block: block.gram(_shrink(unit, block)[:, 0]), min_rows=rows.n_columns)

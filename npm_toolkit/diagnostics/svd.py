@@ -1,0 +1,61 @@
+"""How near a set of components comes to the exact SVD. These figures are not private."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from npm_toolkit.engine import subspaces
+from npm_toolkit.engine.inputs import as_rows
+from npm_toolkit.engine.rows import Rows
+
+# Up to here the d × d Gram matrix is cheaper than iterating.
+_MAX_GRAM_COLUMNS = 2000
+
+
+def captured_variance(X: Any, components: Any) -> float:
+    """Return ‖X·componentsᵀ‖² over the most that as many orthonormal rows could capture.
+
+    Examples
+    --------
+    >>> captured_variance([[2.0, 0.0], [0.0, 1.0]], [[0.0, 1.0]])
+    0.25
+    """
+    rows, basis = as_rows(X, "cpu"), _basis(components)
+    if len(basis) != rows.n_columns:
+        raise ValueError(f"The components have {len(basis)} columns, and X has {rows.n_columns}.")
+    best = _top_energy(rows, basis.shape[1])
+    return float(rows.sum(lambda block: block.times(basis).square().sum())) / best if best else 1.0
+
+
+def principal_angles(reference: Any, components: Any) -> subspaces.Angles:
+    """Return cos, sin and tan of the largest principal angle between the spans of two sets of rows."""
+    first, second = _basis(reference), _basis(components)
+    if len(first) != len(second):
+        raise ValueError(f"The two sets of rows have {len(first)} and {len(second)} columns.")
+    return subspaces.principal_angles(first, second)
+
+
+def coherence(components: Any) -> float:
+    """Return the coherence of the span of k rows of length n: from 1 (spread evenly) to n/k."""
+    return subspaces.coherence(_basis(components))
+
+
+def _basis(components: Any) -> torch.Tensor:
+    return subspaces.orthonormalize(as_rows(components, "cpu").stack(lambda block: block.dense()).T)
+
+
+def _top_energy(rows: Rows, k: int) -> float:
+    d = rows.n_columns
+    if d <= max(_MAX_GRAM_COLUMNS, 2 * k):
+        gram = rows.sum(lambda block: block.gram(torch.ones_like(block.norms)), min_rows=d)
+        return float(torch.linalg.eigvalsh(gram)[-k:].sum())
+
+    def multiply(vector: np.ndarray) -> np.ndarray:
+        column = torch.tensor(vector).reshape(d, 1)
+        return rows.sum(lambda block: block.transposed_times(block.times(column))).numpy()
+
+    return float(
+        eigsh(LinearOperator((d, d), multiply, dtype=np.float64), k, return_eigenvectors=False).sum()
+    )

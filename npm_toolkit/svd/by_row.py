@@ -1,0 +1,191 @@
+"""The three mechanisms for `Row` privacy. Each finds eigenvectors of XᵀX, whose rows are clipped."""
+
+import math
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from npm_toolkit.engine.checks import check_choice
+from npm_toolkit.engine.devices import require_memory
+from npm_toolkit.engine.loop import Iterate, Noisy, Trace, power_iterations
+from npm_toolkit.engine.progress import track
+from npm_toolkit.engine.randomness import gaussian
+from npm_toolkit.engine.rows import Rows
+from npm_toolkit.engine.subspaces import orthonormalize
+from npm_toolkit.privacy import row_queries
+from npm_toolkit.privacy.units import Row
+from npm_toolkit.svd.denoising import Estimate, Pool, blend_with_diagonal, shrink_rows
+from npm_toolkit.svd.plan import VALUES_SHARE, Request, Schedule, Solution
+
+# Up to here one release of XᵀX is about as fast as iterating, and usually more accurate.
+_MAX_COVARIANCE_COLUMNS = 1000
+# Each direction takes a d × d eigendecomposition, but is far more accurate than Laplace noise.
+_MAX_EXPONENTIAL_COLUMNS = 5000
+_STEPS = 5
+# Pure releases add up, so pooling wins back less of a finely divided budget.
+_PURE_STEPS = 3
+_COUNT_SHARE = 0.002
+# Each step on a released covariance shrinks the noise further; after this many little changes.
+_DENOISING_STEPS = 4
+# The least weight that whitening gives a strong direction, which keeps the pool well conditioned.
+_LEAST_WEIGHT = 1e-2
+_LEAST_THRESHOLD = 1e-9
+# The clarity at which τ reaches the typical ‖z‖: from there on, bias costs more than noise.
+_UNBIASED_CLARITY = 4.0
+
+
+class RescaledStep:
+    """One noisy power step on Σ x·zᵀ / max(‖z‖, τ), where z = Qᵀx.
+
+    τ = B is the textbook step XᵀXQ. A smaller τ lets each row use all of the sensitivity that it is charged
+    for, at the price of some bias. So τ starts near zero, and rises past the typical ‖z‖ as the noise falls.
+    """
+
+    estimate: Estimate
+
+    def __init__(self, unit: Row, rows: Rows, request: Request, schedule: Schedule, count: float) -> None:
+        self._unit, self._rows, self._request, self._schedule, self._count = (
+            unit,
+            rows,
+            request,
+            schedule,
+            count,
+        )
+        self._pool = Pool()
+        self._threshold = unit.max_norm * (_LEAST_THRESHOLD if request.refine else 1)
+        self._slack = 1.0
+        self._weights: Tensor | float = 1.0
+
+    def __call__(self, iterate: Iterate) -> Noisy:
+        multiplier = iterate.basis * self._weights
+        product = self._release(multiplier, self._threshold)
+        self._pool.add(multiplier, product, self._schedule.memory)
+        self.estimate = self._pool.image(iterate.basis)
+        if not self._request.refine:
+            return product
+        self._schedule.observe(product, self.estimate, self._slack)
+        self._retune(multiplier, product)
+        return Noisy(self.estimate.block, product.scale)
+
+    def _release(self, multiplier: Tensor, threshold: float) -> Noisy:
+        query = row_queries.weighted_product(self._unit, self._rows, multiplier, lambda z: z / threshold)
+        return self._request.budget.release(query, self._schedule.share, "power step")
+
+    def _retune(self, multiplier: Tensor, product: Noisy) -> None:
+        # Whitening stops the strongest directions from using up each row's unit of length.
+        strengths = self.estimate.strengths
+        self._weights = (strengths[self._request.k - 1] / strengths).sqrt().clamp(_LEAST_WEIGHT, 1)
+        # The trace of QᵀY is Σ‖z‖² / max(‖z‖, τ), which is about Σ‖z‖ / slack.
+        bound = self._unit.max_norm
+        typical = self._slack * float((multiplier * product.value).sum()) / self._count
+        typical = min(max(typical, _LEAST_THRESHOLD * bound), bound)
+        self._threshold = min(typical * math.sqrt(self._schedule.clarity / _UNBIASED_CLARITY), bound)
+        self._slack = max(self._threshold / typical, 1)
+
+
+def power(unit: Row, rows: Rows, request: Request) -> Solution:
+    """Run the noisy power method, then release the data's small covariance within its result."""
+    k, budget, d = request.k, request.budget, rows.n_columns
+    width = min(k + max(2, k // 5), d) if request.refine else k
+    count = budget.release(row_queries.count(rows), _COUNT_SHARE, "row count").value if request.refine else 1
+    schedule = Schedule(request, _PURE_STEPS if budget.pure else _STEPS)
+    step = RescaledStep(unit, rows, request, schedule, max(float(count), 1))
+    basis, trace = schedule.run(step, gaussian(request.rng, (d, width), rows.device))
+
+    core = budget.release(row_queries.projected_gram(unit, rows, basis), budget.remaining, "singular values")
+    n_noisy = width * (width + 1) / 2
+    blended = blend_with_diagonal(core, step.estimate.strengths, n_noisy) if request.refine else core.value
+    energies, rotation = (part.flip(-1)[..., :k] for part in torch.linalg.eigh(blended))
+    mostly_noise = step.estimate.mostly_noise[:k] | (energies < core.scale)
+    floor = core.scale * math.sqrt(2 * width)
+    return _solution(basis @ rotation, Noisy(energies, core.scale), floor, mostly_noise, trace)
+
+
+def covariance(unit: Row, rows: Rows, request: Request) -> Solution:
+    """Release XᵀX once ("Analyze Gauss"), and run the engine on the release."""
+    k, budget, d = request.k, request.budget, rows.n_columns
+    matrix, scale = budget.release(row_queries.gram(unit, rows), budget.remaining, "covariance")
+    start = torch.linalg.eigh(matrix).eigenvectors.flip(1)[:, : k + 5]
+    # Averaging the noise with its transpose halved its variance off the diagonal.
+    variances = matrix.new_full(start.shape[1:], scale**2 / 2)
+
+    def step(iterate: Iterate) -> Noisy:
+        image = matrix @ iterate.basis
+        return Noisy(shrink_rows(image, variances).block if request.refine else image, scale)
+
+    iterates = list(islice(power_iterations(step, start), _DENOISING_STEPS))
+    vectors = iterates[-1].basis[:, :k]
+    energies = Noisy((vectors * (matrix @ vectors)).sum(dim=0), scale)
+    # The noise has eigenvalues up to σ√(2d), and at 1.5σ√d an eigenvector is half noise.
+    floor = scale * (1.5 * math.sqrt(d) + 1)
+    trace = tuple(iterate.record("covariance") for iterate in iterates)
+    return _solution(vectors, energies, floor, energies.value < floor, trace)
+
+
+def exponential(unit: Row, rows: Rows, request: Request) -> Solution:
+    """Draw the directions in turn from the exponential mechanism, each orthogonal to those before."""
+    k, budget, d = request.k, request.budget, rows.n_columns
+    score_within = row_queries.variance_score(unit, rows)
+    share = (budget.remaining - VALUES_SHARE) / k
+    temperature = budget.noise_scale(unit.max_norm**2, share) / math.sqrt(2)
+
+    def step(iterate: Iterate) -> Noisy:
+        rest = torch.linalg.qr(iterate.basis, mode="complete").Q[:, iterate.index :]
+        direction = rest @ budget.direction(score_within(rest), share, "direction")
+        return Noisy(torch.cat([iterate.basis, direction[:, None]], dim=1), temperature)
+
+    start = torch.empty(d, 0, dtype=torch.float64, device=rows.device)
+    trace = []
+    for iterate in track(islice(power_iterations(step, start), k), k, "Private directions", request.progress):
+        trace.append(iterate.record("exponential"))
+    vectors = iterate.basis
+    rough = budget.release(
+        row_queries.projected_energy(unit, rows, vectors), budget.remaining / 2, "singular values"
+    )
+    # Around a direction of energy λ the density is near a Gaussian of variance temperature / 2λ.
+    variances = 1 / (2 * rough.value.clamp(min=0) / temperature + d)
+    estimate = shrink_rows(vectors, variances)
+    if request.refine:
+        vectors = orthonormalize(estimate.block)
+    energies = budget.release(
+        row_queries.projected_energy(unit, rows, vectors), budget.remaining, "singular values"
+    )
+    mostly_noise = estimate.mostly_noise | (energies.value < energies.scale)
+    return _solution(vectors, energies, 2 * energies.scale, mostly_noise, tuple(trace))
+
+
+MECHANISMS = {"power": power, "covariance": covariance, "exponential": exponential}
+
+
+def check_method(method: str, pure: bool) -> None:
+    check_choice("method", method, ("auto", *MECHANISMS))
+    if method == "exponential" and not pure:
+        raise ValueError('method="exponential" needs delta=0.')
+
+
+def choose(method: str, rows: Rows, k: int, pure: bool) -> str:
+    """Settle "auto" from public quantities, of which the row count is not one, and check that the job fits."""
+    d = rows.n_columns
+    if method == "auto" and pure:
+        method = "exponential" if d <= _MAX_EXPONENTIAL_COLUMNS else "power"
+    elif method == "auto":
+        method = "covariance" if d <= _MAX_COVARIANCE_COLUMNS else "power"
+    if method == "power":
+        require_memory(
+            8 * 24 * d * k, f"Iterating on {d:,} × {k:,}", "Ask for fewer components.", rows.device
+        )
+    else:
+        require_memory(
+            8 * 8 * d * d, f'method="{method}" on {d:,} columns', 'Use method="power".', rows.device
+        )
+    return method
+
+
+def _solution(vectors: Tensor, energies: Noisy, floor: float, mostly_noise: Tensor, trace: Trace) -> Solution:
+    """Turn released energies ‖Xv‖² into singular values, largest first."""
+    order = energies.value.argsort(descending=True)
+    values = energies.value[order].clamp(min=0).sqrt()
+    # How far the value moves when its square moves by one standard deviation.
+    noise = energies.scale / ((values**2 + energies.scale).sqrt() + values)
+    return Solution(vectors[:, order], values, noise, math.sqrt(floor), mostly_noise[order], trace)

@@ -1,0 +1,101 @@
+"""What every SVD mechanism is asked for, how it paces its steps, and what it gives back."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from npm_toolkit.engine.loop import Iterate, Noisy, Step, Trace, power_iterations
+from npm_toolkit.engine.progress import track
+from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.svd.denoising import Estimate
+
+# Enough for the singular values, which are far fewer numbers than the vectors.
+VALUES_SHARE = 0.03
+# Above this ratio of signal to noise, convergence limits accuracy more than noise does.
+_CLEAR = 6.0
+_STEPS_PER_DOUBLING = 4
+_MAX_STEPS = 40
+
+
+@dataclass(frozen=True)
+class Request:
+    k: int
+    budget: Budget
+    rng: np.random.Generator
+    refine: bool = True
+    iterations: int | None = None
+    progress: bool = False
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Vectors are columns, largest value first."""
+
+    right: Tensor
+    values: Tensor
+    value_noise: Tensor
+    noise_floor: float
+    mostly_noise: Tensor
+    trace: Trace
+    left: Tensor | None = None
+
+
+class Schedule:
+    """Spreads the budget over the steps, and plans more of them when the releases show little noise.
+
+    It reads released values only, and its shares always add up to the same total.
+
+    Attributes
+    ----------
+    clarity : float
+        The k-th singular value over the noise of one step, had the plan stayed at its fewest steps.
+    memory : float
+        The weight that earlier products keep. They average noise away, but hold convergence back.
+    """
+
+    def __init__(self, request: Request, steps: int) -> None:
+        self._request = request
+        self._fewest = self._wanted = self._steps_left = request.iterations or steps
+        self._first_share = self.share = self._next_share()
+        self.clarity = 0.0
+        self.memory = float(request.refine)
+
+    def observe(self, product: Noisy, estimate: Estimate, slack: float) -> None:
+        """Take in a step, whose noise is `slack` times what the tightest clipping would have given."""
+        k, budget, n = self._request.k, self._request.budget, len(product.value)
+        strength, weakest = float(estimate.strengths[k - 1]), float(estimate.strengths[-1])
+        ratio = strength / (product.scale * math.sqrt(n))
+        denoising = float(estimate.noise_left[k - 1]) ** -0.5
+        self.memory = 1 / (1 + (ratio * denoising / _CLEAR) ** 2)
+        ratio *= slack * budget.noise_scale(1, self.share) / budget.noise_scale(1, self._first_share)
+        self.clarity = ratio * denoising
+        # Noise grows with the number of pure steps, not with its root, so they must be clearer to multiply.
+        headroom = max(ratio / (_CLEAR * (4 if budget.pure else 1)), 1)
+        affordable = self._fewest + _STEPS_PER_DOUBLING * math.log2(headroom)
+        # Each step divides the error of a random start by the gap, and two more settle the clipping.
+        useful = 2 + math.log(1 + ratio * math.sqrt(n)) / math.log(max(strength / weakest, 1.01))
+        if self._request.iterations is None:
+            self._wanted = max(self._fewest, int(min(affordable, useful, _MAX_STEPS)))
+
+    def run(self, step: Step, start: Tensor) -> tuple[Tensor, Trace]:
+        """Run the engine until the planned steps are done, and return the last basis and the trace."""
+        trace = []
+        for iterate in track(
+            self._iterates(step, start), None, "Private power steps", self._request.progress
+        ):
+            trace.append(iterate.record("power"))
+        return iterate.basis, tuple(trace)
+
+    def _iterates(self, step: Step, start: Tensor) -> Iterator[Iterate]:
+        for iterate in power_iterations(step, start):
+            yield iterate
+            if self._steps_left == 1:
+                return
+            self._steps_left = max(self._wanted - iterate.index, 1)
+            self.share = self._next_share()
+
+    def _next_share(self) -> float:
+        return (self._request.budget.remaining - VALUES_SHARE) / self._steps_left

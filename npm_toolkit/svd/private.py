@@ -1,0 +1,152 @@
+"""Differentially private top-k singular vectors: the entry point, and its choice of mechanism."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from npm_toolkit.engine.checks import check_choice, check_count
+from npm_toolkit.engine.devices import Device
+from npm_toolkit.engine.inputs import as_rows, like_input, require_symmetric
+from npm_toolkit.engine.loop import Trace
+from npm_toolkit.engine.randomness import Seed, public_rng
+from npm_toolkit.engine.rows import Rows
+from npm_toolkit.engine.subspaces import fix_signs
+from npm_toolkit.notices import MostlyNoiseWarning
+from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.ledger import Ledger
+from npm_toolkit.privacy.receipt import Receipt
+from npm_toolkit.privacy.units import Entry, Row, Spectral
+from npm_toolkit.svd import by_entry, by_row
+from npm_toolkit.svd.plan import Request, Solution
+
+
+@dataclass(frozen=True)
+class SVDResult:
+    """Released values only: all of it may be published.
+
+    Attributes
+    ----------
+    components : array of shape (k, d)
+        The right singular vectors, as orthonormal rows.
+    singular_values, singular_value_noise : arrays of shape (k,)
+        The size of the data along each component, largest first, and the standard deviation of its noise.
+    noise_floor : float
+        The singular value that noise alone could show.
+    left_vectors : array of shape (n, k), or None
+        Orthonormal columns. None under `Row`, where they would describe single rows.
+    method : str
+        The mechanism that ran.
+    trace : tuple of Record
+    receipt : Receipt
+    """
+
+    components: Any
+    singular_values: Any
+    singular_value_noise: Any
+    noise_floor: float
+    left_vectors: Any
+    method: str
+    trace: Trace
+    receipt: Receipt
+
+
+def private_svd(
+    X: Any,
+    k: int,
+    *,
+    unit: Row | Entry | Spectral,
+    epsilon: float,
+    delta: float,
+    method: str = "auto",
+    refine: bool = True,
+    iterations: int | None = None,
+    ledger: Ledger | None = None,
+    seed: Seed = None,
+    device: Device = None,
+    progress: bool = False,
+) -> SVDResult:
+    """Return the top `k` singular vectors and values of `X` under differential privacy.
+
+    Parameters
+    ----------
+    X : matrix of shape (n, d)
+        NumPy, SciPy sparse, torch, a data frame, a memory map, a Dask array, or the path of a ``.npy`` file
+        or Parquet data. It is not centred: `PrivatePCA` does that.
+    k : int
+    unit : Row, Entry or Spectral
+        What is protected.
+    epsilon, delta : float
+        ``delta=0`` gives pure ε-privacy.
+    method : {"auto", "power", "covariance", "exponential"}
+        The last two are for `Row`, and "exponential" for ``delta=0``.
+    refine : bool
+        False leaves the textbook algorithm: no pooling, rescaling, flattening or shrinkage.
+    iterations : int, optional
+        Fixes the number of power steps, which otherwise grows with the ratio of signal to noise.
+    ledger : Ledger, optional
+    seed : int, optional
+        For tests only: a seeded run is not private.
+    device, progress
+        ``"cpu"`` or ``"cuda"``; whether to show a progress bar.
+
+    Examples
+    --------
+    >>> import npm_toolkit as nt
+    >>> X = nt.datasets.spiked(20_000, 50, n_spikes=2)
+    >>> result = nt.private_svd(X, 2, unit=nt.Row(max_norm=1), epsilon=1, delta=1e-6)
+    >>> abs(result.components).argmax(axis=1), result.method
+    (array([0, 1]), 'covariance')
+    """
+    if not isinstance(unit, Row | Entry | Spectral):
+        raise TypeError(
+            f"unit must be Row(max_norm), Entry(max_change) or Spectral(max_change), not {unit!r}."
+        )
+    budget = Budget(unit, epsilon, delta, seed=seed, ledger=ledger)
+    if isinstance(unit, Row):
+        by_row.check_method(method, budget.pure)
+    else:
+        check_choice(f"With {type(unit).__name__}, method", method, ("auto", "power"))
+    if iterations is not None:
+        check_choice("With iterations, method", method, ("auto", "power"))
+        iterations, method = check_count("iterations", iterations), "power"
+    rows = as_rows(X, device)
+
+    if isinstance(unit, Row):
+        k = check_count("k", k, 1, rows.n_columns, "the number of columns")
+        method = by_row.choose(method, rows, k, budget.pure)
+        mechanism: Callable[[Any, Rows, Request], Solution] = by_row.MECHANISMS[method]
+    else:
+        k = check_count("k", k, 1, min(rows.n_rows, rows.n_columns), "the shorter side of the matrix")
+        if isinstance(unit, Entry) and unit.symmetric:
+            require_symmetric(rows)
+        method, mechanism = "power", by_entry.power
+    solution = mechanism(unit, rows, Request(k, budget, public_rng(seed), refine, iterations, progress))
+    warn_if_mostly_noise(solution, unit)
+
+    signs = fix_signs(solution.right)
+    return SVDResult(
+        components=like_input((solution.right * signs).T, X),
+        singular_values=like_input(solution.values, X),
+        singular_value_noise=like_input(solution.value_noise, X),
+        noise_floor=solution.noise_floor,
+        left_vectors=None if solution.left is None else like_input(solution.left * signs, X),
+        method=method,
+        trace=solution.trace,
+        receipt=budget.receipt(),
+    )
+
+
+def warn_if_mostly_noise(solution: Solution, unit: Row | Entry | Spectral) -> None:
+    """Warn, from released values alone, when over half of the components are mostly noise."""
+    noisy = solution.mostly_noise
+    if 2 * noisy.sum() > len(noisy):
+        remedy = (
+            "more rows, fewer columns, a tighter bound" if isinstance(unit, Row) else "a smaller max_change"
+        )
+        warnings.warn(
+            f"The result is mostly noise: {int(noisy.sum())} of {len(noisy)} components do not stand out from "
+            f"it. What would help: a larger epsilon, fewer components, {remedy}, or delta above 0 if it is 0.",
+            MostlyNoiseWarning,
+            stacklevel=3,
+        )
