@@ -31,7 +31,7 @@ START_STEPS = 10
 TOLERANCE = 1e-10
 # A sweep that changes the residual by a smaller fraction than this has stalled.
 STALLED = 1e-7
-# The ridge as a fraction of the residual's spectral norm. Half of this falls too fast at condition number 100.
+# The ridge as a fraction of the residual's spectral norm. Half of it fails on some hard matrices.
 RIDGE_FRACTION = 0.5
 # A direction that the ridge is suppressing is held at this fraction of the level at which it would survive.
 DORMANT_FRACTION = 0.1

@@ -120,7 +120,7 @@ def _patterns(by_user: Observed, by_item: Observed, rng: np.random.Generator) ->
 def _expected_squared_error(items: _Learner, users: _Learner, noise: float) -> float:
     """Return Σ E(rating − prediction)², from the normal equations that the items have just solved."""
     observed, means, other = items.observed, items.side.means, users.side
-    targets = (observed.values - other.biases.index_select(0, observed.columns)).square_().sum()
+    targets = (observed.values - observed.of_columns(other.biases)).square_().sum()
     targets += other.covariances[:, 0] @ users.observed.counts.float()
     explained = (means * other.right_sides(observed)).sum(dtype=torch.float64)
     ridge = noise * torch.linalg.inv(items.prior.covariance)

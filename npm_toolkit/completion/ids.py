@@ -23,7 +23,7 @@ class Ids:
     def __len__(self) -> int:
         return len(self.text)
 
-    def take(self, positions: np.ndarray) -> "Ids":
+    def take(self, positions: np.ndarray | slice) -> "Ids":
         return Ids(self.text[positions], self.integer)
 
     def followed_by(self, other: "Ids") -> "Ids":

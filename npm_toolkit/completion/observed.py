@@ -43,6 +43,23 @@ class Observed:
         """The row of each cell."""
         return torch.repeat_interleave(self.counts)
 
+    def of_rows(self, by_row: Tensor) -> Tensor:
+        """Return for each cell the entry of `by_row` at its row."""
+        return by_row.index_select(0, self.rows)
+
+    def of_columns(self, by_column: Tensor) -> Tensor:
+        """Return for each cell the entry of `by_column` at its column."""
+        return by_column.index_select(0, self.columns)
+
+    def totals(self, cells: Tensor) -> Tensor:
+        """Add up one number for each cell, by row."""
+        return cells.new_zeros(self.n_rows).index_add_(0, self.rows, cells)
+
+    def take(self, kept: Tensor) -> "Observed":
+        """Return the cells that a mask keeps."""
+        offsets = torch.nn.functional.pad(kept.cumsum(0, dtype=torch.int32), (1, 0))[self.offsets]
+        return Observed(offsets, self.columns[kept], self.values[kept], self.n_columns)
+
     def transposed(self) -> "Observed":
         arrays = tuple(tensor.cpu().numpy() for tensor in (self.values, self.columns, self.offsets))
         flipped = scipy.sparse.csr_array(arrays, shape=(self.n_rows, self.n_columns)).tocsc()
@@ -72,7 +89,7 @@ class Observed:
         """Return ``row_factors @ column_factors.T`` at the observed cells."""
         products = torch.zeros_like(self.values)
         for by_row, by_column in zip(row_factors.T.contiguous(), column_factors.T.contiguous(), strict=True):
-            products.addcmul_(by_row.index_select(0, self.rows), by_column.index_select(0, self.columns))
+            products.addcmul_(self.of_rows(by_row), self.of_columns(by_column))
         return products
 
     @cached_property

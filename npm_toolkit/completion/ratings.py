@@ -42,6 +42,12 @@ class Ratings:
         """Return the ratings that a mask keeps, with the same ids."""
         return Ratings(self.user_ids, self.item_ids, self.users[kept], self.items[kept], self.values[kept])
 
+    def of_users(self, first: int, last: int) -> "Ratings":
+        """Return the ratings of the users from position `first` up to `last`."""
+        rows = slice(*np.searchsorted(self.users, np.int32([first, last])))
+        user_ids = self.user_ids.take(slice(first, last))
+        return Ratings(user_ids, self.item_ids, self.users[rows] - first, self.items[rows], self.values[rows])
+
     def within(self, catalogue: Ids) -> "Ratings":
         """Return the ratings of the catalogue's items, numbered as in the catalogue."""
         items = catalogue.find(self.item_ids).astype(np.int32)[self.items]
@@ -53,17 +59,35 @@ def as_ratings(ratings: Any) -> Ratings:
     if isinstance(ratings, Ratings):
         return ratings
     if isinstance(ratings, pd.DataFrame):
-        return _from_triples(*(ratings.iloc[:, column] for column in rating_columns(ratings.columns)))
+        return _from_triples(*frame_triples(ratings))
     if isinstance(ratings, tuple):
         if len(ratings) != 3:
             raise ValueError(f"ratings is a tuple of {len(ratings)}. Pass (users, items, values).")
         return _from_triples(*ratings)
-    if isinstance(ratings, torch.Tensor | np.ndarray) or scipy.sparse.issparse(ratings):
+    if _is_matrix(ratings):
         return _from_matrix(ratings)
     raise TypeError(
         "ratings must be a tuple (users, items, values), a data frame, a sparse matrix or an array with "
         f"NaN holes, not {type(ratings).__name__}."
     )
+
+
+def matrix_columns(ratings: Any) -> Ids | None:
+    """Return the ids of all columns if `ratings` is a matrix. This reads only its shape."""
+    if isinstance(ratings, Ratings):
+        return ratings.columns
+    if not _is_matrix(ratings):
+        return None
+    if ratings.ndim != 2 or ratings.shape[1] == 0:
+        raise ValueError(
+            f"ratings has shape {tuple(ratings.shape)}. Pass a matrix with a row for each user and at least "
+            "one column."
+        )
+    return encode(np.arange(ratings.shape[1]), "columns")[0]
+
+
+def frame_triples(frame: pd.DataFrame) -> list[pd.Series]:
+    return [frame.iloc[:, column] for column in rating_columns(frame.columns)]
 
 
 def rating_columns(columns: pd.Index) -> list[int]:
@@ -84,12 +108,12 @@ def root_mean_square(values: np.ndarray) -> float:
     return float(scipy.linalg.norm(values) / len(values) ** 0.5)
 
 
+def _is_matrix(ratings: Any) -> bool:
+    return isinstance(ratings, torch.Tensor | np.ndarray) or scipy.sparse.issparse(ratings)
+
+
 def _from_matrix(matrix: Any) -> Ratings:
-    if matrix.ndim != 2 or matrix.shape[1] == 0:
-        raise ValueError(
-            f"ratings has shape {tuple(matrix.shape)}. Pass a matrix with a row for each user and at least "
-            "one column."
-        )
+    columns = matrix_columns(matrix)
     if scipy.sparse.issparse(matrix):
         cells = matrix.tocoo()
         users, items, values = cells.row, cells.col, cells.data
@@ -100,10 +124,13 @@ def _from_matrix(matrix: Any) -> Ratings:
         dense = _as_numbers(matrix)
         users, items = np.nonzero(~np.isnan(dense))
         values = dense[users, items]
-    return _from_triples(users, items, values, encode(np.arange(matrix.shape[1]), "columns")[0])
+    return _from_triples(users, items, values, columns)
 
 
-def _from_triples(users: Any, items: Any, values: Any, columns: Ids | None = None) -> Ratings:
+def checked_triples(
+    users: Any, items: Any, values: Any
+) -> tuple[Ids, np.ndarray, Ids, np.ndarray, np.ndarray]:
+    """Return the user ids and each row's position in them, the same for items, and the finite values."""
     user_ids, users = encode(users, "users")
     item_ids, items = encode(items, "items")
     values = np.atleast_1d(_as_numbers(values))
@@ -118,7 +145,11 @@ def _from_triples(users: Any, items: Any, values: Any, columns: Ids | None = Non
             f"The rating by user {user_ids.text[users[at]]!r} of item {item_ids.text[items[at]]!r} is "
             f"{values[at]}. Ratings must be finite: correct it or leave it out."
         )
+    return user_ids, users, item_ids, items, values
 
+
+def _from_triples(users: Any, items: Any, values: Any, columns: Ids | None = None) -> Ratings:
+    user_ids, users, item_ids, items, values = checked_triples(users, items, values)
     cells = users.astype(np.int64) * len(item_ids) + items
     order = np.argsort(cells)
     cells, values = cells[order], values[order]

@@ -5,6 +5,8 @@ elimination that keeps the symmetry; Goodnight, 1979) leaves the solution and mi
 whose pivot has vanished is set to zero, so one singular system neither stops the rest nor gives NaN.
 """
 
+from functools import cache
+
 import numba
 import numpy as np
 import torch
@@ -46,13 +48,19 @@ def solve_in_place(matrices: Tensor, right: Tensor) -> None:
     if right.device.type != "cpu":
         sweep_on_device(matrices, right, tolerance)
         return
-    announce_compiling(_sweep_lanes, "the least-squares solver")
+    _announce()
     tasks = zip(matrices.split(SYSTEMS_PER_TASK), right.split(SYSTEMS_PER_TASK), strict=True)
     list(
         map_on_threads(
             lambda task: _sweep_lanes(task[0].numpy(), task[1].numpy(), tolerance), list(tasks), right.device
         )
     )
+
+
+@cache
+def _announce() -> None:
+    """Speak once, though several threads may reach the kernel together."""
+    announce_compiling(_sweep_lanes, "the least-squares solver")
 
 
 def sweep_on_device(matrices: Tensor, right: Tensor, tolerance: float) -> None:

@@ -1,0 +1,134 @@
+"""Private item factors, by the noisy power method or from one release of the item-item matrix."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npm_toolkit.completion.census import Census
+from npm_toolkit.completion.half_step import Side
+from npm_toolkit.completion.observed import Observed
+from npm_toolkit.completion.per_user import NOISE_VARIANCE, solve_users, unbiased_values, unit_length
+from npm_toolkit.completion.user_blocks import UserBlocks
+from npm_toolkit.engine.loop import Iterate, Noisy, Record, power_iterations
+from npm_toolkit.engine.randomness import gaussian
+from npm_toolkit.engine.subspaces import fix_signs, rayleigh_ritz, unit_rows
+from npm_toolkit.privacy import user_queries
+from npm_toolkit.privacy.budget import Budget
+
+POWER_STEPS = 10
+# The part of a step's share that pays for whitening the users' factors, a tiny matrix.
+WHITENING_PART = 0.05
+# A user's weighted residuals are clipped to a little under their usual length.
+CLIP = 0.7
+# Clipping, and the error in users' own factors, shrink a step's estimate by about this much.
+GAIN = 1.3
+# Older steps had worse user factors, so each counts this much of the next in the running average.
+DECAY = 0.6
+# The usual size of an item's factors, and the least that a direction keeps while it may still grow.
+FACTOR_DEVIATION, DORMANT_DEVIATION = 0.2, 0.1
+
+# The part of the item-item share that pays for the residuals. Their denominators need less.
+RESIDUALS_PART = 0.85
+# A denominator counts as at least this many deviations of its noise.
+DENOMINATOR_FLOOR = 3
+# The released matrix is small and public, so its eigenvectors get a generous width and count of steps.
+EXTRA_WIDTH, EIGEN_STEPS = 10, 30
+
+
+def power_steps(
+    users: UserBlocks, budget: Budget, census: Census, biases: Tensor, start: Tensor, share: float
+) -> Iterator[Iterate]:
+    """Yield item factors, spending `share` on each step: solve the users exactly, release the item side."""
+    rank = start.shape[1]
+    average, weight, squared_weight = torch.zeros_like(start), 0.0, 0.0
+
+    def step(iterate: Iterate) -> Noisy:
+        nonlocal average, weight, squared_weight
+        items = Side.certain(iterate.block, biases)
+        query = user_queries.user_gram(users, partial(_directions, items))
+        whitening = _inverse_root(budget.release(query, share * WHITENING_PART, "user factors' covariance"))
+        query = user_queries.item_products(users, partial(_step_parts, census, items, whitening), CLIP)
+        sums = budget.release(query, share * (1 - WHITENING_PART), "item factors")
+
+        # A whitened user of length 1 is their factors over √rank.
+        estimate = GAIN * math.sqrt(rank) * sums.value / census.weight_sums[:, None]
+        weight, squared_weight = DECAY * weight + 1, DECAY**2 * squared_weight + 1
+        average = average.lerp(estimate, 1 / weight)
+        noise = GAIN**2 * census.variances(rank * sums.scale**2 * squared_weight / weight**2, NOISE_VARIANCE)
+        floor = DORMANT_DEVIATION if iterate.index + 1 < POWER_STEPS else 0
+        return Noisy(_shrunk(average, noise[:, None], floor), sums.scale)
+
+    return power_iterations(step, DORMANT_DEVIATION * start)
+
+
+def item_item_factors(
+    users: UserBlocks,
+    budget: Budget,
+    census: Census,
+    biases: Tensor,
+    rank: int,
+    share: float,
+    rng: np.random.Generator,
+) -> tuple[Tensor, list[Record]]:
+    """Release the items' correlations once, and return the factors of those that stand above the noise."""
+    items = Side.certain(biases.new_zeros(len(biases), 0), biases)
+    query = user_queries.item_gram(users, partial(_unit_residuals, census, items))
+    products = budget.release(query, share * RESIDUALS_PART, "item-item residuals")
+    query = user_queries.item_gram(users, census.weights)
+    weights = budget.release(query, share * (1 - RESIDUALS_PART), "item-item weights")
+
+    # Symmetric noise has half the variance off the diagonal.
+    denominators = weights.value.clamp(min=DENOMINATOR_FLOOR * weights.scale / math.sqrt(2))
+    correlations = (products.value / denominators).fill_diagonal_(1 - NOISE_VARIANCE)
+    variances = (products.scale**2 / 2 + denominators * census.mean_weight**2) / denominators**2
+    # Well-measured items count for more, or the noisiest would supply the leading eigenvectors.
+    trust = denominators.mean(dim=1).sqrt()
+    matrix = correlations * trust.outer(trust)
+    noise_edge = 2 * float((variances * trust.outer(trust) ** 2).sum(dim=1).mean().sqrt())
+
+    def step(iterate: Iterate) -> Tensor:
+        # The shift keeps the noise's negative eigenvalues from competing.
+        return matrix @ iterate.basis + noise_edge * iterate.basis
+
+    start = gaussian(rng, (len(biases), min(rank + EXTRA_WIDTH, len(biases))), biases.device)
+    iterates = list(islice(power_iterations(step, start), EIGEN_STEPS))
+    basis = iterates[-1].basis
+    values, rotation = rayleigh_ritz(basis, matrix @ basis)
+    # The least-squares estimate of a spike in symmetric noise: nothing up to the edge, then √(λ² − edge²).
+    values = (values[:rank].clamp(min=noise_edge) ** 2 - noise_edge**2).clamp(min=0).sqrt()
+    vectors = basis @ rotation[:, :rank]
+    factors = vectors * fix_signs(vectors) * values.sqrt() / trust[:, None]
+    return factors, [iterate.record("item-item") for iterate in iterates]
+
+
+def _directions(items: Side, block: Observed) -> Tensor:
+    return unit_rows(solve_users(block, items).factors)
+
+
+def _step_parts(census: Census, items: Side, whitening: Tensor, block: Observed) -> tuple[Tensor, Tensor]:
+    users = solve_users(block, items)
+    return census.weights(block) * unbiased_values(block, users, items), unit_rows(users.factors @ whitening)
+
+
+def _unit_residuals(census: Census, items: Side, block: Observed) -> Tensor:
+    return unit_length(
+        block, census.weights(block) * unbiased_values(block, solve_users(block, items), items)
+    )
+
+
+def _inverse_root(gram: Noisy) -> Tensor:
+    values, vectors = torch.linalg.eigh(gram.value)
+    return vectors * values.clamp(min=2 * gram.scale).rsqrt() @ vectors.T
+
+
+def _shrunk(factors: Tensor, noise: Tensor, floor: float) -> Tensor:
+    """Shrink each direction by signal / (signal + noise), the signal being what the noise leaves unexplained."""
+    trust = (noise + FACTOR_DEVIATION**2) ** -2
+    values, vectors = torch.linalg.eigh((factors * trust).T @ factors / trust.sum())
+    signal = (values - (noise * trust).sum() / trust.sum()).clamp(min=floor**2)
+    return (factors @ vectors * signal / (signal + noise)) @ vectors.T
