@@ -13,6 +13,8 @@ from npm_toolkit.engine.subspaces import fix_signs, orthonormalize
 
 # Squared singular values of pure noise fall by less than this from one to the next.
 _MIN_GAP = 2.0
+# This many further values tell a flat floor from a steady decay.
+_FLOOR_LENGTH = 16
 
 
 def fit_basis(members: Rows, dimension: int, rng: np.random.Generator, *, trim: bool = False) -> Tensor:
@@ -20,9 +22,10 @@ def fit_basis(members: Rows, dimension: int, rng: np.random.Generator, *, trim: 
 
     With `trim`, the basis ends early where the spectrum drops onto a floor of noise.
     """
-    values, axes = leading_axes(members, 2 * dimension + 1, rng)
+    count = 2 * dimension + _FLOOR_LENGTH
+    values, axes = leading_axes(members, count, rng)
     if trim and len(values) > 1:
-        if len(values) < min(2 * dimension + 1, members.n_rows, members.n_columns):
+        if len(values) < min(count, members.n_rows, members.n_columns):
             values = torch.cat([values, RANK_TOLERANCE * values[:1]])
         drops = (values[:-1] / values[1:])[:dimension]
         end = int(drops.argmax())

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClusterMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
 from npm_toolkit.clustering.bases import fit_basis, nearest_subspace
@@ -148,6 +148,9 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         return tags
 
     def _checked(self, X: Any, reset: bool) -> Points:
+        if isinstance(X, np.ndarray):
+            # scikit-learn's callers rely on its own errors for arrays of the wrong kind or shape.
+            check_array(X, ensure_all_finite=False, ensure_min_samples=0)
         points = as_points(X)
         validate_data(self, X if hasattr(X, "columns") else points, reset=reset, skip_check_array=True)
         return points

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npm_toolkit.clustering.coding import Penalty, code_points, warn_if_trivial
 from npm_toolkit.clustering.points import distinct_directions, half_whitened
-from npm_toolkit.clustering.refinement import held_out_fit, refined, votes
+from npm_toolkit.clustering.refinement import held_out_fit, refined
 from npm_toolkit.clustering.spectral import estimate_count, spectral_labels, strongest_edges
 from npm_toolkit.engine.devices import require_memory
 from npm_toolkit.engine.loop import Trace
@@ -80,11 +80,8 @@ def _cluster_distinct(
 ) -> Clustering:
     """Cluster distinct unit points. The first ones are the landmarks, and `counts` holds their repeats."""
     device, n_landmarks = points.device, len(counts)
-    if lasso is None:
-        points = half_whitened(points)
-    codes = code_points(
-        points.cpu().numpy(), lasso or _DEFAULT_PENALTY, device, n_atoms=n_landmarks, progress=progress
-    )
+    coded = (half_whitened(points) if lasso is None else points).cpu().numpy()
+    codes = code_points(coded, lasso or _DEFAULT_PENALTY, device, n_atoms=n_landmarks, progress=progress)
     if lasso is None:
         choices = [strongest_edges(codes, count) for count in (_FEW_EDGES, _MANY_EDGES)]
     else:
@@ -95,16 +92,23 @@ def _cluster_distinct(
     n_clusters = n_clusters or estimate_count(graphs[-1], rng, device)
     cuts = [spectral_labels(graph, n_clusters, rng, device) for graph in graphs]
     fits = [held_out_fit(points, labels) for labels, _ in cuts]
-    best = fits.index(max(fits))
-    labels, trace = cuts[best]
-    labels = np.concatenate([labels, votes(choices[best][n_landmarks:], labels).argmax(axis=1)])
+    results, scores = [], []
+    for edges, (labels, trace), fit in zip(choices, cuts, fits, strict=True):
+        labels = np.concatenate([labels, _majority(edges[n_landmarks:, :n_landmarks], labels)])
+        affinity = edges + edges.T
+        # The plain algorithm corrects nothing, but a point with no edges still needs a label.
+        movable = (affinity.sum(axis=1) == 0) | (lasso is None)
+        labels = refined(points, labels, max(fits).dimension, movable)
+        results.append(Clustering(labels, affinity, trace))
+        # Correction flatters any labels, so the margin before it counts as much as the one after.
+        scores.append(fit.margin + held_out_fit(points, labels).margin)
+    return results[int(np.argmax(scores))]
 
-    # A point may move to a cluster that it has an edge to; one with no edges, to any.
-    linked = votes(choices[-1] + choices[-1].T, labels) > 0
-    allowed = ~linked.any(axis=1, keepdims=True) | (linked & (lasso is None))
-    allowed[np.arange(len(labels)), labels] = True
-    labels = refined(points, labels, fits[best].dimension, allowed)
-    return Clustering(labels, choices[best] + choices[best].T, trace)
+
+def _majority(edges: sp.csr_array, labels: np.ndarray) -> np.ndarray:
+    """Return the label that has most of the weight of each row's edges."""
+    members = sp.csr_array((np.ones(len(labels)), (np.arange(len(labels)), labels)))
+    return (edges @ members).toarray().argmax(axis=1)
 
 
 def _landmark_graph(edges: sp.csr_array, counts: np.ndarray) -> sp.csr_array:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 import torch
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from npm_toolkit.clustering.points import RANK_TOLERANCE, principal_axes
 
 _MAX_DIMENSION = 64
 # The margin levels off at the true dimension, so the first one that comes this near to the best is taken.
-_NEAR_BEST = 0.01
+_NEAR_BEST = 0.05
 # This many points settle a mean margin well enough, whatever the size of the data.
 _POINTS_PER_CLUSTER = 500
 _MAX_ROUNDS = 30
@@ -53,36 +52,29 @@ def held_out_fit(points: Tensor, labels: np.ndarray) -> Fit:
     return Fit(float(best), 1 + int(np.argmax(by_dimension >= best - _NEAR_BEST * abs(best))))
 
 
-def refined(points: Tensor, labels: np.ndarray, dimension: int, allowed: np.ndarray) -> np.ndarray:
-    """Move unit points to their likeliest cluster, among those `allowed`, and refit, until few move.
+def refined(points: Tensor, labels: np.ndarray, dimension: int, movable: np.ndarray) -> np.ndarray:
+    """Send each `movable` unit point to its likeliest cluster, and refit, until few move.
 
     A cluster is a Gaussian with `dimension` strong directions, and all share one level of noise. A shared
     level keeps a cluster of mixed points from attracting more. No cluster is left empty.
     """
     n_points, n_columns = points.shape
-    forbidden = torch.as_tensor(~allowed, device=points.device)
     for _ in range(_MAX_ROUNDS):
-        sizes = np.bincount(labels, minlength=allowed.shape[1])
+        sizes = np.bincount(labels)
         models = {c: principal_axes(points[labels == c], dimension) for c in np.flatnonzero(sizes).tolist()}
         unexplained = 1 - sum(float(energy.sum()) for energy, _ in models.values()) / n_points
         noise = max(unexplained / max(n_columns - dimension, 1), RANK_TOLERANCE)
-        costs = points.new_full(allowed.shape, torch.inf)
+        costs = points.new_full((n_points, len(sizes)), torch.inf)
         for label, (energy, axes) in models.items():
             # Twice the negative log-likelihood, less what is the same for all clusters.
             strength = (energy / sizes[label] / noise).clamp(min=1)
             costs[:, label] = (
                 1 - (points @ axes).square_() @ (1 - 1 / strength)
             ) / noise + strength.log().sum()
-        moved = costs.masked_fill_(forbidden, torch.inf).argmin(dim=1).cpu().numpy()
+        moved = np.where(movable, costs.argmin(dim=1).cpu().numpy(), labels)
         if np.count_nonzero(np.bincount(moved)) < len(models):
             break
         labels, share = moved, np.mean(moved != labels)
         if share < _SETTLED:
             break
     return labels
-
-
-def votes(edges: sp.csr_array, labels: np.ndarray) -> np.ndarray:
-    """Return the weight of each point's edges into each cluster. `labels` covers the first columns."""
-    members = sp.csr_array((np.ones(len(labels)), (np.arange(len(labels)), labels)))
-    return (edges[:, : len(labels)] @ members).toarray()

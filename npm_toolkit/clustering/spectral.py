@@ -21,8 +21,8 @@ _MAX_DEGREE = 100
 # Residuals are measured against the distance from 1 to the unwanted part. k-means needs no more digits.
 _TOLERANCE = 1e-3
 _MAX_STEPS = 30
-# The count of clusters is sought up to here, or up to the number of the graph's pieces if that is more.
-_MAX_ESTIMATE = 64
+# The count of clusters is first sought up to here, and further while it lands near the end of the range.
+_FIRST_SEARCH = 64
 # Laplacian eigenvalues far below this all mean "cut off", so the ratios between them count for little.
 _GAP_FLOOR = 0.01
 _KMEANS_STARTS = 10
@@ -51,13 +51,17 @@ def spectral_labels(
 
 def estimate_count(affinity: sp.csr_array, rng: np.random.Generator, device: torch.device) -> int:
     """Return the count, from 2 up, after which the Laplacian's eigenvalues jump by the largest factor."""
-    n_points = affinity.shape[0]
-    n_pieces = int((np.bincount(connected_components(affinity)[1]) > 1).sum())
-    most = min(max(_MAX_ESTIMATE, n_pieces), n_points // 2)
-    if most < 2:
+    limit = affinity.shape[0] // 2
+    if limit < 2:
         return 1
-    values = 1 - leading_eigenvectors(affinity, most + 1, rng, device)[0] + _GAP_FLOOR
-    return 2 + int((values[2:] / values[1:-1]).argmax())
+    n_pieces = int((np.bincount(connected_components(affinity, directed=False)[1]) > 1).sum())
+    most = max(_FIRST_SEARCH, 2 * n_pieces)
+    while True:
+        values = 1 - leading_eigenvectors(affinity, min(most, limit) + 1, rng, device)[0] + _GAP_FLOOR
+        count = 2 + int((values[2:] / values[1:-1]).argmax())
+        if 4 * count <= 3 * most or most >= limit:
+            return count
+        most *= 2
 
 
 def leading_eigenvectors(
