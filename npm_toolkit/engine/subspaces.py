@@ -1,4 +1,7 @@
-"""Geometry of subspaces, each given by the columns of a matrix."""
+"""Geometry of subspaces, each given by the columns of a matrix.
+
+`orthonormalize`, `coherence` and `distance` also take a stack of matrices, and report the worst of them.
+"""
 
 import math
 from typing import NamedTuple
@@ -25,24 +28,24 @@ def orthonormalize(block: Tensor) -> Tensor:
     if not triangle.isfinite().all():
         raise ValueError("An iterate holds NaN or infinity. Check the input, and rescale it if it is huge.")
     # A positive diagonal keeps each column pointing the way it did in the block.
-    return basis.mul_(torch.where(triangle.diagonal() < 0, -1, 1))
+    return basis.mul_(torch.where(triangle.diagonal(dim1=-2, dim2=-1) < 0, -1, 1).unsqueeze(-2))
 
 
 def coherence(basis: Tensor) -> float:
     """Return (n/k)·maxᵢ‖row i‖² for an orthonormal n × k basis."""
-    n, k = basis.shape
-    return n / k * float(basis.norm(dim=1).max()) ** 2 if k else 1.0
+    n, k = basis.shape[-2:]
+    return n / k * float(basis.norm(dim=-1).max()) ** 2 if k else 1.0
 
 
 def distance(reference: Tensor, basis: Tensor) -> float:
     """Return the sine of the largest principal angle between two orthonormal bases."""
-    if reference.shape[1] > basis.shape[1]:
+    if reference.shape[-1] > basis.shape[-1]:
         reference, basis = basis, reference
-    if reference.shape[1] == 0:
+    if reference.shape[-1] == 0:
         return 0.0
     # The residual keeps small angles, which √(1 − cos²) would round to zero.
-    residual = torch.addmm(reference, basis, basis.T @ reference, alpha=-1)
-    return math.sqrt(float(torch.linalg.eigvalsh(residual.T @ residual)[-1].clamp(0, 1)))
+    residual = (basis @ (basis.mT @ reference)).sub_(reference)
+    return math.sqrt(float(torch.linalg.eigvalsh(residual.mT @ residual).max().clamp(0, 1)))
 
 
 def principal_angles(reference: Tensor, basis: Tensor) -> Angles:

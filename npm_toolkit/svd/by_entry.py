@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.engine.devices import require_memory
-from npm_toolkit.engine.loop import Iterate, Noisy
+from npm_toolkit.engine.loop import Iterate, Noisy, Step
 from npm_toolkit.engine.randomness import gaussian
 from npm_toolkit.engine.rows import Rows
 from npm_toolkit.engine.subspaces import clip_factors, orthonormalize
 from npm_toolkit.privacy.product_queries import product, transposed_product, two_sided_product
 from npm_toolkit.privacy.sensitive import Sensitive
 from npm_toolkit.privacy.units import Entry, Spectral
-from npm_toolkit.svd.denoising import Estimate, Pool, blend_with_diagonal
+from npm_toolkit.svd.denoising import Estimate, Pool, blend_with_diagonal, shrink_rows
 from npm_toolkit.svd.plan import Request, Schedule, Solution
 
 _PRODUCTS = 10
@@ -50,7 +50,7 @@ class FlattenedProduct:
         )
         self.pool = Pool()
 
-    def __call__(self, basis: Tensor, share: float) -> Noisy:
+    def __call__(self, basis: Tensor, share: float, name: str = "power step") -> Noisy:
         request, schedule = self._request, self._schedule
         multiplier, slack = basis, 1.0
         if request.refine and isinstance(self._unit, Entry):
@@ -65,11 +65,21 @@ class FlattenedProduct:
             self._query(self._unit, self._rows, multiplier), share, "power step"
         )
         self.pool.add(multiplier, released, schedule.memory)
-        self.estimate = self.pool.image(basis)
+        self.estimate = shrink_rows(*self.pool.image(basis))
         if not request.refine:
             return released
         schedule.observe(released, self.estimate, slack)
         return Noisy(self.estimate.block, released.scale)
+
+
+def alternate(forward: FlattenedProduct, backward: FlattenedProduct, schedule: Schedule) -> Step:
+    """Return the step for a rectangular matrix: a product with A, then one with Aᵀ."""
+
+    def step(iterate: Iterate) -> Noisy:
+        left = orthonormalize(forward(iterate.basis, schedule.share / 2).value)
+        return backward(left, schedule.share / 2)
+
+    return step
 
 
 def power(unit: Entry | Spectral, rows: Rows, request: Request) -> Solution:
@@ -83,14 +93,13 @@ def power(unit: Entry | Spectral, rows: Rows, request: Request) -> Solution:
     forward = FlattenedProduct(product, unit, rows, request, schedule)
     backward = FlattenedProduct(transposed_product, unit, rows, request, schedule)
 
-    def step(iterate: Iterate) -> Noisy:
-        if symmetric:
-            return forward(iterate.basis, schedule.share)
-        return backward(orthonormalize(forward(iterate.basis, schedule.share / 2).value), schedule.share / 2)
+    def symmetric_step(iterate: Iterate) -> Noisy:
+        return forward(iterate.basis, schedule.share)
 
+    step = symmetric_step if symmetric else alternate(forward, backward, schedule)
     right, trace = schedule.run(step, gaussian(request.rng, (d, width), rows.device))
     estimate = (forward if symmetric else backward).estimate
-    left = right if symmetric else orthonormalize(forward.pool.image(right, rotate=False).block)
+    left = right if symmetric else orthonormalize(shrink_rows(*forward.pool.image(right, rotate=False)).block)
 
     core = budget.release(two_sided_product(unit, rows, left, right), budget.remaining, "singular values")
     shape = estimate.strengths.copysign(core.value.diagonal()) if symmetric else estimate.strengths

@@ -61,7 +61,7 @@ class RescaledStep:
         multiplier = iterate.basis * self._weights
         product = self._release(multiplier, self._threshold)
         self._pool.add(multiplier, product, self._schedule.memory)
-        self.estimate = self._pool.image(iterate.basis)
+        self.estimate = shrink_rows(*self._pool.image(iterate.basis))
         if not self._request.refine:
             return product
         self._schedule.observe(product, self.estimate, self._slack)
@@ -165,7 +165,7 @@ def check_method(method: str, pure: bool) -> None:
 
 
 def choose(method: str, rows: Rows, k: int, pure: bool) -> str:
-    """Settle "auto" from public quantities, of which the row count is not one, and check that the job fits."""
+    """Settle "auto" from public quantities, which the row count is not, and check that the job fits."""
     d = rows.n_columns
     if method == "auto" and pure:
         method = "exponential" if d <= _MAX_EXPONENTIAL_COLUMNS else "power"

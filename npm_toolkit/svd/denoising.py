@@ -18,7 +18,7 @@ _LEAST_SIGNAL = 0.05
 
 @dataclass(frozen=True)
 class Estimate:
-    """A denoised block. For each column: its signal's length, and the part of the noise variance left in it."""
+    """A denoised block. For each column: its signal's length, and the part of the noise that is left."""
 
     block: Tensor
     strengths: Tensor
@@ -69,8 +69,8 @@ class Pool:
             (multiplier, product, 1.0)
         ]
 
-    def image(self, basis: Tensor, *, rotate: bool = True) -> Estimate:
-        """Estimate A·W for an orthonormal W as near `basis` as the multipliers allow.
+    def image(self, basis: Tensor, *, rotate: bool = True) -> tuple[Tensor, Tensor]:
+        """Estimate A·W, and each column's noise variance, for an orthonormal W near `basis`.
 
         With W = ΣQₛQₛᵀX, the sum ΣYₛQₛᵀX is A·W plus averaged noise. `rotate` turns the columns to the
         singular vectors of the estimate, largest first; otherwise they follow those of `basis`.
@@ -92,7 +92,7 @@ class Pool:
             turn = torch.linalg.svd(torch.linalg.qr(image, mode="r").R @ transform).Vh
             transform = transform @ turn.T
         variances = (transform * (covariance @ transform)).sum(dim=0).clamp(min=1e-12) * latest.scale**2
-        return shrink_rows(image @ transform, variances)
+        return image @ transform, variances
 
 
 def blend_with_diagonal(core: Noisy, shape: Tensor, n_noisy: float) -> Tensor:

@@ -44,7 +44,7 @@ class Solution:
 
 
 class Schedule:
-    """Spreads the budget over the steps, and plans more of them when the releases show little noise.
+    """Spreads the budget, less a reserve, over the steps, and plans more when the releases show little noise.
 
     It reads released values only, and its shares always add up to the same total.
 
@@ -56,8 +56,9 @@ class Schedule:
         The weight that earlier products keep. They average noise away, but hold convergence back.
     """
 
-    def __init__(self, request: Request, steps: int) -> None:
+    def __init__(self, request: Request, steps: int, reserve: float = VALUES_SHARE) -> None:
         self._request = request
+        self._reserve = reserve
         self._fewest = self._wanted = self._steps_left = request.iterations or steps
         self._first_share = self.share = self._next_share()
         self.clarity = 0.0
@@ -98,4 +99,4 @@ class Schedule:
             self.share = self._next_share()
 
     def _next_share(self) -> float:
-        return (self._request.budget.remaining - VALUES_SHARE) / self._steps_left
+        return (self._request.budget.remaining - self._reserve) / self._steps_left
