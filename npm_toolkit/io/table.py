@@ -138,7 +138,7 @@ def _find_top(path: Path, head: Cells, layout: Layout, is_header: HeaderTest) ->
     gaps = [mark for mark in layout.missing if not is_number(mark)]
     rows = [["" if cell in gaps else cell for cell in _pad(row, width)] for row in rows]
     sizes = [sum(map(bool, row)) for row in rows]
-    usual_size = np.median(sizes[len(sizes) // 2 :])
+    usual_size = float(np.median(sizes[len(sizes) // 2 :]))
 
     def is_title(index: int) -> bool:
         first = next(filter(None, rows[index]), "")

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from json import dumps
 from pathlib import Path
 from typing import TextIO
 
@@ -31,11 +32,16 @@ def check_table_path(path: Path) -> None:
         raise ValueError(f"Cannot write {path}: tables are written as text. Name it .csv or .tsv.")
 
 
-def write_table(chunks: Iterable[pd.DataFrame], path: Path | None, *, header: bool = True) -> None:
-    """Write frames with the same columns as one table, to `path` or else to standard output."""
-    if path is None:
-        _write_chunks(chunks, sys.stdout, ",", header)
-        return
+def print_table(table: pd.DataFrame, *, json: bool = False) -> None:
+    """Write a table to standard output, as CSV or as a JSON list of rows."""
+    if json:
+        print(dumps(table.to_dict("records"), ensure_ascii=False))
+    else:
+        _write_chunks([table], sys.stdout, ",", header=True)
+
+
+def write_table(chunks: Iterable[pd.DataFrame], path: Path, *, header: bool = True) -> None:
+    """Write frames with the same columns as one table."""
     with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as stream:
         _write_chunks(chunks, stream, "\t" if path.suffix.lower() == ".tsv" else ",", header)
 

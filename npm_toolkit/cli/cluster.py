@@ -1,0 +1,109 @@
+"""``npm-toolkit cluster``."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from npm_toolkit.cli import options
+from npm_toolkit.cli.messages import announce_personal, on_terminal, say
+from npm_toolkit.cli.outputs import check_outputs, files_in, labelled, write_release
+from npm_toolkit.cli.scheduler import on_cluster
+from npm_toolkit.io.layout import Layout
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from npm_toolkit.io.matrices import Matrix
+
+_FILES = ("labels.csv", "release.csv", "subspaces.csv", "receipt.json")
+
+
+@options.with_layout(without=("wide", "missing", "columns"))
+def cluster(
+    matrix_file: options.MatrixFile,
+    layout: Layout,
+    clusters: Annotated[
+        int | None, typer.Option("--clusters", "-k", help="Estimated by default, unless private.", min=1)
+    ] = None,
+    components: Annotated[
+        int | None, typer.Option(help="Compress to this many columns first.", min=1)
+    ] = None,
+    projection: Annotated[
+        str | None, typer.Option(help="gaussian, sign, sample, fjlt or sketch. If private: subspace or sign.")
+    ] = None,
+    affine: Annotated[
+        bool, typer.Option("--affine", help="Subspaces need not pass through the origin.")
+    ] = False,
+    penalty: Annotated[float | None, typer.Option(help="Run plain Lasso-SSC at this penalty.")] = None,
+    plot: options.Plot = None,
+    json: options.Json = False,
+    epsilon: options.Epsilon = None,
+    delta: options.Delta = None,
+    max_norm: options.MaxNorm = None,
+    max_change: options.MaxChange = None,
+    subspace_dim: Annotated[
+        int | None, options.flag("Privacy", "With --max-norm: each subspace's dimension.", min=1)
+    ] = None,
+    out: Annotated[
+        Path | None, options.flag("Privacy", "A folder for what may be published.", metavar="DIR")
+    ] = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
+    key: options.Key = None,
+) -> None:
+    """Group rows by the subspace that each lies near, and print their labels as CSV."""
+    private_only = {"max_norm": max_norm, "max_change": max_change, "subspace_dim": subspace_dim, "out": out}
+    options.check_privacy_flags(epsilon, delta, scheduler=scheduler, **private_only)
+    if epsilon is not None:
+        options.refuse("has no private form", affine=affine, penalty=penalty)
+        if clusters is None or out is None:
+            raise ValueError("--epsilon needs --clusters, and --out for the released values and the receipt.")
+        if (max_norm is None) != (subspace_dim is None):
+            raise ValueError("--max-norm and --subspace-dim go together.")
+        unit = options.choose_unit(max_norm, max_change)
+    check_outputs([matrix_file], files=files_in(out, _FILES) if out else [], plot=plot)
+
+    import npm_toolkit as nt
+    from npm_toolkit.io.matrices import read_matrix
+    from npm_toolkit.io.write import print_table
+
+    matrix = read_matrix(matrix_file, layout, key=key)
+    settings = {"n_components": components, "device": device, "progress": on_terminal()}
+    if out is None:
+        model = nt.SubspaceClustering(
+            clusters, projection, affine=affine, penalty=penalty, random_state=seed, **settings
+        ).fit(matrix.values)
+        labels = model.labels_
+        if plot:
+            nt.plots.save(nt.plots.affinity(model.affinity_matrix_, labels), plot)
+        say(f"Found {model.n_clusters_} clusters. This is not private.")
+    else:
+        settings |= {"projection": projection or "auto", "subspace_dim": subspace_dim, "seed": seed}
+        with on_cluster(matrix.values, scheduler) as data:
+            result = nt.private_cluster(data, clusters, unit=unit, epsilon=epsilon, delta=delta, **settings)
+            write_release(out, _released_tables(result, matrix, by_row=max_norm is not None), result.receipt)
+            labels = result.labels if max_norm is None else result.predict(data)
+        if plot:
+            nt.plots.save(nt.plots.trace(result.trace), plot)
+        say(result.receipt)
+    if max_change is None:
+        announce_personal("the labels on standard output")
+    print_table(_label_table(labels, matrix), json=json)
+
+
+def _label_table(labels: Any, matrix: "Matrix") -> "pd.DataFrame":
+    return labelled(labels[:, None], "id", matrix.row_ids, ["cluster"])
+
+
+def _released_tables(result: Any, matrix: "Matrix", by_row: bool) -> "dict[str, pd.DataFrame]":
+    import numpy as np
+
+    if by_row:
+        owners = np.repeat(range(len(result.subspaces)), [len(basis) for basis in result.subspaces])
+        return {"subspaces.csv": labelled(np.vstack(result.subspaces), "cluster", owners, matrix.column_ids)}
+    return {
+        "labels.csv": _label_table(result.labels, matrix),
+        "release.csv": labelled(result.release, "id", matrix.row_ids),
+    }

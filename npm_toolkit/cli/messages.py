@@ -1,0 +1,49 @@
+"""Messages for the curator. They go to stderr, and may describe the raw data."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from npm_toolkit.notices import MostlyNoiseWarning, SeededRunWarning
+
+_CURATOR_ONLY = "[curator only]"
+
+
+def say(message: object) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def on_terminal() -> bool:
+    """Say whether a progress bar has somewhere to be drawn."""
+    return sys.stderr.isatty()
+
+
+def tell_curator(finding: str) -> None:
+    say(f"{_CURATOR_ONLY} {finding}")
+
+
+def announce_personal(what: object) -> None:
+    say(f"NOT PUBLISHABLE: {what}. Each row is for that person alone.")
+
+
+def announce_exact() -> None:
+    say("NOT PRIVATE: scores against the raw data are for the curator only.")
+
+
+@contextmanager
+def messages_on_stderr() -> Iterator[None]:
+    """Show how files were read, and each warning as one line."""
+    log, handler = logging.getLogger("npm_toolkit.io"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"{_CURATOR_ONLY} %(message)s"))
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            for notice in (MostlyNoiseWarning, SeededRunWarning):
+                warnings.simplefilter("default", notice)
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+            yield
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,118 @@
+"""Flags that several commands share, and the checks on them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from npm_toolkit.io.layout import Layout
+
+if TYPE_CHECKING:
+    from npm_toolkit.privacy.units import Entry, Row
+
+
+def flag(panel: str, text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
+
+
+Epsilon = Annotated[float | None, flag("Privacy", "The privacy budget ε. Smaller is more private.")]
+Delta = Annotated[float | None, flag("Privacy", "δ, well below one over the number of people, such as 1e-6.")]
+MaxNorm = Annotated[
+    float | None, flag("Privacy", "Protect whole rows, shrinking any that is longer than this.")
+]
+MaxChange = Annotated[float | None, flag("Privacy", "Protect one entry against a change of up to this.")]
+Seed = Annotated[int | None, flag("Running", "Repeat a run exactly. A seeded run is NOT private.", min=0)]
+Device = Annotated[str | None, flag("Running", "cpu, cuda or cuda:N.")]
+Scheduler = Annotated[str | None, flag("Running", "Run on this trusted Dask scheduler.", metavar="ADDRESS")]
+Key = Annotated[str | None, flag("Reading files", "The array to take from an .npz file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Plot = Annotated[Path | None, typer.Option(help="Save a picture as .png, .svg or .pdf.", metavar="FILE")]
+MatrixFile = Annotated[
+    Path,
+    typer.Argument(metavar="MATRIX", help="A table, .npy, .npz, .mtx or Parquet, with a row for each point."),
+]
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file from `complete --model`.")]
+History = Annotated[
+    Path | None, typer.Option(help="Ratings of the users to fold in. A private model needs it.")
+]
+
+_LAYOUT_FLAGS = {
+    "wide": (bool, "Ratings have a row for each user and a column for each item.", "--wide"),
+    "missing": (list[str] | None, "A mark for a missing rating. May be repeated."),
+    "columns": (str | None, "A long table's columns in order, by name or position: 2,1,3."),
+    "id_column": (str | None, "A wide table's column of ids, by name or position, or none."),
+    "skip_columns": (str | None, "A wide table's columns to leave out, by name or position: 1,age."),
+    "header": (bool | None, "Whether the first row names the columns.", "--header/--no-header"),
+    "skip_lines": (int | None, "The number of lines above the table."),
+    "separator": (str | None, "comma, semicolon, tab, space, pipe, or the characters themselves."),
+    "decimal": (str | None, "The decimal mark: . or ,"),
+    "encoding": (str | None, "The text's encoding, such as cp1252, if it is not Unicode."),
+    "sheet": (str | None, "The workbook's sheet."),
+}
+
+
+def with_layout(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the flags for reading tables, and hand them to it as its argument `layout`."""
+    added = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=False if kind is bool else None,
+            annotation=Annotated[kind, flag("Reading files", *text_and_names)],
+        )
+        for name, (kind, *text_and_names) in _LAYOUT_FLAGS.items()
+        if name not in without
+    ]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def wrapper(**values: Any) -> None:
+            given = {parameter.name: values.pop(parameter.name) for parameter in added}
+            for name in ("columns", "skip_columns"):
+                given[name] = (
+                    tuple(part.strip() for part in given[name].split(",")) if given.get(name) else ()
+                )
+            given["missing"] = tuple(given.get("missing") or ())
+            command(layout=Layout(**given), **values)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "layout"]
+        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
+        return wrapper
+
+    return decorate
+
+
+def check_privacy_flags(epsilon: float | None, delta: float | None, **private_only: object) -> None:
+    """Refuse a privacy flag without --epsilon, so that nobody gets a non-private result by accident."""
+    if epsilon is None:
+        refuse(
+            "is for a private run. Pass --epsilon too, or drop it for a NON-private result",
+            delta=delta,
+            **private_only,
+        )
+    elif delta is None:
+        raise ValueError("--epsilon needs --delta, well below one over the number of people, such as 1e-6.")
+
+
+def refuse(reason: str, **flags: object) -> None:
+    """Raise if any of these flags was given."""
+    for name, value in flags.items():
+        if value is not None and value is not False:
+            raise ValueError(f"--{name.replace('_', '-')} {reason}.")
+
+
+def choose_unit(max_norm: float | None, max_change: float | None, symmetric: bool = False) -> "Row | Entry":
+    from npm_toolkit.privacy.units import Entry, Row
+
+    if max_norm is not None and max_change is None:
+        return Row(max_norm)
+    if max_change is not None and max_norm is None:
+        return Entry(max_change, symmetric)
+    raise ValueError(
+        "Pass either --max-norm, to protect whole rows, or --max-change, to protect single entries. "
+        "Choose the bound without looking at the data."
+    )

@@ -1,0 +1,116 @@
+"""What the commands about ratings share."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from npm_toolkit.cli.messages import say, tell_curator
+from npm_toolkit.cli.outputs import print_rows
+from npm_toolkit.io.layout import Layout
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from npm_toolkit.completion.model import Model
+    from npm_toolkit.io.wide import Grid
+
+
+def read_ratings(path: Path, layout: Layout) -> "tuple[pd.DataFrame, Grid | None]":
+    """Return a file's ratings in long form, and its grid if it is wide."""
+    from npm_toolkit.io.long import read_long
+    from npm_toolkit.io.wide import read_wide
+
+    if not layout.wide and (layout.id_column or layout.skip_columns):
+        raise ValueError("--id-column and --skip-columns need --wide. For a long table, pass --columns.")
+    grid = read_wide(path, layout) if layout.wide else None
+    return (grid.to_long() if grid else read_long(path, layout)), grid
+
+
+def report_repeats(ratings: "pd.DataFrame") -> None:
+    import numpy as np
+
+    users, items = ratings["user"].cat, ratings["item"].cat
+    cells = np.sort(users.codes.to_numpy(np.int64) * len(items.categories) + items.codes.to_numpy())
+    if n_repeats := np.count_nonzero(np.diff(cells) == 0):
+        tell_curator(f"{n_repeats:,} ratings repeat a (user, item) pair. Each pair counts once, at its mean.")
+
+
+def open_model(
+    path: Path, history: Path | None, layout: Layout, device: str | None
+) -> "tuple[Model, pd.DataFrame | None]":
+    """Return the model with the users of `history` folded in, and their ratings."""
+    from npm_toolkit.completion.model import load_model
+
+    model = load_model(path)
+    if history is None:
+        if model.receipt:
+            say("Warning: A private model knows no users. Pass their own ratings with --history.")
+        return model, None
+    ratings, _ = read_ratings(history, layout)
+    report_repeats(ratings)
+    return model.fold_in(ratings, device=device), ratings
+
+
+def report_unknown(predictions: "pd.DataFrame") -> None:
+    for role in ("user", "item"):
+        if n := predictions[f"unknown_{role}"].sum():
+            tell_curator(
+                f"{n:,} of {len(predictions):,} rows have an unknown {role}, taken as a typical one."
+            )
+
+
+def describe(model: "Model") -> dict[str, Any]:
+    return {**model.summary(), "receipt": model.receipt and model.receipt.to_dict()}
+
+
+def print_model(model: "Model") -> None:
+    print_rows(
+        (name.replace("_", " "), value) for name, value in model.summary().items() if value is not None
+    )
+    print(model.receipt or "Not private: this model reveals its users' ratings.")
+
+
+def score(model: "Model", test: "pd.DataFrame", history: "pd.DataFrame | None") -> dict[str, Any]:
+    """Return the errors of the model and of each user's mean rating. They are not private."""
+    predictions = model.predict_interval(test["user"], test["item"])
+    report_unknown(predictions)
+    truth = test["rating"]
+    errors, baseline_errors = predictions["prediction"] - truth, _user_means(test, history) - truth
+    return {
+        "rmse": math.sqrt((errors**2).mean()),
+        "mae": float(errors.abs().mean()),
+        "baseline": "user mean" if history is not None else "user mean of other test ratings",
+        "baseline_rmse": math.sqrt((baseline_errors**2).mean()),
+        "baseline_mae": float(baseline_errors.abs().mean()),
+        "coverage_90": float(truth.between(predictions["low"], predictions["high"]).mean()),
+        "ratings": len(test),
+        "unknown_users": int(predictions["unknown_user"].sum()),
+        "unknown_items": int(predictions["unknown_item"].sum()),
+        "private": False,
+    }
+
+
+def print_scores(scores: dict[str, Any]) -> None:
+    print_rows(
+        [
+            (f"{scores['ratings']:,} test ratings", "RMSE", "MAE"),
+            ("model", scores["rmse"], scores["mae"]),
+            (scores["baseline"], scores["baseline_rmse"], scores["baseline_mae"]),
+        ]
+    )
+    print(f"{scores['coverage_90']:.1%} of the ratings lie inside their 90% interval.")
+
+
+def _user_means(test: "pd.DataFrame", history: "pd.DataFrame | None") -> "pd.Series":
+    """Return the baseline's guesses. A model keeps no ratings, so with no history it uses the test's."""
+    if history is not None:
+        means = history.groupby("user", observed=True)["rating"].mean()
+        return (
+            test["user"]
+            .astype(str)
+            .map(means.set_axis(means.index.astype(str)))
+            .fillna(history["rating"].mean())
+        )
+    by_user = test.groupby("user", observed=True)["rating"]
+    n_others = by_user.transform("size") - 1
+    return ((by_user.transform("sum") - test["rating"]) / n_others).where(n_others > 0, test["rating"].mean())

@@ -1,0 +1,133 @@
+"""``npm-toolkit svd``."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from npm_toolkit.cli import options
+from npm_toolkit.cli.messages import on_terminal
+from npm_toolkit.cli.outputs import as_json, check_outputs, files_in, labelled, print_rows, write_release
+from npm_toolkit.cli.scheduler import on_cluster
+from npm_toolkit.io.layout import Layout
+
+if TYPE_CHECKING:
+    from npm_toolkit.io.matrices import Matrix
+
+_FILES = ("components.csv", "singular_values.csv", "left_vectors.csv", "receipt.json")
+
+
+@options.with_layout(without=("wide", "missing"))
+def svd(
+    matrix_file: options.MatrixFile,
+    rank: Annotated[int, typer.Option("--rank", "-k", help="The number of components.", min=1)],
+    out: Annotated[
+        Path, typer.Option(help="A folder for the components, values and receipt.", metavar="DIR")
+    ],
+    epsilon: options.Epsilon,
+    layout: Layout,
+    delta: options.Delta = None,
+    max_norm: options.MaxNorm = None,
+    max_change: options.MaxChange = None,
+    symmetric: Annotated[
+        bool, options.flag("Privacy", "With --max-change: mirrored entries change together.", "--symmetric")
+    ] = False,
+    spectral: Annotated[
+        bool,
+        options.flag("Privacy", "With --max-change: protect any change of that spectral norm.", "--spectral"),
+    ] = False,
+    nodes: Annotated[
+        str | None,
+        options.flag(
+            "Privacy", "MATRIX is an edge list on these public nodes. Protects one edge.", metavar="N|FILE"
+        ),
+    ] = None,
+    method: Annotated[
+        Literal["auto", "power", "covariance", "exponential"], typer.Option(help="The mechanism.")
+    ] = "auto",
+    plot: options.Plot = None,
+    json: options.Json = False,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    scheduler: options.Scheduler = None,
+    key: options.Key = None,
+) -> None:
+    """Release a matrix's top singular vectors and values. The matrix is not centred."""
+    options.check_privacy_flags(epsilon, delta)
+    if nodes is not None:
+        options.refuse(
+            "does not go with --nodes", max_norm=max_norm, max_change=max_change, spectral=spectral
+        )
+        max_change, symmetric = 1, True
+    else:
+        options.refuse("is for an edge list, which needs --nodes", columns=layout.columns or None)
+    if max_norm is not None:
+        options.refuse("goes with --max-change, not --max-norm", symmetric=symmetric, spectral=spectral)
+    if spectral:
+        options.refuse("does not go with --spectral", symmetric=symmetric)
+    unit = options.choose_unit(max_norm, max_change, symmetric)
+    check_outputs([matrix_file], files=files_in(out, _FILES), plot=plot)
+
+    import pandas as pd
+
+    import npm_toolkit as nt
+    from npm_toolkit.io.matrices import read_matrix
+
+    matrix = (
+        read_matrix(matrix_file, layout, key=key)
+        if nodes is None
+        else _read_graph(matrix_file, nodes, layout)
+    )
+    with on_cluster(matrix.values, scheduler) as data:
+        result = nt.private_svd(
+            data,
+            rank,
+            unit=nt.Spectral(max_change) if spectral else unit,
+            epsilon=epsilon,
+            delta=delta,
+            method=method,
+            seed=seed,
+            device=device,
+            progress=on_terminal(),
+        )
+
+    values = pd.DataFrame(
+        {
+            "component": range(1, rank + 1),
+            "singular_value": result.singular_values,
+            "noise": result.singular_value_noise,
+        }
+    )
+    tables = {
+        "components.csv": labelled(result.components, "component", None, matrix.column_ids),
+        "singular_values.csv": values,
+    }
+    if result.left_vectors is not None:
+        tables["left_vectors.csv"] = labelled(result.left_vectors, "id", matrix.row_ids)
+    facts = {"method": result.method, "noise_floor": result.noise_floor}
+    write_release(out, tables, result.receipt, **facts)
+    if plot:
+        figure = nt.plots.spectrum(
+            result.singular_values, noise_floor=result.noise_floor, noise=result.singular_value_noise
+        )
+        nt.plots.save(figure, plot)
+    if json:
+        spectrum = {"singular_values": values["singular_value"].tolist(), "noise": values["noise"].tolist()}
+        print(as_json({**facts, **spectrum, "receipt": result.receipt.to_dict()}))
+    else:
+        print_rows([("component", "singular value", "noise"), *values.itertuples(index=False)])
+        print(f"Method: {result.method}. Noise floor: {result.noise_floor:.4g}.\n{result.receipt}")
+
+
+def _read_graph(path: Path, nodes: str, layout: Layout) -> "Matrix":
+    import pandas as pd
+
+    from npm_toolkit.io.long import read_edges, read_id_list
+    from npm_toolkit.io.matrices import Matrix
+
+    ids = (
+        list(map(str, range(int(nodes))))
+        if nodes.isdecimal()
+        else read_id_list(Path(nodes), "node", layout.encoding)
+    )
+    return Matrix(read_edges(path, layout, pd.Index(ids)), ids, ids)

@@ -1,0 +1,38 @@
+import io
+import json
+from dataclasses import dataclass
+
+import pandas as pd
+import pytest
+
+from npm_toolkit.cli import main
+
+
+@dataclass
+class Outcome:
+    out: str
+    err: str
+
+    def table(self):
+        return pd.read_csv(io.StringIO(self.out), dtype={"user": str, "item": str, "id": str})
+
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run a command line in an empty folder. A failure must be one line, with nothing on stdout."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *, fails=False):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        outcome = Outcome(*capsys.readouterr())
+        assert bool(stop.value.code) == fails, outcome.err
+        if fails:
+            assert outcome.err.splitlines()[-1].startswith("Error: ")
+            assert not outcome.out
+        return outcome
+
+    return run

@@ -1,0 +1,44 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import npm_toolkit as nt
+from npm_toolkit.diagnostics.clustering import accuracy
+
+
+def test_labels_come_with_the_files_ids(cli):
+    points, truth = nt.datasets.union_of_subspaces(150, 20, 3, 3, seed=0)
+    ids = [f"{row:03}" for row in range(150)]
+    pd.DataFrame(points, pd.Index(ids, name="id")).to_csv("x.csv")
+    outcome = cli("cluster x.csv --seed 0 --plot a.png")
+    assert outcome.table()["id"].tolist() == ids
+    assert accuracy(truth, outcome.table()["cluster"]) == 1
+    assert "not private" in outcome.err
+    assert Path("a.png").exists()
+
+
+def test_entry_privacy_publishes_labels_and_a_release_that_clusters_again(cli):
+    points, truth = nt.datasets.union_of_subspaces(150, 40, 3, 3, seed=0)
+    np.save("x.npy", points)
+    outcome = cli(
+        "cluster x.npy -k 3 --components 12 --max-change 0.01 --epsilon 8 --delta 1e-6 --out o --seed 0"
+    )
+    assert "not a person" in outcome.err
+    assert outcome.out == Path("o/labels.csv").read_text()
+    assert accuracy(truth, outcome.table()["cluster"]) > 0.95
+    assert accuracy(truth, cli("cluster o/release.csv -k 3 --seed 0").table()["cluster"]) > 0.95
+
+
+def test_row_privacy_publishes_subspaces_and_keeps_labels_out_of_the_folder(cli):
+    points, truth = nt.datasets.union_of_subspaces(3000, 10, 2, 2, seed=0)
+    np.save("x.npy", points)
+    outcome = cli(
+        "cluster x.npy -k 2 --max-norm 1 --subspace-dim 2 --epsilon 8 --delta 1e-6 --out o --seed 0"
+    )
+    assert "NOT PUBLISHABLE" in outcome.err
+    assert accuracy(truth, outcome.table()["cluster"]) > 0.95
+    assert {path.name for path in Path("o").iterdir()} == {"subspaces.csv", "receipt.json"}
+    assert pd.read_csv("o/subspaces.csv")["cluster"].tolist() == [0, 0, 1, 1]
+    assert json.loads(Path("o/receipt.json").read_text())["files"] == ["subspaces.csv"]

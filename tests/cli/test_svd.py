@@ -1,0 +1,67 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+
+import npm_toolkit as nt
+
+X = nt.datasets.spiked(3000, 6, n_spikes=2, seed=0)
+ROWS = "-k 2 --max-norm 1 --epsilon 4 --delta 1e-6 --seed 3 --out out"
+SAVERS = {
+    "x.csv": lambda name: pd.DataFrame(X, columns=list("abcdef")).to_csv(name, index=False),
+    "x.npy": lambda name: np.save(name, X),
+    "x.npz": lambda name: scipy.sparse.save_npz(name, scipy.sparse.csr_array(X)),
+    "x.parquet": lambda name: pd.DataFrame(X, columns=list("abcdef")).assign(id="who").to_parquet(name),
+}
+
+
+def assert_matches_the_library():
+    expected = nt.private_svd(X, 2, unit=nt.Row(1), epsilon=4, delta=1e-6, seed=3)
+    np.testing.assert_allclose(pd.read_csv("out/components.csv", index_col=0), expected.components, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_every_format_gives_the_librarys_result(cli, name):
+    SAVERS[name](name)
+    assert "NOT PRIVATE" in cli(f"svd {name} {ROWS}").out
+    assert_matches_the_library()
+
+
+@pytest.mark.xdist_group("dask")
+@pytest.mark.parametrize("name", SAVERS)
+def test_so_does_a_scheduler(cli, name, dask_cluster, monkeypatch):
+    monkeypatch.setattr("npm_toolkit.cli.scheduler._CHUNK_CELLS", 5000)
+    SAVERS[name](name)
+    cli(f"svd {name} {ROWS} --scheduler {dask_cluster.scheduler_address}")
+    assert_matches_the_library()
+
+
+def test_row_privacy_writes_no_row_id_and_no_count(cli):
+    pd.DataFrame(X[:2777], columns=list("abcdef")).assign(name="canary").to_csv("x.csv", index=False)
+    outcome = cli("svd x.csv -k 2 --max-norm 1 --epsilon 4 --delta 1e-6 --out out --plot out/s.svg")
+    assert "2,777 rows" in outcome.err
+    files = {path.name: path.read_text() for path in Path("out").iterdir()}
+    assert set(files) == {"components.csv", "singular_values.csv", "receipt.json", "s.svg"}
+    assert not any("canary" in text or "2,777" in text for text in [outcome.out, *files.values()])
+    receipt = json.loads(files["receipt.json"])
+    assert (receipt["epsilon"], receipt["seeded"], receipt["unit"]["kind"]) == (4, False, "Row")
+
+
+def test_an_edge_list_is_embedded_on_the_callers_nodes(cli):
+    Path("e.txt").write_text("".join(f"n{a} n{b}\n" for a in range(6) for b in range(6) if a != b))
+    Path("nodes.txt").write_text("".join(f"n{a}\n" for a in range(8)))
+    result = cli("svd e.txt --nodes nodes.txt -k 1 --epsilon 1e4 --delta 1e-6 --out out --json").json()
+    assert result["singular_values"] == pytest.approx([5], abs=0.2)
+    assert result["receipt"]["unit"] == {"kind": "Entry", "max_change": 1, "symmetric": True}
+    assert list(pd.read_csv("out/components.csv", index_col=0)) == [f"n{a}" for a in range(8)]
+
+
+@pytest.mark.parametrize(("flags", "kind"), [("", "Entry"), ("--spectral", "Spectral")])
+def test_other_units_release_left_vectors(cli, flags, kind):
+    np.save("x.npy", X[:50])
+    result = cli(f"svd x.npy -k 2 --max-change 0.01 {flags} --epsilon 4 --delta 0 --out out --json").json()
+    assert result["receipt"]["unit"]["kind"] == kind
+    assert pd.read_csv("out/left_vectors.csv", index_col=0).shape == (50, 2)
