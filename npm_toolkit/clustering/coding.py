@@ -1,5 +1,6 @@
 """Exact sparse coding: screen all atoms, solve on the strongest, and repeat until none would enter."""
 
+import math
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -17,14 +18,18 @@ from npm_toolkit.engine.threads import map_on_threads
 from npm_toolkit.notices import ConvergenceWarning
 
 # A cached Gram matrix takes 200 MB at this many points. With few columns, products are cheaper than it.
-MAX_GRAM_POINTS = 4096
+_MAX_GRAM_POINTS = 4096
 _MIN_GRAM_COLUMNS = 48
 # A float32 Gram matrix errs by about 1e-7 per unit of weight, which only a tiny penalty would notice.
 _MIN_FLOAT32_PENALTY = 1e-3
 # A round adds dozens of atoms, so only codes with thousands of non-zeros come near this.
 _MAX_ROUNDS = 200
+# As shares of the penalty: the most that screening may be out by, and the correlation below which an atom
+# is unlikely to enter in this round.
+_SCREENING_ERROR = 1e-3
+_NEAR_ENTRY = 0.7
 # Enough points to hide Python's overhead, and few enough to share a small job between threads.
-_MIN_BATCH = 256
+_MIN_BATCH, _MAX_BATCH = 256, 1024
 # The search for a cap's penalty: how far one step descends, the lowest share of λ_max, and the steps.
 _DESCENT = 0.4
 _LOWEST_SHARE = 1e-5
@@ -52,16 +57,15 @@ def code_points(
     penalty: Penalty,
     device: torch.device,
     *,
-    n_atoms: int | None = None,
+    n_landmarks: int = 0,
     progress: bool = False,
 ) -> sp.csr_array:
-    """Return each point's exact code over the first ``n_atoms`` points (all by default), itself excluded.
+    """Return each point's exact code on the others; or, after `n_landmarks` points, the rest's on those.
 
     The points are float64 and their largest norm is near 1.
     """
     n_points, n_columns = points.shape
-    n_atoms = n_atoms or n_points
-    if n_atoms == n_points <= MAX_GRAM_POINTS and n_columns >= _MIN_GRAM_COLUMNS:
+    if not n_landmarks and n_points <= _MAX_GRAM_POINTS and n_columns >= _MIN_GRAM_COLUMNS:
         table = to_dense(points @ points.T)
         coarse = max(penalty.fixed, penalty.share) >= _MIN_FLOAT32_PENALTY
         screen = Screen.of_gram(table, torch.float32 if coarse else torch.float64, device)
@@ -73,16 +77,17 @@ def code_points(
             device,
         )
         table = to_dense(points)
-        screen = Screen.of_points(table, n_atoms, device)
+        screen = Screen.of_points(table, n_landmarks or n_points, device)
 
     announce_compiling(solve_on_candidates, "the Lasso solver")
-    size = max(_MIN_BATCH, screen.tile_rows)
-    batches = [np.arange(start, min(start + size, n_points)) for start in range(0, n_points, size)]
-    results = map_on_threads(partial(_code_batch, table, screen, penalty), batches, device)
+    n_batches = math.ceil((n_points - n_landmarks) / min(max(screen.tile_rows, _MIN_BATCH), _MAX_BATCH))
+    batches = np.array_split(np.arange(n_landmarks, n_points), n_batches)
+    # The solver runs on the CPU wherever screening does, so the batches always share its threads.
+    results = map_on_threads(partial(_code_batch, table, screen, penalty), batches, torch.device("cpu"))
     solved = list(track(results, len(batches), "Coding points", progress))
     if unfinished := sum(count for _, count in solved):
         warnings.warn(
-            f"The Lasso stopped short for {unfinished} of {n_points} points after {_MAX_ROUNDS} rounds. "
+            f"The Lasso stopped short for {unfinished} points after {_MAX_ROUNDS} rounds. "
             "Raise the penalty, or set max_nonzeros.",
             ConvergenceWarning,
             stacklevel=3,
@@ -142,7 +147,8 @@ def _code_batch(
 ) -> tuple[sp.csr_array, int]:
     """Return the targets' codes, and how many of them stopped short."""
     codes = _Codes.empty(len(targets))
-    nearest, largest = screen.candidates(targets, codes.support, codes.weights)
+    nearest, strengths = screen.candidates(targets, codes.support, codes.weights)
+    largest = strengths.max(axis=1).astype(float)
     lowest = penalty.fixed + penalty.share * largest
     solve = partial(_solve, table, screen, penalty)
     if penalty.max_nonzeros is None:
@@ -193,8 +199,12 @@ def _solve(
         )
         codes = codes.replacing(rows, _Codes(atoms, weights))
         rows = rows[improved & (codes.sizes[rows] < penalty.enough)]
+        if len(rows):
+            candidates, strengths = screen.candidates(targets[rows], codes.support[rows], codes.weights[rows])
+            ratios = strengths / penalties[rows, None]
+            violated = ratios.max(axis=1) > 1 - _SCREENING_ERROR
+            rows, candidates = rows[violated], np.where(ratios > _NEAR_ENTRY, candidates, -1)[violated]
         if not len(rows):
             break
         current = codes.take(rows)
-        candidates, _ = screen.candidates(targets[rows], current.support, current.weights)
     return codes, len(rows)

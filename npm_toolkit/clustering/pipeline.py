@@ -1,6 +1,6 @@
 """Sparse subspace clustering of points in memory: code, link, cut, correct."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -80,11 +80,11 @@ def _cluster_distinct(
 ) -> Clustering:
     """Cluster distinct unit points. The first ones are the landmarks, and `counts` holds their repeats."""
     device, n_landmarks = points.device, len(counts)
-    coded = (half_whitened(points) if lasso is None else points).cpu().numpy()
-    codes = code_points(coded, lasso or _DEFAULT_PENALTY, device, n_atoms=n_landmarks, progress=progress)
     if lasso is None:
+        codes = _codes(half_whitened(points), _DEFAULT_PENALTY, n_landmarks, progress)
         choices = [strongest_edges(codes, count) for count in (_FEW_EDGES, _MANY_EDGES)]
     else:
+        codes = _codes(points, lasso, n_landmarks, progress)
         warn_if_trivial(codes, np.ones(len(points), bool))
         choices = [abs(codes)]
 
@@ -103,6 +103,17 @@ def _cluster_distinct(
         # Correction flatters any labels, so the margin before it counts as much as the one after.
         scores.append(fit.margin + held_out_fit(points, labels).margin)
     return results[int(np.argmax(scores))]
+
+
+def _codes(points: Tensor, penalty: Penalty, n_landmarks: int, progress: bool) -> sp.csr_array:
+    """Code all points on the landmarks. The others only vote, so they are spared the ridge and its cost."""
+    array, device = points.cpu().numpy(), points.device
+    parts = [code_points(array[:n_landmarks], penalty, device, progress=progress)]
+    parts[0].resize(n_landmarks, len(array))
+    if n_landmarks < len(array):
+        plain = replace(penalty, ridge=0.0)
+        parts.append(code_points(array, plain, device, n_landmarks=n_landmarks, progress=progress))
+    return sp.vstack(parts, format="csr")
 
 
 def _majority(edges: sp.csr_array, labels: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import embedding_bag
 
 from npm_toolkit.clustering.active_set import strongest_in_lanes
 from npm_toolkit.engine.devices import batch_bytes
@@ -30,26 +30,26 @@ class Screen:
     table: Tensor
     atoms: Tensor | None
     n_atoms: int
+    tile_rows: int
 
     @classmethod
     def of_points(cls, points: np.ndarray, n_atoms: int, device: torch.device) -> "Screen":
         # Residuals are formed in float64, so float32 errs by 1e-7 of the residual, not of the point.
         table = torch.from_numpy(points).to(device)
-        return cls(table, _fill_lanes(table[:n_atoms].T.float()), n_atoms)
+        return cls(
+            table, _fill_lanes(table[:n_atoms].T, torch.float32, device), n_atoms, _tile_rows(n_atoms, device)
+        )
 
     @classmethod
     def of_gram(cls, gram: np.ndarray, dtype: torch.dtype, device: torch.device) -> "Screen":
-        return cls(_fill_lanes(torch.from_numpy(gram).to(device, dtype)), None, len(gram))
-
-    @property
-    def tile_rows(self) -> int:
-        """How many points' scores are held at once."""
-        return max(_MIN_TILE_ROWS, batch_bytes(self.table.device, _CPU_TILE_BYTES) // (4 * self.n_atoms))
+        return cls(
+            _fill_lanes(torch.from_numpy(gram), dtype, device), None, len(gram), _tile_rows(len(gram), device)
+        )
 
     def candidates(
         self, targets: np.ndarray, support: np.ndarray, weights: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return each target's strongest unused atom per lane, or -1, and its largest correlation.
+        """Return each target's strongest unused atom per lane, or -1, and their |correlations|.
 
         ``support`` and ``weights`` hold the targets' codes, padded with -1 and zeros.
         """
@@ -58,7 +58,7 @@ class Screen:
         size = self.tile_rows
         tiles = [self._tile(terms[i : i + size], factors[i : i + size]) for i in range(0, len(terms), size)]
         found, strengths = (torch.cat(parts).cpu().numpy() for parts in zip(*tiles, strict=True))
-        return np.where(strengths > 0, found, -1), strengths.max(axis=1).astype(float)
+        return np.where(strengths > 0, found, -1), strengths
 
     def _tile(self, terms: np.ndarray, factors: np.ndarray) -> tuple[Tensor, Tensor]:
         device = self.table.device
@@ -79,8 +79,18 @@ class Screen:
         return found, scores.gather(1, found).abs()
 
 
-def _fill_lanes(matrix: Tensor) -> Tensor:
-    return pad(matrix, (0, -matrix.shape[1] % LANES)).contiguous()
+def _tile_rows(n_atoms: int, device: torch.device) -> int:
+    """Return how many points' scores a thread holds at once. The threads share a GPU's memory."""
+    n_threads = torch.get_num_threads()
+    return max(_MIN_TILE_ROWS, batch_bytes(device, _CPU_TILE_BYTES * n_threads) // (4 * n_atoms * n_threads))
+
+
+def _fill_lanes(matrix: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copy a matrix, with zero columns up to a multiple of the lanes."""
+    n_rows, n_columns = matrix.shape
+    filled = torch.empty(n_rows, n_columns + -n_columns % LANES, dtype=dtype, device=device)
+    filled[:, :n_columns], filled[:, n_columns:] = matrix, 0
+    return filled
 
 
 def _deepest(scores: Tensor) -> Tensor:

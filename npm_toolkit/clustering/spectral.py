@@ -31,7 +31,8 @@ _KMEANS_STARTS = 10
 def strongest_edges(codes: sp.csr_array, count: int) -> sp.csr_array:
     """Keep the `count` largest |coefficients| of each row, scaled to unit length."""
     rows = np.repeat(np.arange(codes.shape[0]), np.diff(codes.indptr))
-    order = np.lexsort((-abs(codes.data), rows))
+    # One key sorts by row, and within a row by falling magnitude.
+    order = np.argsort(rows - abs(codes.data) / (2 * abs(codes.data).max(initial=0)))
     kept = order[np.arange(len(rows)) - codes.indptr[rows] < count]
     rows, weights = rows[kept], abs(codes.data[kept])
     weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
