@@ -126,5 +126,7 @@ class CentredBlock:
 
 def to_torch_csr(matrix: sparse.csr_array, device: torch.device) -> Tensor:
     """Copy a canonical SciPy CSR matrix to `device`."""
-    arrays = (torch.tensor(array, device=device) for array in (matrix.indptr, matrix.indices, matrix.data))
-    return torch.sparse_csr_tensor(*arrays, size=matrix.shape, check_invariants=False)
+    offsets, columns, values = (
+        torch.tensor(array, device=device) for array in (matrix.indptr, matrix.indices, matrix.data)
+    )
+    return torch.sparse_csr_tensor(offsets, columns, values, size=matrix.shape, check_invariants=False)

@@ -44,5 +44,5 @@ def require_memory(n_bytes: float, what: str, advice: str, device: torch.device)
     free = free_bytes(device)
     if n_bytes > free:
         raise MemoryError(
-            f"{what} needs about {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:,.1f} GB free. {advice}"
+            f"{what} needs about {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:.1f} GB free. {advice}"
         )

@@ -104,7 +104,7 @@ class Budget:
         scale = self._charge(values, name, "gaussian", counts.l2, share)
         noisy = self._noise.add(values, "gaussian", scale)
         threshold = counts.l2 * selection_threshold(scale / counts.l2, max_keys, delta) + grid_step(scale)
-        # A key that no user's cap kept may exist only because of one user, and the threshold does not count it.
+        # A key with no weight may exist because of one user alone, and the threshold does not allow for it.
         kept = (noisy > threshold) & (values > 0)
         return [str(keys[order[i]]) for i in kept.nonzero()[:, 0].tolist()], Noisy(noisy[kept], scale)
 

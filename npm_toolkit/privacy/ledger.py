@@ -118,8 +118,8 @@ class Ledger:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "A Ledger cannot be pickled, as the copy would keep its own count. Run in one process (n_jobs=1), "
-            "or save an estimator after set_params(ledger=None)."
+            "A Ledger cannot be pickled, as the copy would keep its own count. Run in one process "
+            "(n_jobs=1), or save an estimator after set_params(ledger=None)."
         )
 
     def __repr__(self) -> str:

@@ -71,7 +71,7 @@ class Receipt:
     def from_dict(cls, data: dict[str, Any]) -> "Receipt":
         """Rebuild a receipt from `to_dict`."""
         unit = dict(data["unit"])
-        rebuilt = {
+        rebuilt: dict[str, Any] = {
             "unit": _UNITS[unit.pop("kind")](**unit),
             "releases": tuple(Release(**release) for release in data["releases"]),
             "notes": tuple(data["notes"]),

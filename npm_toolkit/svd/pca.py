@@ -109,7 +109,7 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         unit = Row(centring.radius)
         request = Request(k, budget, public_rng(self.random_state), progress=self.progress)
         solution = by_row.MECHANISMS[self.method_](unit, rows.centred_on(centring.mean), request)
-        warn_if_mostly_noise(solution, unit)
+        warn_if_mostly_noise(solution, budget.receipt())
 
         energies = solution.values**2
         total = max(centring.energy, float(energies.sum())) or 1.0

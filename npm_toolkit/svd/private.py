@@ -122,7 +122,7 @@ def private_svd(
             require_symmetric(rows)
         method, mechanism = "power", by_entry.power
     solution = mechanism(unit, rows, Request(k, budget, public_rng(seed), refine, iterations, progress))
-    warn_if_mostly_noise(solution, unit)
+    warn_if_mostly_noise(solution, budget.receipt())
 
     signs = fix_signs(solution.right)
     return SVDResult(
@@ -137,16 +137,19 @@ def private_svd(
     )
 
 
-def warn_if_mostly_noise(solution: Solution, unit: Row | Entry | Spectral) -> None:
+def warn_if_mostly_noise(solution: Solution, receipt: Receipt) -> None:
     """Warn, from released values alone, when over half of the components are mostly noise."""
     noisy = solution.mostly_noise
     if 2 * noisy.sum() > len(noisy):
         remedy = (
-            "more rows, fewer columns, a tighter bound" if isinstance(unit, Row) else "a smaller max_change"
+            "more rows, fewer columns, a tighter bound"
+            if isinstance(receipt.unit, Row)
+            else "a smaller max_change"
         )
+        remedy += ", delta above 0" if receipt.delta == 0 else ""
         warnings.warn(
-            f"The result is mostly noise: {int(noisy.sum())} of {len(noisy)} components do not stand out from "
-            f"it. What would help: a larger epsilon, fewer components, {remedy}, or delta above 0 if it is 0.",
+            f"The result is mostly noise: {int(noisy.sum())} of {len(noisy)} components do not stand out "
+            f"from it. What would help: a larger epsilon, fewer components, {remedy}.",
             MostlyNoiseWarning,
             stacklevel=3,
         )

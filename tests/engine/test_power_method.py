@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+from scipy.sparse.linalg import aslinearoperator
+
+import npm_toolkit as nt
+from npm_toolkit.notices import ConvergenceWarning
+
+
+def with_spectrum(values):
+    """Return a symmetric matrix with these eigenvalues, and its eigenvectors as rows."""
+    vectors = np.linalg.qr(np.random.default_rng(0).standard_normal((len(values), len(values)))).Q
+    return vectors * values @ vectors.T, vectors.T
+
+
+def test_without_noise_the_tangent_falls_at_the_ratio_of_eigenvalues(device):
+    matrix, vectors = with_spectrum([10, 9, 8, 4, *np.linspace(2, 0, 46)])
+    result = nt.noisy_power_method(matrix, 3, iterations=20, reference=vectors[:3], seed=0, device=device)
+    tangents = np.array([record.angles.tan for record in result.trace])
+    rates = tangents[1:] / tangents[:-1]
+    assert (rates <= 4 / 8 + 1e-6).all()
+    assert rates[-1] == pytest.approx(4 / 8, rel=0.02)
+
+
+@pytest.mark.parametrize("size", [1e-1, 1e-3, 1e-6])
+def test_with_noise_the_tangent_settles_near_its_norm_over_the_gap(size):
+    matrix, vectors = with_spectrum([10, 9, 8, *[4] * 47])
+    rng = np.random.default_rng(1)
+
+    def perturb(iterate):
+        noise = rng.standard_normal(iterate.basis.shape)
+        return size * noise / np.linalg.norm(noise, 2)
+
+    result = nt.noisy_power_method(matrix, 3, perturb, reference=vectors[:3], seed=0)
+    for record in result.trace[-10:]:
+        assert 0.3 * size / 4 < record.angles.tan < size / 4
+        assert 0 < record.noise_scale < size
+    assert result.eigenvalues == pytest.approx([10, 9, 8], abs=size)
+
+
+@pytest.mark.parametrize(
+    ("values", "k"),
+    [
+        ([-9, 7, -5, 1, 0.5, 0], 3),
+        ([4, 2, 0, 0, 0, 0], 4),
+        ([3, 3, 3, 1, 1, 0], 2),
+        ([3, 3, 3, 1, 1, 0], 4),
+        ([5, -5, 1, 1, 0, 0], 1),
+        ([6, -5, 4, 3, 2, 1], 6),
+        ([0, 0, 0], 2),
+        ([3e-8, 2e-8, 1e-8], 2),
+    ],
+)
+def test_awkward_spectra_give_true_eigenpairs(values, k, device):
+    matrix, _ = with_spectrum(values)
+    result = nt.noisy_power_method(matrix, k, seed=0, device=device)
+    tolerance = 1e-7 * np.abs(values).max()
+    assert result.converged
+    np.testing.assert_allclose(result.singular_values, np.abs(values[:k]), atol=tolerance)
+    np.testing.assert_allclose(result.components @ result.components.T, np.eye(k), atol=1e-12)
+    images = result.eigenvalues[:, None] * result.components
+    np.testing.assert_allclose(result.components @ matrix, images, atol=tolerance)
+
+
+def test_every_form_of_a_matrix_gives_the_same_vectors():
+    matrix, _ = with_spectrum([5, 3, 1, 0.5, 0.1])
+    expected = nt.noisy_power_method(matrix, 2, seed=0).components
+    for form in (sparse.csr_array(matrix), aslinearoperator(matrix), torch.tensor(matrix)):
+        found = nt.noisy_power_method(form, 2, seed=0).components
+        assert isinstance(found, torch.Tensor) == isinstance(form, torch.Tensor)
+        np.testing.assert_allclose(np.asarray(found), expected, atol=1e-9)
+    function = nt.noisy_power_method(lambda basis: torch.tensor(matrix) @ basis, 2, start=np.eye(2, 5))
+    np.testing.assert_allclose(function.components, expected, atol=1e-8)
+
+
+def test_the_trace_follows_coherence_and_change():
+    trace = nt.noisy_power_method(np.diag([9.0, 8, *[1] * 38]), 2, seed=0).trace
+    assert trace[-1].coherence == pytest.approx(40 / 2)
+    assert trace[0].change > 0.1 > 1e-8 > trace[-1].change
+
+
+def test_a_small_gap_is_reported():
+    with pytest.warns(ConvergenceWarning, match="gap"):
+        assert not nt.noisy_power_method(np.diag([1, 0.9999, 0.1]), 1, seed=0).converged
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((np.triu(np.ones((3, 3))), 1), "not symmetric"),
+        ((np.ones((3, 2)), 1), "square"),
+        ((np.eye(3), 4), "k must be from 1 to 3"),
+        ((lambda basis: basis, 1), "start="),
+        ((np.eye(3), 1, lambda iterate: np.zeros(3)), "shape"),
+        ((np.eye(3), 1, lambda iterate: iterate.basis * np.nan), "NaN"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        nt.noisy_power_method(*arguments)
