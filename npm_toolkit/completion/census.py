@@ -81,7 +81,7 @@ def standardize(users: UserBlocks, budget: Budget, n_users: float) -> tuple[User
 
 
 def take_census(users: UserBlocks, budget: Budget, n_users: float, counts: Noisy | None) -> Census:
-    """Release the items' popularity, unless selecting them has given their `counts`, and their weight sums."""
+    """Release the items' weight sums, and their `counts` unless selection has given those."""
     if counts is None:
         counts = budget.release(user_queries.item_counts(users), POPULARITY_SHARE, "item counts")
     popularity = counts.value.clamp(min=counts.scale)

@@ -41,6 +41,7 @@ SELECTION_SHARE, SELECTION_DELTA_PART = 0.3, 0.5
 # Few users' held-out squared errors lie further than this from the usual one.
 ERROR_CAP = 2.0
 MIN_NOISE = 0.05
+CATALOGUE_ADVICE = "A public catalogue of items would help: it keeps every item and saves budget."
 
 
 def private_complete(
@@ -114,23 +115,20 @@ def private_complete(
         if is_dask(ratings)
         else UserBlocks.split(as_ratings(ratings), device)
     )
-    counts = None
-    if catalogue is None:
-        users = users.map(partial(capped, max_items=cap))
-        catalogue, counts = _select_items(users, budget, scale, cap)
-        note = f"{len(catalogue):,} items were selected privately. A public catalogue (items) would help: it keeps every item and saves budget."
-    else:
-        note = "The catalogue is public." if items is not None else "The columns are public."
-    users = users.map(partial(_lay_out, catalogue, cap, scale, device))
-
+    listed = users.item_ids() if catalogue is None else catalogue
+    users = users.map(partial(_lay_out, listed, cap, scale, device))
     n_users = release_user_count(users, budget)
     users, mean, spread = standardize(users, budget, n_users)
+    counts, note = None, "The columns are public." if items is None else "The catalogue is public."
+    if catalogue is None:
+        users, catalogue, counts = _select_items(users, budget, listed, cap)
+        note = f"{len(catalogue):,} items were selected privately. {CATALOGUE_ADVICE}"
     trace: list[Record] = []
     if len(catalogue):
         census = take_census(users, budget, n_users, counts)
         method, side, trace = fit_items(users, budget, census, rank, rng, progress)
     else:
-        message = "No item had enough raters to be selected. Pass a public catalogue, or a larger epsilon."
+        message = f"No item had enough raters to be selected. {CATALOGUE_ADVICE}"
         warnings.warn(message, MostlyNoiseWarning, stacklevel=2)
         method, side = "biases", Side.certain(torch.zeros(1, 0, dtype=torch.float64, device=device))
     excess = partial(held_out_excess, items=side[:-1])
@@ -171,12 +169,18 @@ def _check_size(catalogue: Ids | None, rank: int | None, device: torch.device) -
     require_memory(n_bytes, f"A private model of rank {width}", "Lower the rank.", device)
 
 
-def _select_items(users: UserBlocks, budget: Budget, scale: Scale, cap: int) -> tuple[Ids, Noisy]:
-    """Release the items whose noisy counts pass a threshold, and those counts."""
-    seen = users.item_ids()
-    counts = user_queries.item_counts(users.map(partial(_lay_out, seen, cap, scale, users.device)))
-    selected, noisy_counts = budget.select(counts, seen.text.tolist(), cap, SELECTION_SHARE, "item selection")
-    return Ids.from_text(selected), noisy_counts
+def _select_items(users: UserBlocks, budget: Budget, seen: Ids, cap: int) -> tuple[UserBlocks, Ids, Noisy]:
+    """Release the items whose noisy counts pass a threshold. Return their ratings, ids and counts."""
+    query = user_queries.item_counts(users)
+    names, counts = budget.select(query, seen.text.tolist(), cap, SELECTION_SHARE, "item selection")
+    selected = Ids.from_text(names)
+    positions = torch.as_tensor(selected.find(seen), dtype=torch.int32, device=users.device)
+
+    def renumbered(block: Observed) -> Observed:
+        columns = block.of_columns(positions)
+        return replace(block, columns=columns, n_columns=len(names)).take(columns >= 0)
+
+    return users.map(renumbered), selected, counts
 
 
 def _lay_out(catalogue: Ids, cap: int, scale: Scale, device: torch.device, ratings: Ratings) -> Observed:

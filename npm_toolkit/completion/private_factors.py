@@ -12,7 +12,8 @@ from torch import Tensor
 from npm_toolkit.completion.census import Census
 from npm_toolkit.completion.half_step import Side
 from npm_toolkit.completion.observed import Observed
-from npm_toolkit.completion.per_user import NOISE_VARIANCE, solve_users, unbiased_values, unit_length
+from npm_toolkit.completion.per_user import solve_users, unbiased_values, unit_length
+from npm_toolkit.completion.systems import unpack
 from npm_toolkit.completion.user_blocks import UserBlocks
 from npm_toolkit.engine.loop import Iterate, Noisy, Record, power_iterations
 from npm_toolkit.engine.randomness import gaussian
@@ -25,15 +26,18 @@ POWER_STEPS = 10
 WHITENING_PART = 0.05
 # A user's weighted residuals are clipped to a little under their usual length.
 CLIP = 0.7
-# Clipping, and the error in users' own factors, shrink a step's estimate by about this much.
-GAIN = 1.3
 # Older steps had worse user factors, so each counts this much of the next in the running average.
-DECAY = 0.6
+DECAY = 0.75
+# A rating pulls its own user toward its item. That echo steadies a noisy iteration, but it also fits the
+# ratings' own noise. It is left out once that has this many times the variance of the whole budget's noise.
+LEAVE_OUT_RATIO = 4
 # The usual size of an item's factors, and the least that a direction keeps while it may still grow.
 FACTOR_DEVIATION, DORMANT_DEVIATION = 0.2, 0.1
 
 # The part of the item-item share that pays for the residuals. Their denominators need less.
 RESIDUALS_PART = 0.85
+# The part of a rating's variance that other items can explain. The rest of the diagonal is noise.
+SHARED_VARIANCE = 0.2
 # A denominator counts as at least this many deviations of its noise.
 DENOMINATOR_FLOOR = 3
 # The released matrix is small and public, so its eigenvectors get a generous width and count of steps.
@@ -46,20 +50,23 @@ def power_steps(
     """Yield item factors, spending `share` on each step: solve the users exactly, release the item side."""
     rank = start.shape[1]
     average, weight, squared_weight = torch.zeros_like(start), 0.0, 0.0
+    leave_out = census.signal * census.mean_weight >= LEAVE_OUT_RATIO * budget.noise_scale(1, 1)
 
     def step(iterate: Iterate) -> Noisy:
         nonlocal average, weight, squared_weight
         items = Side.certain(iterate.block, biases)
         query = user_queries.user_gram(users, partial(_directions, items))
         whitening = _inverse_root(budget.release(query, share * WHITENING_PART, "user factors' covariance"))
-        query = user_queries.item_products(users, partial(_step_parts, census, items, whitening), CLIP)
+        query = user_queries.item_products(
+            users, partial(_step_parts, census, items, whitening, leave_out), CLIP
+        )
         sums = budget.release(query, share * (1 - WHITENING_PART), "item factors")
 
         # A whitened user of length 1 is their factors over √rank.
-        estimate = GAIN * math.sqrt(rank) * sums.value / census.weight_sums[:, None]
+        estimate = math.sqrt(rank) * sums.value / census.weight_sums[:, None]
         weight, squared_weight = DECAY * weight + 1, DECAY**2 * squared_weight + 1
         average = average.lerp(estimate, 1 / weight)
-        noise = GAIN**2 * census.variances(rank * sums.scale**2 * squared_weight / weight**2, NOISE_VARIANCE)
+        noise = census.variances(rank * sums.scale**2 * squared_weight / weight**2, CLIP**2)
         floor = DORMANT_DEVIATION if iterate.index + 1 < POWER_STEPS else 0
         return Noisy(_shrunk(average, noise[:, None], floor), sums.scale)
 
@@ -84,7 +91,7 @@ def item_item_factors(
 
     # Symmetric noise has half the variance off the diagonal.
     denominators = weights.value.clamp(min=DENOMINATOR_FLOOR * weights.scale / math.sqrt(2))
-    correlations = (products.value / denominators).fill_diagonal_(1 - NOISE_VARIANCE)
+    correlations = (products.value / denominators).fill_diagonal_(SHARED_VARIANCE)
     variances = (products.scale**2 / 2 + denominators * census.mean_weight**2) / denominators**2
     # Well-measured items count for more, or the noisiest would supply the leading eigenvectors.
     trust = denominators.mean(dim=1).sqrt()
@@ -110,9 +117,19 @@ def _directions(items: Side, block: Observed) -> Tensor:
     return unit_rows(solve_users(block, items).factors)
 
 
-def _step_parts(census: Census, items: Side, whitening: Tensor, block: Observed) -> tuple[Tensor, Tensor]:
+def _step_parts(
+    census: Census, items: Side, whitening: Tensor, leave_out: bool, block: Observed
+) -> tuple[Tensor, Tensor]:
+    """Return for each rating its weighted residual, and its user's whitened direction."""
     users = solve_users(block, items)
-    return census.weights(block) * unbiased_values(block, users, items), unit_rows(users.factors @ whitening)
+    values = unbiased_values(block, users, items)
+    factors = block.of_rows(users.factors)
+    if leave_out:
+        # Undo, to first order, each rating's own pull on its user.
+        variances = unpack(users.covariances).diagonal(dim1=1, dim2=2)[:, 1:]
+        errors = values - block.products(users.factors, items.factors)
+        factors -= block.of_rows(variances) * block.of_columns(items.factors) * errors[:, None]
+    return census.weights(block) * values, unit_rows(factors @ whitening)
 
 
 def _unit_residuals(census: Census, items: Side, block: Observed) -> Tensor:
@@ -127,7 +144,7 @@ def _inverse_root(gram: Noisy) -> Tensor:
 
 
 def _shrunk(factors: Tensor, noise: Tensor, floor: float) -> Tensor:
-    """Shrink each direction by signal / (signal + noise), the signal being what the noise leaves unexplained."""
+    """Shrink each direction by signal / (signal + noise); the signal is what noise does not explain."""
     trust = (noise + FACTOR_DEVIATION**2) ** -2
     values, vectors = torch.linalg.eigh((factors * trust).T @ factors / trust.sum())
     signal = (values - (noise * trust).sum() / trust.sum()).clamp(min=floor**2)

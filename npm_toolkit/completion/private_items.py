@@ -26,7 +26,7 @@ from npm_toolkit.privacy.budget import Budget
 # Later rounds start from better user biases, so they get more of the biases' budget.
 BIAS_ROUNDS = (1 / 6, 2 / 6, 3 / 6)
 # The biases' part of the budget when factors follow.
-BIAS_PART = 0.4
+BIAS_PART = 0.35
 # Under this signal, factors cost the biases more than they can gain.
 MIN_FACTOR_SIGNAL = 12
 # Under this signal, even the biases are mostly noise.
@@ -98,9 +98,9 @@ def _held_out_gain(items: Side, block: Observed) -> Tensor:
 
 
 def _with_unknown_item(factors: Tensor, fit: BiasFit, census: Census) -> Side:
-    """Add the row for an unknown item, which has the bias of the least popular ones and no factors."""
+    """Add the row for an unknown item, with no factors and a bias like the least popular ones', at most 0."""
     items = Side.certain(factors, fit.biases)
     items = items.followed_by(Side.certain(torch.zeros_like(factors[:1])))
-    items.means[-1, 0] = newcomer(items[:-1], census.popularity).biases[0]
+    items.means[-1, 0] = newcomer(items[:-1], census.popularity).biases[0].clamp(max=0)
     items.covariances[:-1, 0], items.covariances[-1, 0] = fit.variances, BIAS_DEVIATION**2
     return items

@@ -71,15 +71,18 @@ def item_sums(users: Users, cells: Callable[[Any], Tensor], cap: float) -> Sensi
 
 
 def item_products(users: Users, parts: Callable[[Any], tuple[Tensor, Tensor]], cap: float) -> Sensitive:
-    """Σ xzᵀ, where `parts` gives x as in `item_sums` and z as in `user_gram`. A term has norm ‖x‖‖z‖."""
+    """Σ M, where `parts` gives x as in `item_sums` and a vector zⱼ for each rating, and row j of M is xⱼzⱼ.
+
+    Each zⱼ is clipped to length 1, so a term has Frobenius norm at most ‖x‖.
+    """
 
     def term(block: Block) -> Tensor:
         cells, vectors = parts(block)
         clipped = _clip_users(block, cells, cap)
-        total = clipped.new_zeros(vectors.shape[1], block.n_columns)
-        for sums, coordinates in zip(total, clip_rows(vectors, 1.0).T.contiguous(), strict=True):
-            sums.index_add_(0, block.columns, clipped * coordinates.index_select(0, block.rows))
-        return total.T.contiguous()
+        products = clip_rows(vectors, 1.0).mul_(clipped[:, None])
+        return products.new_zeros(block.n_columns, vectors.shape[1]).index_add_(
+            0, block.columns.long(), products
+        )
 
     return Sensitive(users.sum(term), l2=cap)
 
