@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["accuracy", "affinity", "save", "spectrum", "trace"]
 
 _TRACE_PANELS = {"coherence": "Coherence", "noise_scale": "Noise scale", "change": "Change (sin θ)"}
+_STAGE_STYLES = ("o-", "s--", "^:")
 # With more cells than this a side, a sparse graph's single edges are too small to see.
 _MAX_AFFINITY_CELLS = 150
 
@@ -37,24 +38,23 @@ def trace(records: "Sequence[Record] | Mapping[str, Sequence[Record]]") -> Figur
     >>> len(trace(nt.noisy_power_method(np.diag([3.0, 2.0, 1.0]), 1, seed=0).trace).axes)
     3
     """
-    figure = Figure(figsize=(7, 6), layout="constrained")
+    figure = Figure(figsize=(7.5, 6), layout="constrained")
     panels = figure.subplots(3, sharex=True)
-    colours: dict[str, str] = {}
-    for name, run in (records if isinstance(records, Mapping) else {"": records}).items():
-        for label in dict.fromkeys(record.stage for record in run):
-            steps = [index for index, record in enumerate(run) if record.stage == label]
-            key = name or label
-            legend = None if key in colours else key
-            colour = colours.setdefault(key, f"C{len(colours)}")
+    runs = records if isinstance(records, Mapping) else {"": records}
+    for run_index, (name, run) in enumerate(runs.items()):
+        for stage_index, stage in enumerate(dict.fromkeys(record.stage for record in run)):
+            steps = [index for index, record in enumerate(run) if record.stage == stage]
+            style = _STAGE_STYLES[stage_index % len(_STAGE_STYLES)]
+            colour, label = (f"C{run_index}", f"{name}, {stage}") if name else (f"C{stage_index}", stage)
             for axes, field in zip(panels, _TRACE_PANELS, strict=True):
                 values = [getattr(run[index], field) for index in steps]
-                axes.plot(np.add(steps, 1), values, ".-", color=colour, label=legend)
+                axes.plot(np.add(steps, 1), values, style, color=colour, label=label, markersize=3)
     for axes, title in zip(panels, _TRACE_PANELS.values(), strict=True):
         axes.set_ylabel(title)
         axes.grid(alpha=0.3)
         _fit_scale(axes)
-    if colours:
-        panels[0].legend(fontsize="small")
+    if panels[0].lines:
+        panels[0].legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     panels[-1].set_xlabel("Iteration")
     panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure

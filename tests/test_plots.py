@@ -20,9 +20,9 @@ def test_a_trace_has_a_line_for_each_stage_in_each_panel():
     assert drawn(change) == [[[1, 0.9], [2, 0.1]], [[3, 0.01]]]
 
 
-def test_several_traces_are_named_once_each():
-    legend = plots.trace({"ε = 1": TRACE, "ε = 4": TRACE}).axes[0].get_legend()
-    assert [text.get_text() for text in legend.texts] == ["ε = 1", "ε = 4"]
+def test_several_traces_are_named_with_their_stages():
+    legend = plots.trace({"ε = 1": TRACE, "ε = 4": TRACE[:1]}).axes[0].get_legend()
+    assert [text.get_text() for text in legend.texts] == ["ε = 1, a", "ε = 1, b", "ε = 4, a"]
 
 
 def test_an_empty_trace_draws_nothing():

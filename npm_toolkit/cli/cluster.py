@@ -86,7 +86,8 @@ def cluster(
             write_release(out, _released_tables(result, matrix, by_row=max_norm is not None), result.receipt)
             labels = result.labels if max_norm is None else result.predict(data)
         if plot:
-            nt.plots.save(nt.plots.trace(result.trace), plot)
+            figure = nt.plots.trace(result.trace) if max_norm else nt.plots.affinity(result.affinity, labels)
+            nt.plots.save(figure, plot)
         say(result.receipt)
     if max_change is None:
         announce_personal("the labels on standard output")

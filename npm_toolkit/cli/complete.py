@@ -77,7 +77,7 @@ def complete(
     from npm_toolkit.io.long import read_id_list
     from npm_toolkit.io.write import write_table
 
-    catalogue = read_id_list(items, "item", layout.encoding) if items else None
+    catalogue = list(read_id_list(items, "item", layout.encoding).categories) if items else None
     ratings, grid = read_ratings(ratings_file, layout)
     report_repeats(ratings)
     held_out = read_ratings(test, layout)[0] if test else None

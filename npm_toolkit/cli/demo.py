@@ -26,9 +26,7 @@ def demo(
 
     from npm_toolkit import plots
 
-    figures = _svd(device)
-    _completion(device)
-    figures += _clustering(device)
+    figures = [*_svd(device), _completion(device), _clustering(device)]
     print("The noise is fresh on every run, so the private figures vary a little.")
     print("Scores and baselines use the raw data: on real data they would be for the curator only.")
     if out:
@@ -44,7 +42,8 @@ def _svd(device: str | None) -> "list[Figure]":
     import npm_toolkit as nt
     from npm_toolkit.diagnostics.svd import captured_variance
 
-    print("1. Private SVD: 10 components of 1,797 handwritten digits, centred and scaled to length 1\n")
+    print("1. Private SVD: 10 components of 1,797 handwritten digits")
+    print("   The images are centred and scaled beforehand. PrivatePCA does that privately.\n")
     images = load_digits().data
     images -= images.mean(axis=0)
     images /= np.linalg.norm(images, axis=1, keepdims=True)
@@ -67,7 +66,7 @@ def _svd(device: str | None) -> "list[Figure]":
     ]
 
 
-def _completion(device: str | None) -> None:
+def _completion(device: str | None) -> "Figure":
     import pandas as pd
 
     import npm_toolkit as nt
@@ -79,7 +78,7 @@ def _completion(device: str | None) -> None:
     ratings = pd.DataFrame({"user": users, "item": items, "rating": stars})
     test, train = ratings[: n_ratings // 10].copy(), ratings[n_ratings // 10 :]
     published = nt.private_complete(
-        train, rating_range=(1, 5), epsilon=2, delta=_DELTA, items=range(n_items), device=device
+        train, rating_range=(1, 5), epsilon=1, delta=_DELTA, items=range(n_items), device=device
     )
     private = score(published.fold_in(train, device=device), test, train)
     exact = score(nt.complete(train, rank=8, device=device), test, train)
@@ -92,9 +91,10 @@ def _completion(device: str | None) -> None:
         ]
     )
     print(f"\n{published.receipt}\n\n", flush=True)
+    return nt.plots.trace(published.trace)
 
 
-def _clustering(device: str | None) -> "list[Figure]":
+def _clustering(device: str | None) -> "Figure":
     import npm_toolkit as nt
     from npm_toolkit.diagnostics.clustering import accuracy
 
@@ -103,7 +103,7 @@ def _clustering(device: str | None) -> "list[Figure]":
     )
     points, truth = nt.datasets.union_of_subspaces(2000, 2000, 4, 5, seed=0)
     private = nt.private_cluster(
-        points, 4, unit=nt.Entry(0.1), epsilon=2, delta=_DELTA, n_components=20, device=device
+        points, 4, unit=nt.Entry(0.1), epsilon=1, delta=_DELTA, n_components=20, device=device
     )
     exact = nt.SubspaceClustering(4, n_components=20, device=device).fit(points)
     print_rows(
@@ -114,4 +114,4 @@ def _clustering(device: str | None) -> "list[Figure]":
         ]
     )
     print(f"\n{private.receipt}\n\n", flush=True)
-    return [nt.plots.trace(private.trace), nt.plots.affinity(exact.affinity_matrix_, exact.labels_)]
+    return nt.plots.affinity(private.affinity, private.labels)

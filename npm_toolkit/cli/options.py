@@ -39,7 +39,7 @@ History = Annotated[
     Path | None, typer.Option(help="Ratings of the users to fold in. A private model needs it.")
 ]
 
-_LAYOUT_FLAGS = {
+_LAYOUT_FLAGS: dict[str, tuple[Any, ...]] = {
     "wide": (bool, "Ratings have a row for each user and a column for each item.", "--wide"),
     "missing": (list[str] | None, "A mark for a missing rating. May be repeated."),
     "columns": (str | None, "A long table's columns in order, by name or position: 2,1,3."),

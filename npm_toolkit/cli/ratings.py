@@ -99,6 +99,7 @@ def print_scores(scores: dict[str, Any]) -> None:
         ]
     )
     print(f"{scores['coverage_90']:.1%} of the ratings lie inside their 90% interval.")
+    print("These scores are not private.")
 
 
 def _user_means(test: "pd.DataFrame", history: "pd.DataFrame | None") -> "pd.Series":

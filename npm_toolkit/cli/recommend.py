@@ -37,6 +37,8 @@ def recommend(
     users = pd.Index([to_id(text.strip()) for text in user] if user else everyone).unique()
     if not len(users):
         raise ValueError("There is nobody to recommend for. Pass --history, or --user for a newcomer's list.")
+    if not len(model.item_ids):
+        raise ValueError(f"{model_file} has no items to recommend. Fit it again with --items.")
     lists = model.recommend(users, top)
     table = pd.DataFrame(
         {"user": users.repeat([len(items) for items in lists]), "item": np.concatenate(lists)}

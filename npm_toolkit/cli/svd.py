@@ -66,7 +66,7 @@ def svd(
     if spectral:
         options.refuse("does not go with --spectral", symmetric=symmetric)
     unit = options.choose_unit(max_norm, max_change, symmetric)
-    check_outputs([matrix_file], files=files_in(out, _FILES), plot=plot)
+    check_outputs([matrix_file, Path(nodes) if nodes else None], files=files_in(out, _FILES), plot=plot)
 
     import pandas as pd
 
@@ -125,9 +125,8 @@ def _read_graph(path: Path, nodes: str, layout: Layout) -> "Matrix":
     from npm_toolkit.io.long import read_edges, read_id_list
     from npm_toolkit.io.matrices import Matrix
 
-    ids = (
-        list(map(str, range(int(nodes))))
-        if nodes.isdecimal()
-        else read_id_list(Path(nodes), "node", layout.encoding)
-    )
+    if nodes.isdecimal():
+        ids = list(map(str, range(int(nodes))))
+    else:
+        ids = list(read_id_list(Path(nodes), "node", layout.encoding).categories)
     return Matrix(read_edges(path, layout, pd.Index(ids)), ids, ids)

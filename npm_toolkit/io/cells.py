@@ -17,6 +17,7 @@ from pathlib import Path
 import fastexcel
 import numpy as np
 import pandas as pd
+import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -28,10 +29,13 @@ SEPARATORS = {"::": "::", "tab": "\t", "semicolon": ";", "comma": ",", "pipe": "
 # Enough rows to outvote any title, and few enough to examine in Python.
 SAMPLE_ROWS = 200
 COMMENT_MARKS = ("# ", "%")
+ARRAY_SUFFIXES = (".npy", ".npz", ".mtx", ".mtx.gz")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 # ASCII's own field separator, which stands for "::" and for "none" where one character is needed.
 _UNIT_SEPARATOR = "\x1f"
 _PLAIN_CELL = r'^(?:[^"]*|\s*"[^"]*"\s*)$'
+# The measured peak for each byte of text: its lines, its cells, and the offsets of both.
+_MEMORY_PER_BYTE = 7
 # Python strings take ten times the memory of Arrow's, so they are handed over in chunks.
 _CHUNK_CELLS = 500_000
 
@@ -79,6 +83,8 @@ def read_cells(path: Path, layout: Layout, *, one_column_is_fine: bool = False) 
     """Read delimited text (plain, gzip or zip), a workbook or Parquet."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
+    if path.name.lower().endswith(ARRAY_SUFFIXES):
+        raise ValueError(f"{path} holds arrays, and a table is needed here. Save it as CSV or Parquet.")
     try:
         if is_parquet(path):
             return _parquet_cells(path)
@@ -117,7 +123,9 @@ def is_parquet(path: Path) -> bool:
 
 
 def _read_text(path: Path, encoding: str | None) -> str:
+    _require_memory(path, path.stat().st_size)
     data = _read_bytes(path)
+    _require_memory(path, len(data))
     try:
         text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -129,6 +137,15 @@ def _read_text(path: Path, encoding: str | None) -> str:
     except LookupError:
         raise ValueError(f"--encoding {encoding} is unknown. Try utf-8, utf-16 or cp1252.") from None
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _require_memory(path: Path, n_bytes: int) -> None:
+    needed, free = _MEMORY_PER_BYTE * n_bytes, psutil.virtual_memory().available
+    if needed > free:
+        raise MemoryError(
+            f"Reading {path} needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free. "
+            "Drop the columns that are not needed, or save a matrix as .npy or Parquet, which are streamed."
+        )
 
 
 def _read_bytes(path: Path) -> bytes:

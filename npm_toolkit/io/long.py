@@ -23,7 +23,8 @@ ALIASES = {
     "rating": frozenset({"rating", "ratings", "score", "stars", "value", "bookrating"}),
     "source": _with_id("source from fromnode src") | {"node1", "id1"},
     "target": _with_id("target to tonode dst") | {"node2", "id2"},
-    "node": _with_id("node vertex") | {"id", "name"},
+    "node": _with_id("node vertex") | {"name"},
+    "label": _with_id("label cluster class group"),
 }
 _TIME_NAMES = ("timestamp", "time", "date", "datetime")
 # With no names to go by, only a timestamp or a weight may follow the columns that are wanted.
@@ -59,8 +60,8 @@ def read_pairs(path: Path, layout: Layout) -> pd.DataFrame:
     return pd.DataFrame({"user": read_ids(table, users, "user"), "item": read_ids(table, items, "item")})
 
 
-def read_id_list(path: Path, role: str, encoding: str | None) -> list[str]:
-    """Return the distinct ids in the column named for `role`, or else in the first, in the file's order."""
+def read_id_list(path: Path, role: str, encoding: str | None) -> pd.Categorical:
+    """Return the ids in the column named for `role`, or else in the first."""
     aliases = ALIASES[role] | {"id"}
 
     def is_header(row: list[str], below: list[list[str]]) -> bool:
@@ -68,9 +69,9 @@ def read_id_list(path: Path, role: str, encoding: str | None) -> list[str]:
         return any(simplify(cell) in aliases for cell in row) or (all_numbers and is_word(row[0]))
 
     table = read_table(path, Layout(encoding=encoding), is_header, one_column_is_fine=True)
-    column = (table.named(aliases) or table.columns_in_use())[0]
-    ids = list(read_ids(table, column, role).categories)
-    table.report([f"{len(ids):,} {role}s in column {table.label(column)}"])
+    column = (table.named(ALIASES[role]) or table.named(aliases) or table.columns_in_use())[0]
+    ids = read_ids(table, column, role)
+    table.report([f"{len(ids.categories):,} distinct {role}s in column {table.label(column)}"])
     return ids
 
 
@@ -151,6 +152,11 @@ def _is_plausible(table: Table, columns: list[int], spare: list[int]) -> bool:
 
     if any((numbers(column) % 1 > 0).any() for column in columns[:2]):
         return False
+    if len(columns) == 3 and table.names and not table.named(ALIASES["item"] | ALIASES["rating"]):
+        # With a line for each user and numbers in both other columns, this is a wide table of two items.
+        one_line_each = len(table.rows.block(columns[:1]).unique()) == len(table.rows)
+        if one_line_each and len(numbers(columns[1])):
+            return False
     if len(columns) < 3 or not spare or not len(numbers(spare[0])):
         return True
     return np.abs(numbers(columns[2])).max(initial=0) < np.abs(numbers(spare[0])).max()

@@ -12,12 +12,14 @@ import pyarrow.dataset
 import scipy.io
 import scipy.sparse
 
-from npm_toolkit.io.cells import is_parquet
+from npm_toolkit.io.cells import ARRAY_SUFFIXES, is_parquet
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.table import simplify
 from npm_toolkit.io.wide import ID_NAMES, read_grid
 
 log = logging.getLogger(__name__)
+
+_NUMBER_KINDS = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def read_matrix(path: Path, layout: Layout, *, key: str | None = None) -> Matrix
         raise FileNotFoundError(f"{path} does not exist.")
     if is_parquet(path):
         return _open_parquet(path, layout)
-    if not path.name.lower().endswith((".npy", ".npz", ".mtx", ".mtx.gz")):
+    if not path.name.lower().endswith(ARRAY_SUFFIXES):
         grid = read_grid(path, layout)
         return Matrix(grid.values, grid.row_ids, grid.column_ids)
     if layout.skip_columns or layout.id_column:
@@ -84,9 +86,7 @@ def _open_parquet(path: Path, layout: Layout) -> Matrix:
     left_out = [name for name in names if name in [*id_names, *layout.skip_columns, *index]]
     schema = pa.schema(field for field in dataset.schema if field.name not in left_out)
     for field in schema:
-        if not any(
-            test(field.type) for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)
-        ):
+        if not any(is_kind(field.type) for is_kind in _NUMBER_KINDS):
             raise ValueError(
                 f'{path}: column "{field.name}" holds {field.type}. Use --id-column or --skip-columns.'
             )

@@ -1,6 +1,7 @@
 import gzip
 import logging
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import openpyxl
@@ -67,7 +68,7 @@ def test_every_spelling_gives_the_clean_result(write, name):
 
 def test_containers_give_the_clean_result(write, tmp_path):
     frame = pd.DataFrame(RECORDS, columns=["user", "item", "rating"])
-    frame.to_parquet(tmp_path / "r.parquet")
+    frame.astype({"item": "category"}).assign(seen=pd.Timestamp(0)).to_parquet(tmp_path / "r.parquet")
     frame.to_excel(tmp_path / "r.xlsx", index=False, startrow=2, startcol=1)
     with zipfile.ZipFile(tmp_path / "r.zip", "w") as archive:
         archive.writestr("ratings.csv", CLEAN)
@@ -107,6 +108,7 @@ def test_an_error_names_the_flag_that_settles_it(write, content, message, flags)
         (CLEAN.replace(",", ";") + "bo;Up;3,5\n", "line 6.*--decimal"),
         ("user,item,timestamp\n1,2,978300760\n", "--columns"),
         ("user,Heat,Up\nann,2.5,3\nbo,1,4\n", "--wide"),
+        ("user,Heat,Up\nann,2,3\nbo,1,4\n", "--wide"),
         ("user,item,rating\n", "no data"),
         ("", "empty"),
     ],
@@ -129,6 +131,12 @@ def test_a_mark_before_three_digits_needs_the_flag(write, cell, with_point, with
         records(path)
     assert records(path, decimal=".")[0][2] == with_point
     assert records(path, decimal=",")[0][2] == with_comma
+
+
+def test_a_file_too_large_for_memory_is_refused(write, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100))
+    with pytest.raises(MemoryError, match="GB"):
+        records(write(CLEAN))
 
 
 def test_a_late_fraction_is_not_rounded(write):
@@ -168,7 +176,7 @@ def test_pairs(write, content):
     "content", ["Big Fish\nLa Haine\n007\n", "year,Item\n1,Big Fish\n2,La Haine\n3,007\n4,007\n"]
 )
 def test_id_lists(write, content):
-    assert read_id_list(write(content), "item", None) == ["Big Fish", "La Haine", "007"]
+    assert list(read_id_list(write(content), "item", None).categories) == ["Big Fish", "La Haine", "007"]
 
 
 def test_edges_become_a_symmetric_zero_one_matrix_on_the_callers_nodes(write):

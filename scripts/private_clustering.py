@@ -1,0 +1,100 @@
+"""Run private clustering on a file at several ε, and show what each one buys.
+
+python scripts/private_clustering.py points.csv -k 4 --max-change 0.1 --epsilons 1,2,4 --delta 1e-6 --out DIR
+"""
+
+import math
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+import typer
+
+import npm_toolkit as nt
+from npm_toolkit.cli import options, run
+from npm_toolkit.cli.messages import announce_exact
+from npm_toolkit.cli.outputs import check_outputs, files_in, labelled, print_rows
+from npm_toolkit.diagnostics.clustering import accuracy
+from npm_toolkit.io.layout import Layout
+from npm_toolkit.io.long import read_id_list
+from npm_toolkit.io.matrices import read_matrix
+from npm_toolkit.io.write import write_table
+from npm_toolkit.privacy.accounting import check_budget, gaussian_epsilon, gaussian_mu
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+@options.with_layout(without=("wide", "missing", "columns"))
+def sweep(
+    matrix_file: options.MatrixFile,
+    clusters: Annotated[int, typer.Option("--clusters", "-k", min=1)],
+    max_change: options.MaxChange,
+    delta: options.Delta,
+    out: Annotated[Path, typer.Option(help="A folder for labels.csv and coherence.png.", metavar="DIR")],
+    layout: Layout,
+    epsilons: Annotated[str, options.flag("Privacy", "One run for each. Their costs add up.")] = "1,2,4",
+    components: Annotated[int | None, typer.Option(help="Compress to this many columns.", min=1)] = None,
+    projection: Annotated[str, typer.Option(help="subspace, sign or auto.")] = "subspace",
+    truth: Annotated[Path | None, typer.Option(help="The true labels, one a line, to score against.")] = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    key: options.Key = None,
+) -> None:
+    """Private subspace, compression, noisy release, Lasso and spectral step, once for each ε."""
+    try:
+        budgets = sorted({float(part) for part in epsilons.split(",")})
+    except ValueError:
+        raise ValueError(f'--epsilons is "{epsilons}". Pass numbers with commas, such as 1,2,4.') from None
+    total = total_epsilon(budgets, delta)
+    labels_file, plot = files_in(out, ["labels.csv", "coherence.png"])
+    check_outputs([matrix_file, truth], table=labels_file, plot=plot)
+
+    matrix = read_matrix(matrix_file, layout, key=key)
+    settings = {"n_components": components, "device": device}
+    if truth:
+        reference = read_id_list(truth, "label", layout.encoding).codes
+        n_rows = matrix.values.shape[0] if hasattr(matrix.values, "shape") else matrix.values.count_rows()
+        if len(reference) != n_rows:
+            raise ValueError(f"{truth} has {len(reference):,} labels for {n_rows:,} rows. Give one for each.")
+    else:
+        reference = nt.SubspaceClustering(clusters, random_state=seed, **settings).fit(matrix.values).labels_
+
+    # Runs that shared a seed would share their noise.
+    seeds = [None] * len(budgets) if seed is None else np.random.SeedSequence(seed).spawn(len(budgets))
+    settings |= {"unit": nt.Entry(max_change), "delta": delta, "projection": projection}
+    runs = {
+        f"ε = {epsilon:g}": nt.private_cluster(matrix.values, clusters, epsilon=epsilon, seed=own, **settings)
+        for epsilon, own in zip(budgets, seeds, strict=True)
+    }
+    labels = pd.DataFrame({name: result.labels for name, result in runs.items()})
+    write_table([labelled(labels.to_numpy(), "id", matrix.row_ids, labels.columns)], labels_file)
+    nt.plots.save(nt.plots.trace({name: result.trace for name, result in runs.items()}), plot)
+
+    score = "accuracy" if truth else "agreement with non-private labels"
+    rows: list[tuple] = [("run", "projection", "iterations", "peak coherence", "last coherence", f"{score}*")]
+    for name, result in runs.items():
+        coherences = [record.coherence for record in result.trace] or [math.nan]
+        right = f"{accuracy(reference, result.labels):.1%}"
+        rows.append((name, result.projection, len(result.trace), max(coherences), coherences[-1], right))
+    print_rows(rows)
+    print("* Not private. Nor is a choice of ε that is made by looking at it.\n")
+    cost = f"The {len(runs)} runs together cost ε = {math.ceil(total * 1000) / 1000:g} at δ = {delta:g}."
+    print(cost if seed is None else f"NOT PRIVATE: the runs were seeded. Without a seed: {cost}")
+    print(f"Protects: {settings['unit'].neighbours}. {settings['unit'].caveat}")
+    announce_exact()
+
+
+def total_epsilon(epsilons: list[float], delta: float) -> float:
+    """Compose the runs exactly: pure budgets add, and so do the μ² of Gaussian ones."""
+    for epsilon in epsilons:
+        check_budget(epsilon, delta)
+    if delta == 0:
+        return math.fsum(epsilons)
+    return gaussian_epsilon(math.hypot(*(gaussian_mu(epsilon, delta) for epsilon in epsilons)), delta)
+
+
+if __name__ == "__main__":
+    run(app, "private_clustering.py", sys.argv[1:] or ["--help"])

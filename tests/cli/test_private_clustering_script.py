@@ -1,0 +1,37 @@
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from dp_accounting import GaussianDpEvent, get_sigma_gaussian
+from dp_accounting.pld import PLDAccountant
+
+import npm_toolkit as nt
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "private_clustering.py"
+
+
+def test_a_sweep_states_its_total_cost(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    points, truth = nt.datasets.union_of_subspaces(200, 60, 2, 3, seed=0)
+    np.savetxt("x.txt", points)
+    np.savetxt("truth.txt", truth, fmt="%d")
+    flags = (
+        "x.txt -k 2 --components 8 --max-change 0.01 --epsilons 2,1 --delta 1e-6 --truth truth.txt --out o"
+    )
+    monkeypatch.setattr("sys.argv", [SCRIPT.name, *flags.split()])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+    out, err = capsys.readouterr()
+    assert not stop.value.code, err
+
+    oracle = PLDAccountant(value_discretization_interval=1e-3)
+    for epsilon in (1, 2):
+        oracle.compose(GaussianDpEvent(get_sigma_gaussian(epsilon, 1e-6)))
+    stated = float(re.search(r"together cost ε = ([\d.]+)", out)[1])
+    assert stated == pytest.approx(oracle.get_epsilon(1e-6), abs=0.005)
+    assert min(map(float, re.findall(r"([\d.]+)%", out))) > 90
+    assert list(pd.read_csv("o/labels.csv")) == ["id", "ε = 1", "ε = 2"]
+    assert Path("o/coherence.png").exists()
