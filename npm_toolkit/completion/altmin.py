@@ -67,7 +67,8 @@ def altmin_sweeps(
     density = len(ratings) / n_cells
     # A random matrix on these cells, with entries of size 1, has about this spectral norm.
     spectral_norm = math.sqrt(len(ratings) / by_user.n_rows) + math.sqrt(len(ratings) / by_item.n_rows)
-    residuals, factors = [1.0], []
+    residuals = [1.0]
+    factors: list[Tensor] = []
 
     def step(iterate: Iterate) -> Tensor:
         penalty = RIDGE_FRACTION * residuals[-1] * spectral_norm if ridge else 0.0

@@ -144,6 +144,10 @@ class Model:
         single = not pd.api.types.is_list_like(users) or getattr(users, "ndim", 1) == 0
         return lists[0] if single else lists
 
+    def mean_rating(self, users: Any) -> np.ndarray:
+        """Return each user's own mean rating: the baseline that predictions should beat."""
+        return self._users.mean_ratings[_find(self._users.ids, users, "users")]
+
     def fold_in(self, ratings: Any, *, device: Device = None) -> "Model":
         """Return a new model that also knows the users in `ratings`. The items stay as they are.
 
@@ -168,6 +172,7 @@ class Model:
             raise ValueError("ratings holds values far beyond the model's own scale. Check their units.")
         cells = np.ones(len(listed), dtype=bool), (listed.users, listed.items)
         rated = scipy.sparse.csr_array(cells, shape=(n_users, n_items))
+        mean_ratings = np.bincount(ratings.users, ratings.values) / np.bincount(ratings.users)
 
         others = np.flatnonzero(ratings.user_ids.find(known.ids) < 0)
         kept = np.append(others, -1)
@@ -175,6 +180,7 @@ class Model:
             ratings.user_ids.followed_by(known.ids.take(others)),
             to_device(side, CPU).followed_by(known.side[torch.from_numpy(kept)]),
             scipy.sparse.vstack([rated, known.rated[kept]], format="csr"),
+            np.append(mean_ratings, known.mean_ratings[kept]),
         )
         return Model(self._fit, users)
 

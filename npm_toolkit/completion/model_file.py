@@ -42,6 +42,7 @@ def write_model(path: str | os.PathLike[str], fit: Fit, users: KnownUsers) -> No
         for name, tensor in vars(part).items()
     }
     arrays |= {"rated_offsets": users.rated.indptr, "rated_items": users.rated.indices}
+    arrays["mean_ratings"] = users.mean_ratings
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         np.savez(file, header=np.frombuffer(json.dumps(header).encode(), dtype=np.uint8), **arrays)
 
@@ -77,16 +78,16 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> tuple[Fit
     n_packed = size * (size + 1) // 2
     dtype = np.float32 if arrays["item_means"].dtype == np.float32 else np.float64
 
-    def tensor(name: str, *shape: int) -> torch.Tensor:
+    def tensor(name: str, *shape: int, dtype: type = dtype) -> torch.Tensor:
         if arrays[name].shape != shape or not np.isfinite(arrays[name]).all():
             raise ValueError(f"{name} is not a finite array of shape {shape}")
-        return torch.from_numpy(arrays[name].astype(np.float64 if name == "prior_covariance" else dtype))
+        return torch.from_numpy(arrays[name].astype(dtype, copy=False))
 
     items = Side(tensor("item_means", n_items, size), tensor("item_covariances", n_items, n_packed))
     users = Side(tensor("user_means", n_users, size), tensor("user_covariances", n_users, n_packed))
     prior = Prior(
         tensor("prior_weights", 2 + width, size),
-        tensor("prior_covariance", size, size),
+        tensor("prior_covariance", size, size, dtype=np.float64),
         tensor("prior_patterns", n_items, width),
         tensor("prior_log_count_range", 2),
     )
@@ -107,4 +108,4 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> tuple[Fit
         receipt,
         header["converged"],
     )
-    return fit, KnownUsers(user_ids, users, rated)
+    return fit, KnownUsers(user_ids, users, rated, tensor("mean_ratings", n_users, dtype=float).numpy())

@@ -98,7 +98,7 @@ def _held_out_gain(items: Side, block: Observed) -> Tensor:
 
 
 def _with_unknown_item(factors: Tensor, fit: BiasFit, census: Census) -> Side:
-    """Add the row for an unknown item, with no factors and a bias like the least popular ones', at most 0."""
+    """Add a row for an unknown item, with no factors, and a rare item's bias if that is below 0."""
     items = Side.certain(factors, fit.biases)
     items = items.followed_by(Side.certain(torch.zeros_like(factors[:1])))
     items.means[-1, 0] = newcomer(items[:-1], census.popularity).biases[0].clamp(max=0)

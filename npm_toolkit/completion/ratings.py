@@ -44,7 +44,7 @@ class Ratings:
 
     def of_users(self, first: int, last: int) -> "Ratings":
         """Return the ratings of the users from position `first` up to `last`."""
-        rows = slice(*np.searchsorted(self.users, np.int32([first, last])))
+        rows = slice(*self.users.searchsorted(np.array([first, last], dtype=self.users.dtype)))
         user_ids = self.user_ids.take(slice(first, last))
         return Ratings(user_ids, self.item_ids, self.users[rows] - first, self.items[rows], self.values[rows])
 
@@ -168,7 +168,7 @@ def _as_numbers(values: Any) -> np.ndarray:
         raise ValueError("ratings holds complex values. Pass real numbers.")
     try:
         if isinstance(values, np.ma.MaskedArray):
-            return np.asarray(values.astype(np.float64).filled(np.nan))
+            return np.where(np.ma.getmaskarray(values), np.nan, values.data).astype(np.float64)
         return np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"ratings holds a value that is not a number ({error}). Correct it.") from None

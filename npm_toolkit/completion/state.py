@@ -53,16 +53,17 @@ class Fit:
 
 @dataclass(frozen=True, eq=False)
 class KnownUsers:
-    """Users and the items that they rated. `side` and `rated` end with one more row, for an unknown user."""
+    """Users, the items that they rated and their mean ratings. Each array ends with an unknown user's row."""
 
     ids: Ids
     side: Side
     rated: scipy.sparse.csr_array
+    mean_ratings: np.ndarray
 
     @classmethod
     def nobody(cls, fit: Fit) -> "KnownUsers":
         rated = scipy.sparse.csr_array((1, len(fit.item_ids)), dtype=bool)
-        return cls(Ids.from_text([], integer=True), fit.unknown_user, rated)
+        return cls(Ids.from_text([], integer=True), fit.unknown_user, rated, np.array([fit.scale.offset]))
 
 
 def to_device(state: State, device: torch.device) -> State:

@@ -1,0 +1,140 @@
+"""Exact errors of a completion. These figures are not private."""
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from npm_toolkit.completion.altmin import MAX_SWEEPS, altmin_scale, altmin_sweeps
+from npm_toolkit.completion.fit import check_altmin
+from npm_toolkit.completion.ids import encode
+from npm_toolkit.completion.model import Model
+from npm_toolkit.completion.ratings import as_ratings, root_mean_square
+from npm_toolkit.engine.checks import check_count
+from npm_toolkit.engine.devices import Device, resolve_device
+from npm_toolkit.engine.inputs import as_rows
+from npm_toolkit.engine.randomness import Seed, public_rng
+from npm_toolkit.engine.subspaces import Angles, coherence, orthonormalize, principal_angles
+
+
+@dataclass(frozen=True)
+class Errors:
+    """A model's errors on held-out ratings, beside those of predicting each user's own mean."""
+
+    rmse: float
+    mae: float
+    baseline_rmse: float
+    baseline_mae: float
+    coverage: float
+    ratings: int
+    unknown_users: int
+    unknown_items: int
+
+
+def prediction_errors(model: Model, held_out: Any) -> Errors:
+    """Score a model on held-out ratings, in any form that `complete` takes.
+
+    `coverage` is the share of ratings inside their 90% intervals. The last two fields count the ratings whose
+    user or item the model does not know: fold users into a private model first.
+
+    Examples
+    --------
+    >>> import npm_toolkit as nt
+    >>> model = nt.complete(([1, 1], [1, 2], [4, 4]))
+    >>> prediction_errors(model, ([1], [3], [5])).rmse
+    1.0
+    """
+    ratings = as_ratings(held_out)
+    if not len(ratings):
+        raise ValueError("held_out holds no rating. Pass at least one.")
+    users, items = ratings.user_ids.text[ratings.users], ratings.item_ids.text[ratings.items]
+    table = model.predict_interval(users, items)
+    errors = table["prediction"].to_numpy() - ratings.values
+    baseline_errors = model.mean_rating(users) - ratings.values
+    return Errors(
+        root_mean_square(errors),
+        float(np.abs(errors).mean()),
+        root_mean_square(baseline_errors),
+        float(np.abs(baseline_errors).mean()),
+        float(((table["low"] <= ratings.values) & (ratings.values <= table["high"])).mean()),
+        len(ratings),
+        int(table["unknown_user"].sum()),
+        int(table["unknown_item"].sum()),
+    )
+
+
+@dataclass(frozen=True)
+class AltMinStep:
+    """One sweep of AltMin, read as the noisy power step Y = AX + G.
+
+    Attributes
+    ----------
+    coherence : float
+        Of X, the orthonormal basis of the item factors that the sweep starts from.
+    sampling_error : float
+        ‖G‖₂, where Y holds the users' least-squares solutions in that basis. It includes the ridge's pull.
+    angles : Angles
+        Between X and the true right singular subspace.
+    relative_error : float
+        Of the whole matrix after the sweep, in Frobenius norm.
+    """
+
+    coherence: float
+    sampling_error: float
+    angles: Angles
+    relative_error: float
+
+
+def altmin_steps(
+    ratings: Any,
+    truth: Any,
+    rank: int,
+    *,
+    ridge: bool = True,
+    max_coherence: float | None = None,
+    max_sweeps: int = MAX_SWEEPS,
+    seed: Seed = None,
+    device: Device = None,
+) -> tuple[AltMinStep, ...]:
+    """Run ``complete(ratings, rank, "altmin")`` and measure each sweep against the true matrix.
+
+    The ids in `ratings` are row and column numbers of `truth`.
+
+    Examples
+    --------
+    >>> truth = np.outer([1.0, 2, 3], [1, 2, 3, 4])
+    >>> altmin_steps(truth, truth, 1, ridge=False)[0].sampling_error < 1e-12
+    True
+    """
+    device, ratings = resolve_device(device, truth), as_ratings(ratings)
+    rank = check_altmin(ratings, rank, max_coherence, device)
+    matrix = as_rows(truth, device).stack(lambda block: block.dense())
+    for axis, ids in enumerate((ratings.user_ids, ratings.item_ids)):
+        positions = encode(np.arange(matrix.shape[axis]), "truth")[0]
+        if (positions.find(ids) < 0).any():
+            raise ValueError(
+                f"The ids in ratings must be row and column numbers of truth, {tuple(matrix.shape)}."
+            )
+        matrix = matrix.index_select(
+            axis, torch.as_tensor(ids.text.astype(int).to_numpy(copy=True), device=device)
+        )
+    unit = altmin_scale(ratings).unit
+    right = torch.linalg.svd(matrix, full_matrices=False).Vh[:rank].T
+
+    steps = []
+    sweeps = altmin_sweeps(ratings, rank, ridge, max_coherence, public_rng(seed), device)
+    for sweep in islice(sweeps, check_count("max_sweeps", max_sweeps)):
+        basis = orthonormalize(sweep.given)
+        sampling_error = unit * sweep.users @ (sweep.given.T @ basis) - matrix @ basis
+        error = torch.addmm(matrix, sweep.users, sweep.items.T, alpha=-unit).norm()
+        steps.append(
+            AltMinStep(
+                coherence(basis),
+                float(torch.linalg.matrix_norm(sampling_error, ord=2)),
+                principal_angles(right, basis),
+                float(error / (matrix.norm() or 1)),
+            )
+        )
+    return tuple(steps)
