@@ -63,6 +63,8 @@ def cluster(
         if (max_norm is None) != (subspace_dim is None):
             raise ValueError("--max-norm and --subspace-dim go together.")
         unit = options.choose_unit(max_norm, max_change)
+    elif components is None:
+        options.refuse("needs --components, the number of columns to keep", projection=projection)
     check_outputs([matrix_file], files=files_in(out, _FILES) if out else [], plot=plot)
 
     import npm_toolkit as nt

@@ -50,6 +50,7 @@ def test_every_command_has_help(cli, command):
         ("svd r.csv -k 1 --out o --epsilon 0 --delta 0 --max-norm 1", "epsilon"),
         ("svd r.csv -k 1 --out r.csv --epsilon 1 --delta 0 --max-norm 1", "not a folder"),
         ("cluster r.csv --max-change 1", "--max-change is for a private run"),
+        ("cluster r.csv --projection fjlt", "needs --components"),
         ("cluster r.csv --max-norm 1", "--max-norm is for a private run"),
         ("cluster r.csv --epsilon 1 --delta 1e-6 --max-change 1", "--clusters"),
     ],
