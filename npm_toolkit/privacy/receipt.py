@@ -52,7 +52,7 @@ class Receipt:
         for release in self.releases:
             shares[release.name] = shares.get(release.name, 0) + release.share
         counts = Counter(release.name for release in self.releases)
-        spent = (f"{name}{f' ×{n}' if n > 1 else ''} {shares[name]:.0%}" for name, n in counts.items())
+        spent = (f"{name}{f' ×{n}' if n > 1 else ''} {100 * shares[name]:.3g}%" for name, n in counts.items())
         budget = f"ε = {self.epsilon:g}, δ = {self.delta:g}"
         lines = [
             f"NOT PRIVATE: this run was seeded. Without a seed it would have {budget}."

@@ -57,13 +57,14 @@ class FlattenedProduct:
             norms = basis.norm(1 if request.budget.pure else 2, dim=1, keepdim=True)
             typical = float(norms.square().mean().sqrt())
             cap = typical * max((schedule.clarity / _UNBIASED_CLARITY) ** 1.5, _LOWEST_CAP)
+            # Spare columns are mostly noise, and their long rows are not worth paying for.
+            wanted = basis[:, : request.k].norm(dim=1)
+            cap = min(cap, typical * float(wanted.max() / wanted.square().mean().sqrt()))
             multiplier = basis * clip_factors(norms, cap)
             # One scale for all multipliers keeps the pool's weights meaningful.
             multiplier *= basis.norm() / multiplier.norm()
-            slack = max(min(cap, float(norms.max())) / typical, 1)
-        released = request.budget.release(
-            self._query(self._unit, self._rows, multiplier), share, "power step"
-        )
+            slack = max(cap / typical, 1)
+        released = request.budget.release(self._query(self._unit, self._rows, multiplier), share, name)
         self.pool.add(multiplier, released, schedule.memory)
         self.estimate = shrink_rows(*self.pool.image(basis))
         if not request.refine:

@@ -18,6 +18,7 @@ VALUES_SHARE = 0.03
 _CLEAR = 6.0
 _STEPS_PER_DOUBLING = 4
 _MAX_STEPS = 40
+_LAST_STEP_BONUS = 3
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,9 @@ class Schedule:
         self._request = request
         self._reserve = reserve
         self._fewest = self._wanted = self._steps_left = request.iterations or steps
-        self._first_share = self.share = self._next_share()
         self.clarity = 0.0
         self.memory = float(request.refine)
+        self._first_share = self.share = self._next_share()
 
     def observe(self, product: Noisy, estimate: Estimate, slack: float) -> None:
         """Take in a step, whose noise is `slack` times what the tightest clipping would have given."""
@@ -99,4 +100,6 @@ class Schedule:
             self.share = self._next_share()
 
     def _next_share(self) -> float:
-        return (self._request.budget.remaining - self._reserve) / self._steps_left
+        # What the pool forgets is lost to the result, so the last step gets more as memory falls.
+        bonus = _LAST_STEP_BONUS * (1 - self.memory) if self._request.refine and self._steps_left > 1 else 0
+        return (self._request.budget.remaining - self._reserve) / (self._steps_left + bonus)
