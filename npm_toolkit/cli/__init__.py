@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from npm_toolkit.cli import cluster, complete, demo, evaluate, inspect, predict, recommend, svd
+from npm_toolkit.cli import audit, cluster, complete, demo, evaluate, inspect, predict, recommend, svd
 from npm_toolkit.cli.messages import messages_on_stderr, say
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ for command in (
     inspect.inspect,
     svd.svd,
     cluster.cluster,
+    audit.audit,
 ):
     app.command()(command)
 

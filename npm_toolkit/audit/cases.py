@@ -1,0 +1,93 @@
+"""Every mechanism that the library ships, called as a user would call it. A new mechanism gets a row here."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any
+
+from npm_toolkit.audit import neighbours
+from npm_toolkit.audit.neighbours import Pair
+from npm_toolkit.clustering.private import private_cluster
+from npm_toolkit.completion.private import private_complete
+from npm_toolkit.privacy.units import Entry, Row, Spectral
+from npm_toolkit.svd.pca import PrivatePCA
+from npm_toolkit.svd.private import private_svd
+
+# Small, because n runs cannot show an ε above about log(n/4): a larger claim could never be refuted.
+EPSILON = 1.0
+DELTA = 1e-6
+# The fewer items lead completion to the item-item method, and the more to the power method.
+_FEW_ITEMS, _MANY_ITEMS = 6, 40
+
+
+@dataclass(frozen=True)
+class Case:
+    """A private `function` of (data, epsilon=, delta=, seed=), and the neighbours to try it on."""
+
+    name: str
+    function: Callable[..., Any]
+    delta: float
+    pairs: dict[str, Pair]
+    epsilon: float = EPSILON
+
+
+def all_cases() -> list[Case]:
+    return [*_svd_cases(), *_pca_cases(), *_completion_cases(), *_clustering_cases()]
+
+
+def _svd_cases() -> Iterator[Case]:
+    rows = neighbours.row_pairs()
+    settings: list[tuple[str, Any, str, dict[str, Pair]]] = [
+        ("Row, power", Row(1), "power", rows),
+        ("Row, covariance", Row(1), "covariance", rows),
+        ("Row, exponential", Row(1), "exponential", rows),
+        ("Entry", Entry(1), "power", neighbours.entry_pairs(symmetric=False)),
+        ("symmetric Entry", Entry(1, symmetric=True), "power", neighbours.entry_pairs(symmetric=True)),
+        ("Spectral", Spectral(1), "power", neighbours.spectral_pairs()),
+    ]
+    for (name, unit, method, pairs), refine, delta in product(settings, (True, False), (DELTA, 0.0)):
+        if method != "exponential" or not delta:
+            function = partial(private_svd, k=2, unit=unit, method=method, refine=refine)
+            yield Case(f"SVD, {name}{'' if refine else ', unrefined'}", function, delta, pairs)
+
+
+def _pca_cases() -> Iterator[Case]:
+    def fit(X: Any, seed: int, **options: Any) -> PrivatePCA:
+        return PrivatePCA(2, random_state=seed, **options).fit(X)
+
+    dense = neighbours.row_pairs()
+    sparse = neighbours.as_sparse(dense)
+    for delta in (DELTA, 0.0):
+        yield Case("PCA, dense", partial(fit, bounds=(-1, 2)), delta, dense)
+        yield Case("PCA, sparse", partial(fit, bounds=(-1, 2)), delta, sparse)
+        yield Case("PCA, sparse, power", partial(fit, max_norm=1, method="power"), delta, sparse)
+
+
+def _completion_cases() -> Iterator[Case]:
+    fit = partial(
+        private_complete,
+        rating_range=neighbours.RATING_RANGE,
+        max_items_per_user=neighbours.MAX_ITEMS_PER_USER,
+    )
+    for name, rank, n_items in (
+        ("biases", 0, _FEW_ITEMS),
+        ("item-item", 2, _FEW_ITEMS),
+        ("power", 2, _MANY_ITEMS),
+        ("chosen rank", None, _MANY_ITEMS),
+    ):
+        pairs = neighbours.user_pairs(n_items)
+        yield Case(
+            f"completion, {name}, catalogue", partial(fit, rank=rank, items=range(n_items)), DELTA, pairs
+        )
+        yield Case(f"completion, {name}, selection", partial(fit, rank=rank), DELTA, pairs)
+
+
+def _clustering_cases() -> Iterator[Case]:
+    fit = partial(private_cluster, n_clusters=2)
+    rows, entries = neighbours.row_pairs(), neighbours.entry_pairs(symmetric=False)
+    for delta in (DELTA, 0.0):
+        for projection in ("sign", "subspace"):
+            function = partial(fit, unit=Entry(1), n_components=3, projection=projection)
+            yield Case(f"clustering, Entry, {projection}", function, delta, entries)
+        yield Case("clustering, Row", partial(fit, unit=Row(1), subspace_dim=1), delta, rows)

@@ -1,0 +1,103 @@
+"""Pairs of inputs that a privacy unit calls neighbours, for a bound of 1.
+
+The first pair of each kind moves the releases furthest, so it is the one that is run many times.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from npm_toolkit import datasets
+
+# Two inputs, the one with the extra row or user last.
+Pair = tuple[Any, Any]
+
+# Every id of the added user holds this, and is longer than any other id.
+CANARY = "canary-7f3a9c1e5b2d8046-held-by-one-user-only"
+RATING_RANGE = (1, 5)
+# Low enough that a user who rated everything is capped.
+MAX_ITEMS_PER_USER = 30
+
+
+def with_row(rows: np.ndarray, row: Any, at: int = 0) -> Pair:
+    return rows, np.insert(rows, at, row, axis=0)
+
+
+def row_pairs() -> dict[str, Pair]:
+    rows = datasets.spiked(3000, 8, n_spikes=2, seed=0)
+    cells = sparse.csr_array(rows * (abs(rows) > 0.2))
+    # The last row is stored as 50 cells in one place. Their squares add up to under 1, and they to 5.
+    arrays = (
+        np.r_[cells.data, [0.1] * 50],
+        np.r_[cells.indices, [0] * 50],
+        np.r_[cells.indptr, cells.nnz + 50],
+    )
+    return {
+        # A row with equal entries is the longest in summed magnitude.
+        "an empty data set": with_row(np.empty((0, 3)), 1e9),
+        "a huge row": with_row(rows, 1e100 * rows[0], 1500),
+        "a zero row": with_row(rows, 0),
+        "repeated sparse coordinates": (cells, sparse.csr_array(arrays, shape=(3001, 8))),
+    }
+
+
+def as_sparse(pairs: dict[str, Pair]) -> dict[str, Pair]:
+    return {name: (sparse.csr_array(first), sparse.csr_array(last)) for name, (first, last) in pairs.items()}
+
+
+def with_change(matrix: np.ndarray, row: int, column: int, symmetric: bool) -> Pair:
+    changed = matrix.copy()
+    changed[row, column] += 1
+    if symmetric:
+        changed[column, row] = changed[row, column]
+    return matrix, changed
+
+
+def entry_pairs(symmetric: bool) -> dict[str, Pair]:
+    shape = (12, 12 if symmetric else 8)
+    # The leading vectors sit on the changed cell, so the multiplier's longest row is the one that it meets.
+    coherent, scattered = np.zeros(shape), np.random.default_rng(0).normal(size=shape)
+    coherent[0, 1] = coherent[1, 0] = 1000
+    scattered[3] *= 1e4
+    if symmetric:
+        scattered = scattered + scattered.T
+    rows, columns = ([0, 5] * 4, [5, 0] * 4) if symmetric else ([0] * 4, [5] * 4)
+    repeated = sparse.coo_array(([0.25] * len(rows), (rows, columns)), shape=shape)
+    return {
+        "a coherent matrix": with_change(coherent, 0, 1, symmetric),
+        "a huge row": with_change(scattered, 3, 3, symmetric),
+        "repeated sparse coordinates in an empty matrix": (sparse.coo_array(shape), repeated),
+    }
+
+
+def spectral_pairs() -> dict[str, Pair]:
+    rng = np.random.default_rng(0)
+    # Orthonormal columns stretch every vector by the full bound.
+    change = np.linalg.qr(rng.normal(size=(12, 8))).Q
+    signal = 100 * rng.normal(size=(12, 2)) @ rng.normal(size=(2, 8))
+    return {
+        "a change of full rank": (signal, signal + change),
+        "a flat change to an empty matrix": (np.zeros((12, 8)), np.full((12, 8), 96**-0.5)),
+    }
+
+
+def with_user(ratings: tuple[Any, Any, Any], items: Any, values: Any) -> Pair:
+    """Add the canary user's ratings, ahead of all others."""
+    added = [f"user {CANARY}"] * len(items), items, values
+    columns = zip(added, ratings, strict=True)
+    return ratings, tuple(np.concatenate([np.array(new, dtype=object), old]) for new, old in columns)
+
+
+def user_pairs(n_items: int) -> dict[str, Pair]:
+    """The others' items are numbered from 0 to `n_items` − 1."""
+    ratings = datasets.ratings(1200, n_items, 1200 * min(n_items // 2, 8), seed=0)
+    everything = [*range(n_items)]
+    extremes = [1e9 * (-1) ** item for item in everything]
+    lone = [f"item {number} {CANARY}" for number in range(2 * MAX_ITEMS_PER_USER)]
+    return {
+        "a user who rated everything": with_user(ratings, everything, extremes),
+        "repeated pairs": with_user(ratings, [0, "0", 1] * 20, [5, 5, 1] * 20),
+        "an item rated by one user": with_user(ratings, lone[:1], [5]),
+        "an empty data set": with_user(([], [], []), everything + lone, extremes + [1] * len(lone)),
+    }

@@ -1,0 +1,108 @@
+"""Put the four checks together, and give a finding for each kind of release and each mechanism."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from npm_toolkit.audit.cases import EPSILON, Case, all_cases
+from npm_toolkit.audit.checks import find_faults, movement
+from npm_toolkit.audit.runs import Run, run_and_replay
+from npm_toolkit.audit.single_releases import SINGLE_RELEASES, SingleRelease
+from npm_toolkit.audit.statistics import epsilon_lower_bound, log_likelihood_ratio
+from npm_toolkit.engine.progress import track
+from npm_toolkit.notices import SeededRunWarning
+from npm_toolkit.privacy.accounting import gaussian_epsilon
+from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.units import Row
+
+# Draws of a single release on each neighbour. The quick number still catches a quarter of the noise.
+COPIES, QUICK_COPIES = 2_000_000, 50_000
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A claim of (`epsilon`, `delta`), and what the audit saw.
+
+    Attributes
+    ----------
+    lower_bound : float or None
+        A 95% lower bound on ε, from `runs` runs on each neighbour. None if there were no such runs.
+    reached : float or None
+        For a mechanism: the largest ε of any one run, from how far the neighbour really moved each release.
+    faults : dict
+        For each check that failed, "noise", "receipt", "sensitivity" or "leak", the first thing it found.
+    """
+
+    name: str
+    epsilon: float
+    delta: float
+    runs: int
+    lower_bound: float | None
+    reached: float | None
+    faults: dict[str, str]
+
+
+def run_audit(runs: int, copies: int, seed: int | None, *, progress: bool = False) -> Iterator[Finding]:
+    """Audit everything. Without a seed, single releases draw from the cryptographic generator."""
+    for release in track(SINGLE_RELEASES, len(SINGLE_RELEASES), "Single releases", progress):
+        yield audit_release(release, copies, seed)
+    cases = all_cases()
+    for case in track(cases, len(cases), "Mechanisms", progress):
+        yield audit_case(case, runs, seed)
+
+
+def audit_release(release: SingleRelease, copies: int, seed: int | None) -> Finding:
+    rng = None if seed is None else np.random.default_rng(seed)
+
+    def budget() -> Budget:
+        return Budget(Row(1), EPSILON, release.delta, seed=rng, selection_delta=release.selection_delta)
+
+    with warnings.catch_warnings(action="ignore", category=SeededRunWarning):
+        without, within = (release.sample(budget, present, copies).numpy() for present in (False, True))
+    bound = epsilon_lower_bound(without, within, release.delta)
+    faults = _noise_faults(bound, EPSILON)
+    return Finding(release.name, EPSILON, release.delta, len(within), bound, None, faults)
+
+
+def audit_case(case: Case, runs: int, seed: int | None) -> Finding:
+    """Replay every pair of neighbours once, and the first pair `runs` times more in each direction."""
+    rng = np.random.default_rng(seed)
+    faults: dict[str, str] = {}
+    reached = []
+
+    def compare(pair: str, present: bool) -> float:
+        data, neighbour = case.pairs[pair][present], case.pairs[pair][not present]
+        recorded, replayed = run_and_replay(case, data, neighbour, int(rng.integers(2**32)))
+        found = find_faults(case, recorded, replayed)
+        for check, sentences in found.items():
+            faults.setdefault(check, f"With {pair}: {sentences[0]}")
+        if not found.keys() - {"sensitivity"}:
+            reached.append(_epsilon_reached(recorded, replayed))
+        return log_likelihood_ratio(recorded, replayed) * (1 if present else -1)
+
+    for pair in case.pairs:
+        compare(pair, True)
+    bound = None
+    if runs:
+        worst = next(iter(case.pairs))
+        without, within = (
+            np.array([compare(worst, present) for _ in range(runs)]) for present in (False, True)
+        )
+        bound = epsilon_lower_bound(without, within, case.delta)
+        faults |= _noise_faults(bound, case.epsilon)
+    return Finding(case.name, case.epsilon, case.delta, runs, bound, max(reached, default=None), faults)
+
+
+def _noise_faults(bound: float, epsilon: float) -> dict[str, str]:
+    return {"noise": f"The neighbours are told apart as if ε ≥ {bound:.3g}."} if bound > epsilon else {}
+
+
+def _epsilon_reached(recorded: Run, replayed: Run) -> float:
+    costs = [
+        movement(draw, other) / draw.scale for draw, other in zip(recorded.draws, replayed.draws, strict=True)
+    ]
+    delta = recorded.receipt.delta - recorded.receipt.selection_delta
+    return gaussian_epsilon(math.hypot(*costs), delta) if delta else sum(costs)
