@@ -1,0 +1,147 @@
+"""Each check fails when its fault is planted."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from npm_toolkit.audit.cases import all_cases
+from npm_toolkit.audit.report import QUICK_COPIES, audit_case, audit_release
+from npm_toolkit.audit.single_releases import SINGLE_RELEASES
+from npm_toolkit.completion import private as private_completion
+from npm_toolkit.completion.model import Model
+from npm_toolkit.engine import inputs
+from npm_toolkit.notices import MostlyNoiseWarning
+from npm_toolkit.privacy import budget, row_queries, user_queries
+from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.noise import Noise
+
+CASES = {(case.name, case.delta > 0): case for case in all_cases()}
+POWER = CASES["SVD, Row, power", True]
+COVARIANCE = CASES["SVD, Row, covariance, unrefined", True]
+SELECTION = CASES["completion, biases, selection", True]
+LONE_ITEM = replace(SELECTION, pairs={"a canary": SELECTION.pairs["an item rated by one user"]})
+
+
+def faults(case, runs=0):
+    return audit_case(case, runs, seed=0).faults
+
+
+def followed_by(case, change):
+    """The case, with `change` of (result, data) in place of its result."""
+    return replace(case, function=lambda data, **options: change(case.function(data, **options), data))
+
+
+def shrink_noise(monkeypatch, factor):
+    add, direction = Noise.add, Noise.direction
+    monkeypatch.setattr(
+        Noise, "add", lambda self, x, kind, scale, **kw: add(self, x, kind, scale * factor, **kw)
+    )
+    monkeypatch.setattr(Noise, "direction", lambda self, score, scale: direction(self, score, scale * factor))
+
+
+@pytest.mark.parametrize("release", SINGLE_RELEASES[:-1], ids=lambda release: release.name)
+def test_a_quarter_of_the_noise(release, monkeypatch):
+    shrink_noise(monkeypatch, 1 / 4)
+    finding = audit_release(release, QUICK_COPIES, seed=0)
+    assert finding.lower_bound > finding.epsilon
+    assert list(finding.faults) == ["noise"]
+
+
+def test_almost_no_noise_shows_in_whole_runs(monkeypatch):
+    shrink_noise(monkeypatch, 1 / 100)
+    assert list(faults(COVARIANCE, runs=20)) == ["noise"]
+
+
+def test_half_of_the_selection_threshold(monkeypatch):
+    threshold = budget.selection_threshold
+    monkeypatch.setattr(budget, "selection_threshold", lambda *args: threshold(*args) / 2)
+    assert list(audit_release(SINGLE_RELEASES[-1], QUICK_COPIES, seed=0).faults) == ["noise"]
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: Noise().add(torch.zeros(3).double(), "gaussian", 1.0), lambda: Noise().laplace(3)]
+)
+def test_an_uncharged_release(draw):
+    def and_draw(result, data):
+        draw()
+        return result
+
+    assert "no line for it" in faults(followed_by(COVARIANCE, and_draw))["receipt"]
+
+
+@pytest.mark.parametrize("gaussian", [True, False])
+def test_a_release_undercharged_by_a_hundredth(gaussian, monkeypatch):
+    scale = Budget._scale
+    monkeypatch.setattr(Budget, "_scale", lambda *args: 0.99 * scale(*args))
+    assert "add up to" in faults(CASES["SVD, Row, power", gaussian])["receipt"]
+
+
+def test_a_receipt_that_overstates_the_noise(monkeypatch):
+    charge = Budget._charge
+    monkeypatch.setattr(Budget, "_charge", lambda *args: charge(*args) / 2)
+    assert "Draw 1 is gaussian noise" in faults(POWER)["receipt"]
+
+
+@pytest.mark.parametrize(
+    ("module", "case"),
+    [(row_queries, POWER), (row_queries, CASES["SVD, Row, exponential", False]), (user_queries, SELECTION)],
+)
+def test_skipped_clipping(module, case, monkeypatch):
+    monkeypatch.setattr(module, "clip_factors", lambda norms, cap: torch.ones_like(norms))
+    assert list(faults(case)) == ["sensitivity"]
+
+
+def test_repeated_coordinates_left_unsummed(monkeypatch):
+    monkeypatch.setattr(inputs, "_canonical", lambda matrix: matrix)
+    assert "repeated sparse coordinates" in faults(COVARIANCE)["sensitivity"]
+
+
+def test_a_skipped_cap_on_a_users_items(monkeypatch):
+    monkeypatch.setattr(private_completion, "capped", lambda ratings, cap: ratings)
+    assert "keys of one user" in faults(SELECTION)["sensitivity"]
+
+
+def test_a_leaked_id(monkeypatch):
+    monkeypatch.setattr(budget, "selection_threshold", lambda *args: -1e9)
+    assert "holds an id of the canary user" in faults(LONE_ITEM)["leak"]
+
+
+def test_an_id_that_leaks_only_as_the_width_of_a_saved_array():
+    def leaky(model, data):
+        class Leaky(Model):
+            def save(self, path):
+                np.savez(path, items=np.array(data[1], dtype=str)[-1:])
+
+        return Leaky(model._fit)
+
+    assert "file.items depends on something" in faults(followed_by(LONE_ITEM, leaky))["leak"]
+
+
+def warn_of_count(result, data):
+    warnings.warn(f"Only {data.shape[0]} rows.", MostlyNoiseWarning, stacklevel=1)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("leak", "where"),
+    [
+        (lambda result, data: replace(result, noise_floor=1 / (1 + data.shape[0])), "result.noise_floor"),
+        (
+            lambda result, data: replace(result, left_vectors=torch.zeros(data.shape[0])[:0]),
+            "result.left_vectors",
+        ),
+        (warn_of_count, "warnings"),
+    ],
+)
+def test_a_leaked_row_count(leak, where):
+    assert where in faults(followed_by(COVARIANCE, leak))["leak"]
+
+
+def test_a_method_chosen_from_the_row_count():
+    def choose(data, **options):
+        return (POWER if data.shape[0] else COVARIANCE).function(data, **options)
+
+    assert "Which releases are made" in faults(replace(POWER, function=choose))["leak"]
