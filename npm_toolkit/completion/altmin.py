@@ -67,6 +67,8 @@ def altmin_sweeps(
     density = len(ratings) / n_cells
     # A random matrix on these cells, with entries of size 1, has about this spectral norm.
     spectral_norm = math.sqrt(len(ratings) / by_user.n_rows) + math.sqrt(len(ratings) / by_item.n_rows)
+    # On a tiny matrix, a larger ridge would cause the very residual that sustains it.
+    spectral_norm = min(spectral_norm, math.sqrt(density * len(ratings) / rank))
     residuals = [1.0]
     factors: list[Tensor] = []
 
@@ -76,16 +78,17 @@ def altmin_sweeps(
         items = _solve(by_item, users, penalty)
         factors[:] = iterate.block, users, items
         residuals.append(float((by_user.values - by_user.products(users, items)).square().mean().sqrt()))
-        block = _balanced(users, items, DORMANT_FRACTION * penalty / density)
+        return smoothed(_balanced(users, items, DORMANT_FRACTION * penalty / density))
+
+    def smoothed(block: Tensor) -> Tensor:
         if max_coherence is None:
             return block
-        basis = smooth_orthonormalize(block, max_coherence, rng)
+        # One pass adds noise only up to the block's own size, which a single heavy row can outlast.
+        basis = smooth_orthonormalize(smooth_orthonormalize(block, max_coherence, rng), max_coherence, rng)
         return basis * block.norm(dim=0)
 
     directions = leading_item_directions(by_user, by_item, rank, START_STEPS, rng, values=True)
-    if max_coherence is not None:
-        directions = smooth_orthonormalize(directions, max_coherence, rng)
-    for iterate in power_iterations(step, directions * (n_cells / rank) ** 0.25):
+    for iterate in power_iterations(step, smoothed(directions) * (n_cells / rank) ** 0.25):
         given, users, items = factors
         yield Sweep(given, users, items, residuals[-1], iterate)
         if residuals[-1] <= TOLERANCE or abs(residuals[-1] / residuals[-2] - 1) < STALLED:

@@ -97,8 +97,8 @@ class Observed:
         return torch.ones_like(self.values)
 
     def _matrix(self, values: Tensor) -> Tensor:
-        shape = self.n_rows, self.n_columns
-        return torch.sparse_csr_tensor(self.offsets, self.columns, values, shape, check_invariants=False)
+        arrays, shape = (self.offsets, self.columns, values), (self.n_rows, self.n_columns)
+        return torch.sparse_csr_tensor(*arrays, shape, device=values.device, check_invariants=False)
 
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", UserWarning, __name__)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from npm_toolkit.completion.census import release_mean, release_user_count, standardize, take_census
@@ -105,6 +106,8 @@ def private_complete(
         raise ValueError("private_complete uses Gaussian noise, so delta must be above 0, such as 1e-6.")
     rng, device = public_rng(seed), resolve_device(device, ratings)
     cap = check_count("max_items_per_user", max_items_per_user, 1, LARGEST_CAP)
+    if items is not None and not pd.api.types.is_list_like(items):
+        raise TypeError(f"items must be a sequence of item ids, not {items!r}.")
     catalogue = matrix_columns(ratings) if items is None else encode(items, "items")[0]
     _check_size(catalogue, rank, device)
     selection_delta = SELECTION_DELTA_PART * delta if catalogue is None else 0.0

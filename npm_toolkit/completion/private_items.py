@@ -81,7 +81,7 @@ def fit_items(
 def _choose_method(census: Census, rank: int | None) -> str:
     if census.signal < MIN_BIAS_SIGNAL:
         warnings.warn(
-            "Too few users rated each item, so the released item side is mostly noise and predictions will be "
+            "Too few users rated each item, so the released item side is mostly noise. Predictions will be "
             "near each user's own mean. More users, a shorter catalogue or a larger epsilon would help.",
             MostlyNoiseWarning,
             stacklevel=4,
