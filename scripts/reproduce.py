@@ -17,11 +17,11 @@ from npm_toolkit import SubspaceClustering
 from npm_toolkit.datasets import union_of_subspaces
 from npm_toolkit.diagnostics.clustering import accuracy, relative_violation
 
-PENALTIES = [1e-8, 1e-6, 1e-4, 1e-3, 1e-2, 0.1, 0.3, 1.0]
+PENALTIES = [1e-8, 1e-5, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0]
 DIMENSIONS = [5, 10, 15, 20, 25, 30, 40, 50, 60]
 COUNTS = [2, 5, 10, 20, 30, 50]
-# The paper gives its noise as σ/√d = 0.1, which for d = 100 is as long as the point itself.
-PAPER_NOISE = 1.0
+# σ is the length of a point's noise. The captions' σ/√d = 0.1 means σ = 1, but the text fits σ = 0.1 better.
+NOISES = {"noiseless": 0.0, "σ = 0.1": 0.1, "σ = 1": 1.0}
 
 
 def measure(k: int, p: int, penalty: float, noise: float) -> tuple[float, float]:
@@ -40,7 +40,7 @@ def draw(axes: Axes, title: str, cells: np.ndarray, x: tuple[str, Sequence], y: 
         shades = 1 - LogNorm(1e-3, 10)(np.clip(cells, 1e-3, 10).ravel()).reshape(cells.shape)
     axes.imshow(shades, cmap="viridis", vmin=0, vmax=1, origin="lower", aspect="auto")
     for (row, column), value in np.ndenumerate(cells):
-        text = "trivial" if np.isnan(value) else f"{value:.2f}" if value else "0"
+        text = "trivial" if np.isnan(value) else f"{value:.0e}" if 0 < value < 0.01 else f"{value:.2f}"
         colour = "white" if shades[row, column] < 0.55 else "black"
         axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
     axes.set(title=title, xlabel=x[0], ylabel=y[0])
@@ -64,15 +64,13 @@ def figure_6(panels: np.ndarray, noise: float, name: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the folder for figure-5.png and figure-6.png")
-    parser.add_argument("--noise", type=float, default=PAPER_NOISE, help="σ, the length of a point's noise")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     warnings.filterwarnings("ignore", "The solution is trivial")
     for number, fill in [(5, figure_5), (6, figure_6)]:
-        figure = Figure(figsize=(12, 8), layout="constrained")
-        left, right = figure.subplots(2, 2).T
-        fill(left, 0.0, "noiseless")
-        fill(right, arguments.noise, f"σ = {arguments.noise:g}")
+        figure = Figure(figsize=(17, 8), layout="constrained")
+        for panels, (name, noise) in zip(figure.subplots(2, len(NOISES)).T, NOISES.items(), strict=True):
+            fill(panels, noise, name)
         figure.savefig(path := arguments.out / f"figure-{number}.png", dpi=110)
         print(path)
 

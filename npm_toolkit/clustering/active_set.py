@@ -1,7 +1,7 @@
 """The compiled kernels of the Lasso: pick candidate atoms, and solve on them exactly.
 
-The solver is the dual active-set method of Goldfarb and Idnani (1983). It keeps a Cholesky factor of the
-active atoms' Gram matrix, and every active atom's correlation with the residual at exactly ±penalty.
+The solver is a dual active-set method in the manner of Goldfarb and Idnani. It keeps a Cholesky factor of
+the active atoms' Gram matrix, and every active atom's correlation with the residual at exactly ±penalty.
 """
 
 import numpy as np

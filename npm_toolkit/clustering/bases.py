@@ -17,17 +17,17 @@ _MIN_GAP = 2.0
 _FLOOR_LENGTH = 16
 
 
-def fit_basis(members: Rows, dimension: int, rng: np.random.Generator, *, trim: bool = False) -> Tensor:
+def fit_basis(members: Rows, dimension: int, rng: np.random.Generator, *, adapt: bool = False) -> Tensor:
     """Return orthonormal rows that span the members' leading `dimension` directions, or all that they have.
 
-    With `trim`, the basis ends early where the spectrum drops onto a floor of noise.
+    With `adapt`, `dimension` is a guess, and gives way to a nearby drop of the spectrum onto a flat floor.
     """
     count = 2 * dimension + _FLOOR_LENGTH
     values, axes = leading_axes(members, count, rng)
-    if trim and len(values) > 1:
+    if adapt and len(values) > 1:
         if len(values) < min(count, members.n_rows, members.n_columns):
             values = torch.cat([values, RANK_TOLERANCE * values[:1]])
-        drops = (values[:-1] / values[1:])[:dimension]
+        drops = (values[:-1] / values[1:])[: 2 * dimension]
         end = int(drops.argmax())
         # A floor is flat: the whole of it falls by less than the drop onto it.
         if drops[end] > max(_MIN_GAP, float(values[end + 1] / values[-1])):

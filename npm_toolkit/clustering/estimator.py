@@ -185,5 +185,5 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
             rows = as_rows(members, coordinates.device)
             if self.affine:
                 rows = rows.centred_on(offset.copy_(torch.from_numpy(members.mean(axis=0))))
-            bases.append(fit_basis(rows, dimension, rng, trim=self.subspace_dim is None))
+            bases.append(fit_basis(rows, dimension, rng, adapt=self.subspace_dim is None))
         return bases, offsets

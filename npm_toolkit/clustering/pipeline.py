@@ -7,9 +7,10 @@ import scipy.sparse as sp
 from torch import Tensor
 
 from npm_toolkit.clustering.coding import Penalty, code_points, warn_if_trivial
+from npm_toolkit.clustering.graphs import candidate_edges, landmark_graph
 from npm_toolkit.clustering.points import distinct_directions, half_whitened
 from npm_toolkit.clustering.refinement import held_out_fit, refined
-from npm_toolkit.clustering.spectral import estimate_count, spectral_labels, strongest_edges
+from npm_toolkit.clustering.spectral import estimate_count, spectral_labels
 from npm_toolkit.engine.devices import require_memory
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.engine.subspaces import unit_rows
@@ -17,11 +18,9 @@ from npm_toolkit.engine.subspaces import unit_rows
 # Coding N points on each other takes time N². Beyond this many, the rest are coded on a sample of this size.
 LANDMARKS = 10_000
 # A penalty relative to λ_max suits any scale and density of points. The ridge spreads a code over similar
-# points, which keeps each cluster connected (You, Li, Robinson and Vidal, 2016). In a crowded subspace it
-# would spread over hundreds, of which the graph uses only the strongest.
-_DEFAULT_PENALTY = Penalty(share=0.2, ridge=5.0, enough=40)
-# Few edges per point keep look-alike clusters apart; many average noise away. Both graphs are tried.
-_FEW_EDGES, _MANY_EDGES = 5, 20
+# points, which keeps each cluster connected. In a crowded subspace it would spread over hundreds,
+# of which the graph uses only the strongest.
+_DEFAULT_PENALTY = Penalty(share=0.2, ridge=10.0, enough=40)
 
 
 @dataclass(frozen=True)
@@ -82,13 +81,13 @@ def _cluster_distinct(
     device, n_landmarks = points.device, len(counts)
     if lasso is None:
         codes = _codes(half_whitened(points), _DEFAULT_PENALTY, n_landmarks, progress)
-        choices = [strongest_edges(codes, count) for count in (_FEW_EDGES, _MANY_EDGES)]
+        choices = candidate_edges(codes, n_landmarks)
     else:
         codes = _codes(points, lasso, n_landmarks, progress)
         warn_if_trivial(codes, np.ones(len(points), bool))
         choices = [abs(codes)]
 
-    graphs = [_landmark_graph(edges, counts) for edges in choices]
+    graphs = [landmark_graph(edges, counts) for edges in choices]
     n_clusters = n_clusters or estimate_count(graphs[-1], rng, device)
     cuts = [spectral_labels(graph, n_clusters, rng, device) for graph in graphs]
     fits = [held_out_fit(points, labels) for labels, _ in cuts]
@@ -120,14 +119,3 @@ def _majority(edges: sp.csr_array, labels: np.ndarray) -> np.ndarray:
     """Return the label that has most of the weight of each row's edges."""
     members = sp.csr_array((np.ones(len(labels)), (np.arange(len(labels)), labels)))
     return (edges @ members).toarray().argmax(axis=1)
-
-
-def _landmark_graph(edges: sp.csr_array, counts: np.ndarray) -> sp.csr_array:
-    """Symmetrize the edges among landmarks.
-
-    All points of a line merge into one, so a point repeated more than most gets a loop of that weight.
-    """
-    among = edges[: len(counts), : len(counts)]
-    graph = among + among.T
-    surplus = np.maximum(counts / np.median(counts) - 1, 0)
-    return graph + sp.diags_array(surplus * (graph.sum() / len(counts) or 1.0))

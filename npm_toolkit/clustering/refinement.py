@@ -10,7 +10,7 @@ from npm_toolkit.clustering.points import RANK_TOLERANCE, principal_axes
 
 _MAX_DIMENSION = 64
 # The margin levels off at the true dimension, so the first one that comes this near to the best is taken.
-_NEAR_BEST = 0.05
+_NEAR_BEST = 0.1
 # This many points settle a mean margin well enough, whatever the size of the data.
 _POINTS_PER_CLUSTER = 500
 _MAX_ROUNDS = 30

@@ -1,4 +1,4 @@
-"""From codes to a graph, and from the graph to labels, on the engine's loop."""
+"""From a graph to labels, on the engine's loop."""
 
 import math
 from itertools import islice
@@ -28,21 +28,10 @@ _GAP_FLOOR = 0.01
 _KMEANS_STARTS = 10
 
 
-def strongest_edges(codes: sp.csr_array, count: int) -> sp.csr_array:
-    """Keep the `count` largest |coefficients| of each row, scaled to unit length."""
-    rows = np.repeat(np.arange(codes.shape[0]), np.diff(codes.indptr))
-    # One key sorts by row, and within a row by falling magnitude.
-    order = np.argsort(rows - abs(codes.data) / (2 * abs(codes.data).max(initial=0)))
-    kept = order[np.arange(len(rows)) - codes.indptr[rows] < count]
-    rows, weights = rows[kept], abs(codes.data[kept])
-    weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
-    return sp.csr_array((weights, (rows, codes.indices[kept])), shape=codes.shape)
-
-
 def spectral_labels(
     affinity: sp.csr_array, n_clusters: int, rng: np.random.Generator, device: torch.device
 ) -> tuple[np.ndarray, Trace]:
-    """Run k-means on the unit rows of the graph's leading eigenvectors (Ng, Jordan and Weiss, 2001)."""
+    """Run k-means on the unit rows of the graph's leading eigenvectors."""
     from sklearn.cluster import KMeans
 
     _, vectors, trace = leading_eigenvectors(affinity, n_clusters, rng, device)

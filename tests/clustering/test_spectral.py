@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from npm_toolkit.clustering.spectral import leading_eigenvectors, spectral_labels, strongest_edges
+from npm_toolkit.clustering.graphs import candidate_edges, strongest_edges
+from npm_toolkit.clustering.spectral import leading_eigenvectors, spectral_labels
 from npm_toolkit.diagnostics.clustering import accuracy
 
 
@@ -29,3 +30,11 @@ def test_long_thin_pieces_are_not_cut(device):
 def test_strongest_edges_keeps_the_largest_magnitudes_at_unit_length():
     codes = sp.csr_array([[0, 3.0, -4, 1], [0, 0, 0, 0], [-2, 0, 0, 0]])
     np.testing.assert_allclose(strongest_edges(codes, 2).toarray(), [[0, 0.6, 0.8, 0], [0] * 4, [1, 0, 0, 0]])
+
+
+def test_a_stray_edge_between_two_cliques_weighs_less_than_those_within():
+    codes = np.kron(np.eye(2), 1 - np.eye(5))
+    codes[0, 5] = 1
+    few, many = candidate_edges(sp.csr_array(codes), 10)
+    assert few[0, 5] == pytest.approx(few[0, 1] * 2 / 5)
+    assert many[0, 5] == many[0, 1]
