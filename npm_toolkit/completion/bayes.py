@@ -20,17 +20,19 @@ from npm_toolkit.completion.state import Fit, Scale
 from npm_toolkit.completion.systems import unpack
 from npm_toolkit.engine.loop import Iterate, power_iterations
 from npm_toolkit.engine.progress import track
-from npm_toolkit.engine.randomness import gaussian
+from npm_toolkit.engine.subspaces import unit_rows
 
-# Twice this rank gains under 0.002 of RMSE on real ratings, at four times the cost.
+# Real ratings gain little from more factors, and the cost grows with their square.
 DEFAULT_RANK = 24
 # Real ratings have settled after the minimum. Cleaner data go on while the noise estimate keeps falling.
 MIN_SWEEPS, MAX_SWEEPS = 15, 100
 SETTLED_NOISE_RATIO = 0.99
 # Who rated what says much about taste. A rough embedding is enough, and each dimension needs rows to fit it.
-PATTERN_WIDTH, PATTERN_STEPS, ROWS_PER_PATTERN = 20, 4, 20
+PATTERN_WIDTH, PATTERN_STEPS, ROWS_PER_PATTERN = 32, 6, 30
 # First guesses, for ratings of variance 1. Each also counts as one observation, which steadies tiny data.
 START_VARIANCE, START_NOISE = 0.1, 0.5
+# From a random start, the factors of sparse data shrink away before they find their directions.
+START_STEPS = 4
 # Below this, float32 no longer resolves the squared error.
 MIN_NOISE = 1e-5
 
@@ -45,7 +47,9 @@ def fit_bayes(
     by_item = by_user.transposed()
     item_patterns, user_patterns = _patterns(by_user, by_item, rng)
     users, items = _Learner(by_user, item_patterns, rank), _Learner(by_item, user_patterns, rank)
-    start = START_VARIANCE * gaussian(rng, (by_item.n_rows, rank), device).float()
+    directions = leading_item_directions(by_user, by_item, rank, START_STEPS, rng, values=True)
+    # An item's entries grow with its count of ratings, which its factors should not.
+    start = unit_rows(directions)
     items.side = Side.certain(start)
     noises = [START_NOISE]
 

@@ -1,6 +1,7 @@
 """User and item ids: matched as text, so that 7 and "7" are one id and "007" is another."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,8 @@ def encode(values: Any, name: str) -> tuple[Ids, np.ndarray]:
         )
     distinct = np.asarray(distinct)
     integer = pd.api.types.infer_dtype(distinct) == "integer" and (np.abs(distinct) < 2**63).all()
-    text = pd.Index([_as_text(value, name) for value in distinct.tolist()], dtype=TEXT)
+    spell = str if distinct.dtype.kind in "iu" else partial(_as_text, name=name)
+    text = pd.Index(list(map(spell, distinct.tolist())), dtype=TEXT)
     positions, text = text.factorize(sort=True)
     return Ids(text, bool(integer)), positions.astype(np.int32)[codes]
 

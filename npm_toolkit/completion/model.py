@@ -17,7 +17,7 @@ from npm_toolkit.completion.model_file import read_model, write_model
 from npm_toolkit.completion.observed import Observed
 from npm_toolkit.completion.ratings import as_ratings
 from npm_toolkit.completion.state import Fit, KnownUsers, to_device
-from npm_toolkit.completion.systems import unpack
+from npm_toolkit.completion.systems import packed_indices
 from npm_toolkit.engine.checks import check_count
 from npm_toolkit.engine.devices import Device, require_memory, resolve_device
 from npm_toolkit.engine.inputs import like_input
@@ -27,7 +27,7 @@ from npm_toolkit.privacy.receipt import Receipt
 CPU = torch.device("cpu")
 INTERVAL_HALF_WIDTH = NormalDist().inv_cdf(0.95)
 # Predictions are made in batches of about this many numbers.
-BATCH_CELLS = 2**21
+BATCH_CELLS = 2**19
 
 
 class Model:
@@ -110,11 +110,8 @@ class Model:
         """
         rows, columns = self._positions(users, items)
         values, scale = self._values(rows, columns), self._fit.scale
-        variances = [
-            _variances(self._users.side[at_users], self._fit.items[at_items])
-            for at_users, at_items in _batches(rows, columns, (self.rank + 1) ** 2)
-        ]
-        deviations = (torch.cat(variances).double().clamp(min=0) + self._fit.noise).sqrt().numpy()
+        variances = _variances(self._users.side, self._fit.items, rows, columns)
+        deviations = np.sqrt(variances.astype(np.float64).clip(min=0) + self._fit.noise)
         return pd.DataFrame(
             {
                 "prediction": scale.to_ratings(values),
@@ -200,14 +197,12 @@ class Model:
                 f"There are {len(rows)} users and {len(columns)} items. Give one of each per pair."
             )
         rows, columns = np.broadcast_arrays(rows, columns)
-        return rows.copy(), columns.copy()
+        return rows, columns
 
     def _values(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        values = []
-        for at_users, at_items in _batches(rows, columns, self.rank + 1):
-            users, items = self._users.side.means[at_users], self._fit.items.means[at_items]
-            values.append(users[:, 0] + items[:, 0] + (users[:, 1:] * items[:, 1:]).sum(dim=1))
-        return torch.cat(values).numpy()
+        users, items = self._users.side, self._fit.items
+        biases = users.biases.numpy()[rows] + items.biases.numpy()[columns]
+        return biases + _dots(users.factors, items.factors, rows, columns)
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
@@ -235,15 +230,21 @@ def _find(known: Ids, wanted: Any, name: str) -> np.ndarray:
     return known.find(distinct)[positions]
 
 
-def _batches(rows: np.ndarray, columns: np.ndarray, cells_per_pair: int) -> list[tuple[Tensor, Tensor]]:
-    size = 1 + BATCH_CELLS // cells_per_pair
-    return list(zip(torch.from_numpy(rows).split(size), torch.from_numpy(columns).split(size), strict=True))
+def _dots(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return ``left[row] · right[column]`` for each pair."""
+    size = 1 + BATCH_CELLS // (1 + left.shape[1])
+    batches = zip(torch.tensor(rows).split(size), torch.tensor(columns).split(size), strict=True)
+    return torch.cat([left[some].mul_(right[others]).sum(dim=1) for some, others in batches]).numpy()
 
 
-def _variances(users: Side, items: Side) -> Tensor:
+def _variances(users: Side, items: Side, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Return the variance of each pair's prediction, the user and the item being independent."""
-    of_users, of_items = unpack(users.covariances), unpack(items.covariances)
-    variances = (of_users[:, 1:, 1:] * of_items[:, 1:, 1:]).sum(dim=(1, 2))
-    for covariances, design in (of_users, items.design), (of_items, users.design):
-        variances += ((covariances * design[:, None, :]).sum(dim=2) * design).sum(dim=1)
-    return variances
+    (rows, used_rows), (columns, used_columns) = pd.factorize(rows), pd.factorize(columns)
+    users, items = users[torch.from_numpy(used_rows)], items[torch.from_numpy(used_columns)]
+    first, second = packed_indices(users.means.shape[1], CPU)
+    # A packed entry off the diagonal stands for two.
+    repeats = torch.where(first == second, 1, 2)
+    user_squares, item_squares = (side.design[:, first] * side.design[:, second] for side in (users, items))
+    item_squares += items.covariances * (first > 0)
+    from_users = _dots(users.covariances * repeats, item_squares, rows, columns)
+    return from_users + _dots(user_squares * repeats, items.covariances, rows, columns)

@@ -18,7 +18,7 @@ from npm_toolkit.privacy.budget import Budget
 # A user's weighted residuals have about this length, so few users are clipped by much.
 CLIP = 0.85
 # How far item biases lie from a line in log popularity, and how far that line's two terms lie from 0.
-BIAS_DEVIATION, LINE_DEVIATION = 0.32, 0.4
+BIAS_DEVIATION, LINE_DEVIATION = 0.3, 0.4
 
 
 class BiasFit:

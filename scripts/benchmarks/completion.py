@@ -144,7 +144,7 @@ def memory(_: Path | None) -> None:
 
 
 def growth(_: Path | None) -> None:
-    """Ten times the users and the ratings. Sweeps and rank are fixed, since their defaults follow the data."""
+    """Ten times the users and ratings. Sweeps and rank are fixed, as their defaults follow the data."""
     n_users, n_items, n_ratings = LARGE
     sets = [nt.datasets.ratings(n_users // part, n_items, n_ratings // part, seed=0) for part in (10, 1)]
     private = {"rating_range": (1, 5), "epsilon": 4, "delta": 1e-6, "items": range(n_items), "rank": 4}

@@ -76,7 +76,7 @@ def test_factors_do_no_harm_where_there_are_none(epsilon):
 
 
 def replay(monkeypatch, ratings, neighbour, settings):
-    """Give one run's releases to a run on a neighbour. Return both models, and each query's move over its bound."""
+    """Give one run's releases to a neighbour's. Return both models, and each query's move over its bound."""
     log, moves = [], []
     release, select = Budget.release, Budget.select
 

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -33,7 +35,7 @@ def test_sampling_error_shrinks_with_the_sample_and_vanishes_with_it_all():
 def test_altmin_converges_as_a_noisy_power_method():
     steps = altmin_steps(sample(0.3), TRUTH, 2, ridge=False, seed=0)
     gap = np.linalg.svd(TRUTH, compute_uv=False)[1]
-    for step, following in zip(steps[:8], steps[1:9], strict=True):
+    for step, following in pairwise(steps[:9]):
         # The sampling error is proportional to the angle, so the two fall together.
         assert step.sampling_error < gap * step.angles.tan
         assert following.angles.tan < step.angles.tan / 2
