@@ -3,13 +3,18 @@
 A block may share memory with the caller's input, so nothing that it returns is changed in place.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+
+# Sums over an implicit centre cancel, and lose digits as it lies more radii from the origin. A few digits
+# are harmless; many would let one row move a sum by more than its sensitivity.
+_IMPLICIT_RADII = 10
 
 
 class Block(Protocol):
@@ -33,8 +38,8 @@ class Block(Protocol):
     def dense(self) -> Tensor:
         """Return X itself."""
 
-    def minus(self, centre: Tensor) -> "Block":
-        """Return the block with `centre` taken from every row."""
+    def minus(self, centre: Tensor, radius: float = math.inf) -> "Block":
+        """Return the block with `centre` taken from every row, with rounding errors small beside `radius`."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class DenseBlock:
     def dense(self) -> Tensor:
         return self.matrix
 
-    def minus(self, centre: Tensor) -> Block:
+    def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
         matrix = self.matrix - centre
         return DenseBlock(self.rows, matrix.norm(dim=1), matrix)
 
@@ -83,15 +88,30 @@ class SparseBlock:
     def dense(self) -> Tensor:
         return torch.from_numpy(self.matrix.toarray()).to(self.norms.device)
 
-    def minus(self, centre: Tensor) -> Block:
-        return CentredBlock(self, centre)
+    def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
+        sizes, order = centre.abs().sort()
+        far = order[sizes.square().cumsum(dim=0).sqrt() > _IMPLICIT_RADII * radius]
+        if not len(far):
+            return CentredBlock(self, centre)
+        # Rows near the centre fill those columns anyway, so subtracting there adds few entries.
+        near = centre.index_fill(0, far, 0)
+        shift = sparse.csr_array((centre - near).cpu().numpy()[None])
+        matrix = self.matrix - sparse.csr_array(np.ones((self.matrix.shape[0], 1))) @ shift
+        shifted = SparseBlock(self.rows, sparse_norms(matrix, centre.device), matrix)
+        return CentredBlock(shifted.made_resident() if self.resident else shifted, near)
+
+    def made_resident(self) -> "SparseBlock":
+        device = self.norms.device
+        return replace(
+            self, resident=(_to_torch(self.matrix, device), _to_torch(self.matrix.T.tocsr(), device))
+        )
 
 
 @dataclass(frozen=True)
 class CentredBlock:
     """A sparse block less a centre, which stays implicit so that the block stays sparse."""
 
-    block: Block
+    block: SparseBlock
     centre: Tensor
 
     @property
@@ -120,12 +140,18 @@ class CentredBlock:
     def dense(self) -> Tensor:
         return self.block.dense() - self.centre
 
-    def minus(self, centre: Tensor) -> Block:
-        return CentredBlock(self.block, self.centre + centre)
+    def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
+        return self.block.minus(self.centre + centre, radius)
 
 
-def to_torch_csr(matrix: sparse.csr_array, device: torch.device) -> Tensor:
-    """Copy a canonical SciPy CSR matrix to `device`."""
+def sparse_norms(matrix: sparse.csr_array, device: torch.device) -> Tensor:
+    """Return the length of each row of a matrix with no repeated coordinates."""
+    with np.errstate(over="ignore"):
+        squares = sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), shape=matrix.shape)
+    return torch.from_numpy(squares.sum(axis=1)).sqrt().to(device)
+
+
+def _to_torch(matrix: sparse.csr_array, device: torch.device) -> Tensor:
     offsets, columns, values = (
         torch.tensor(array, device=device) for array in (matrix.indptr, matrix.indices, matrix.data)
     )

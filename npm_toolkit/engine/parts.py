@@ -1,7 +1,7 @@
 """A stretch of a matrix where it is stored. One thread or one worker reads it, block by block."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -10,7 +10,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.engine.blocks import Block, DenseBlock, SparseBlock, to_torch_csr
+from npm_toolkit.engine.blocks import Block, DenseBlock, SparseBlock, sparse_norms
 from npm_toolkit.engine.devices import batch_bytes
 
 # A float64 block of this size stays in cache between the two products of a pass.
@@ -69,16 +69,11 @@ class SparsePart:
 
     @cached_property
     def _resident_block(self) -> SparseBlock:
-        block = self._block()
-        pair = to_torch_csr(block.matrix, self.device), to_torch_csr(block.matrix.T.tocsr(), self.device)
-        return replace(block, resident=pair)
+        return self._block().made_resident()
 
     @cached_property
     def _norms(self) -> Tensor:
-        squares = self._slice()
-        with np.errstate(over="ignore"):
-            squares.data **= 2
-        return _checked(torch.from_numpy(squares.sum(axis=1)).sqrt().to(self.device), self.first_row)
+        return _checked(sparse_norms(self._slice(), self.device), self.first_row)
 
     def _slice(self) -> sparse.csr_array:
         offsets = self.matrix.indptr[self.rows.start : self.rows.stop + 1]

@@ -1,5 +1,6 @@
 """Sum a function over blocks of rows. Every pass over a matrix goes through here."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +15,7 @@ from npm_toolkit.engine.parts import Part
 from npm_toolkit.engine.threads import map_on_threads
 
 BlockFunction = Callable[[Block], Tensor]
+Ball = tuple[Tensor, float]
 
 
 @dataclass(frozen=True)
@@ -29,18 +31,18 @@ class Rows:
     n_columns: int
     device: torch.device
     distributed: bool = False
-    centre: Tensor | None = None
+    ball: Ball | None = None
 
     def sum(self, function: BlockFunction, *, min_rows: int = 1) -> Tensor:
         """Add up `function` of every block. Raise `min_rows` when each result is large."""
-        on_part = partial(_reduce, _total, function, self.centre, min_rows)
+        on_part = partial(_reduce, _total, function, self.ball, min_rows)
         if self.distributed:
             return sum_over(self.parts, on_part)
         return _total(map_on_threads(on_part, self.parts, self.device))
 
     def stack(self, function: BlockFunction) -> Tensor:
         """Join `function` of every block, in the order of the rows."""
-        on_part = partial(_reduce, _joined, function, self.centre, 1)
+        on_part = partial(_reduce, _joined, function, self.ball, 1)
         if self.distributed:
             return _joined(collect(self.parts, on_part))
         return _joined(map_on_threads(on_part, self.parts, self.device))
@@ -53,20 +55,20 @@ class Rows:
         """Return Xᵀ·left."""
         return self.sum(lambda block: block.transposed_times(left[block.rows]))
 
-    def centred_on(self, centre: Tensor) -> "Rows":
-        """Return the stored rows less `centre`. Sparse rows stay sparse."""
-        return replace(self, centre=centre)
+    def centred_on(self, centre: Tensor, radius: float = math.inf) -> "Rows":
+        """Return the stored rows less `centre`, ready to be clipped to `radius`. Sparse rows stay sparse."""
+        return replace(self, ball=(centre, radius))
 
 
 def _reduce(
     combine: Callable[[Iterable[Tensor]], Tensor],
     function: BlockFunction,
-    centre: Tensor | None,
+    ball: Ball | None,
     min_rows: int,
     part: Part,
 ) -> Tensor:
     blocks = part.blocks(min_rows)
-    return combine(function(block if centre is None else block.minus(centre)) for block in blocks)
+    return combine(function(block if ball is None else block.minus(*ball)) for block in blocks)
 
 
 def _total(terms: Iterable[Tensor]) -> Tensor:

@@ -42,17 +42,21 @@ def private_centring(rows: Rows, centre: Tensor, radius: float, budget: Budget) 
     count = budget.release(row_queries.count(rows), _COUNT_SHARE, "row count")
     n = max(float(count.value), 1.0)
     mean, clip = centre, radius
+
+    def next_radius() -> float:
+        return _private_radius(
+            rows.centred_on(mean, clip), radius + float((mean - centre).norm()), clip, budget
+        )
+
     for _ in range(2):
-        around = rows.centred_on(mean)
-        clip = _private_radius(around, radius + float((mean - centre).norm()), clip, budget)
-        total = budget.release(row_queries.total(Row(clip), around), _MEAN_SHARE, "mean")
+        clip = next_radius()
+        total = budget.release(row_queries.total(Row(clip), rows.centred_on(mean, clip)), _MEAN_SHARE, "mean")
         # Trust the step as far as it stands above its noise, and never leave the ball.
         trust = (1 - len(mean) * total.scale**2 / total.value.square().sum()).clamp(min=0)
         mean = centre + clip_rows((mean - centre + trust * total.value / n)[None], radius)[0]
-    around = rows.centred_on(mean)
-    clip = _private_radius(around, radius + float((mean - centre).norm()), clip, budget)
-    energy = budget.release(row_queries.energy(Row(clip), around), _COUNT_SHARE, "total variance")
-    return Centring(n, mean, clip, float(energy.value))
+    clip = next_radius()
+    query = row_queries.energy(Row(clip), rows.centred_on(mean, clip))
+    return Centring(n, mean, clip, float(budget.release(query, _COUNT_SHARE, "total variance").value))
 
 
 def _private_radius(rows: Rows, largest: float, fallback: float, budget: Budget) -> float:

@@ -108,7 +108,9 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         centring = private_centring(rows, *self._ball(rows), budget)
         unit = Row(centring.radius)
         request = Request(k, budget, public_rng(self.random_state), progress=self.progress)
-        solution = by_row.MECHANISMS[self.method_](unit, rows.centred_on(centring.mean), request)
+        solution = by_row.MECHANISMS[self.method_](
+            unit, rows.centred_on(centring.mean, centring.radius), request
+        )
         warn_if_mostly_noise(solution, budget.receipt())
 
         energies = solution.values**2

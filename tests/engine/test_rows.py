@@ -5,7 +5,7 @@ import torch
 from scipy import sparse
 
 from npm_toolkit.engine import inputs, parts
-from npm_toolkit.engine.blocks import SparseBlock, to_torch_csr
+from npm_toolkit.engine.blocks import SparseBlock
 from npm_toolkit.engine.devices import require_memory, resolve_device
 from npm_toolkit.engine.inputs import as_rows
 from npm_toolkit.engine.threads import map_on_threads
@@ -71,7 +71,7 @@ def test_every_form_gives_the_dense_products(form, centre, tmp_path, device):
     rows, expected = as_rows(FORMS[form](tmp_path), device), torch.tensor(MATRIX, device=device)
     if centre is not None:
         centre = torch.tensor(centre, device=device)
-        rows, expected = rows.centred_on(centre), expected - centre
+        rows, expected = rows.centred_on(centre, 0.15), expected - centre
     right, left = expected[:3].T.cos(), expected[:, :2].cos()
     weighted = expected * left[:, :1]
     torch.testing.assert_close(rows.stack(lambda block: block.dense()), expected)
@@ -83,17 +83,29 @@ def test_every_form_gives_the_dense_products(form, centre, tmp_path, device):
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 def test_the_products_that_a_gpu_uses_agree_with_scipy():
-    matrix, cpu = sparse.csr_array(MATRIX), torch.device("cpu")
-    pair = to_torch_csr(matrix, cpu), to_torch_csr(matrix.T.tocsr(), cpu)
-    block, dense = SparseBlock(slice(0, 90), torch.ones(90), matrix, pair), torch.tensor(MATRIX)
+    block = SparseBlock(slice(0, 90), torch.ones(90), sparse.csr_array(MATRIX)).made_resident()
+    dense = torch.tensor(MATRIX)
     torch.testing.assert_close(block.times(dense.T), dense @ dense.T)
     torch.testing.assert_close(block.transposed_times(dense), dense.T @ dense)
 
 
 def test_a_far_centre_never_understates_a_sparse_norm():
     points = 1e9 + np.random.default_rng(0).standard_normal((200, 5))
-    rows = as_rows(sparse.csr_array(points)).centred_on(torch.full((5,), 1e9, dtype=torch.float64))
+    rows = as_rows(sparse.csr_array(points)).centred_on(torch.full((5,), 1e9, dtype=torch.float64), 1e9)
     assert (rows.stack(lambda block: block.norms).numpy() >= np.linalg.norm(points - 1e9, axis=1)).all()
+
+
+def test_one_row_moves_a_sparse_gram_by_its_own_term_however_far_the_centre():
+    points = np.random.default_rng(0).random((500, 4)) + np.array([1e8, 1e6, 0, 0])
+    centre = torch.tensor([1e8, 1e6, 0.5, 0.5], dtype=torch.float64)
+    with_row, without = (
+        as_rows(sparse.csr_array(some))
+        .centred_on(centre, 1)
+        .sum(lambda block: block.gram(block.norms * 0 + 1))
+        for some in (points, points[1:])
+    )
+    offset = torch.tensor(points[0]) - centre
+    torch.testing.assert_close(with_row - without, offset.outer(offset), rtol=0, atol=1e-9)
 
 
 def test_repeated_coordinates_are_summed_on_a_copy():
