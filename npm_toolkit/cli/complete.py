@@ -106,7 +106,7 @@ def complete(
     if filled:
         write_table(_filled(personal, ratings, grid), filled, header=not grid or grid.column_ids is not None)
         announce_personal(filled)
-    scores = None if held_out is None else score(personal, held_out, ratings)
+    scores = None if held_out is None else score(personal, held_out)
     if json:
         print(as_json({**describe(model), "test": scores}))
     else:

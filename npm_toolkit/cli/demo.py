@@ -80,8 +80,8 @@ def _completion(device: str | None) -> "Figure":
     published = nt.private_complete(
         train, rating_range=(1, 5), epsilon=1, delta=_DELTA, items=range(n_items), device=device
     )
-    private = score(published.fold_in(train, device=device), test, train)
-    exact = score(nt.complete(train, rank=8, device=device), test, train)
+    private = score(published.fold_in(train, device=device), test)
+    exact = score(nt.complete(train, rank=8, device=device), test)
     print_rows(
         [
             ("", "RMSE on held-out ratings (lower is better)"),

@@ -23,8 +23,8 @@ def evaluate(
 ) -> None:
     """Print RMSE and MAE beside those of each user's mean rating. The figures are not private."""
     held_out, _ = read_ratings(test, layout)
-    model, ratings = open_model(model_file, history, layout, device)
-    scores = score(model, held_out, ratings)
+    model, _ = open_model(model_file, history, layout, device)
+    scores = score(model, held_out)
     if json:
         print(as_json(scores))
     else:

@@ -1,6 +1,6 @@
 """What the commands about ratings share."""
 
-import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,11 +52,7 @@ def open_model(
 
 
 def report_unknown(predictions: "pd.DataFrame") -> None:
-    for role in ("user", "item"):
-        if n := predictions[f"unknown_{role}"].sum():
-            tell_curator(
-                f"{n:,} of {len(predictions):,} rows have an unknown {role}, taken as a typical one."
-            )
+    _report_unknown(predictions["unknown_user"].sum(), predictions["unknown_item"].sum(), len(predictions))
 
 
 def describe(model: "Model") -> dict[str, Any]:
@@ -70,24 +66,14 @@ def print_model(model: "Model") -> None:
     print(model.receipt or "Not private: this model reveals its users' ratings.")
 
 
-def score(model: "Model", test: "pd.DataFrame", history: "pd.DataFrame | None") -> dict[str, Any]:
+def score(model: "Model", test: "pd.DataFrame") -> dict[str, Any]:
     """Return the errors of the model and of each user's mean rating. They are not private."""
-    predictions = model.predict_interval(test["user"], test["item"])
-    report_unknown(predictions)
-    truth = test["rating"]
-    errors, baseline_errors = predictions["prediction"] - truth, _user_means(test, history) - truth
-    return {
-        "rmse": math.sqrt((errors**2).mean()),
-        "mae": float(errors.abs().mean()),
-        "baseline": "user mean" if history is not None else "user mean of other test ratings",
-        "baseline_rmse": math.sqrt((baseline_errors**2).mean()),
-        "baseline_mae": float(baseline_errors.abs().mean()),
-        "coverage_90": float(truth.between(predictions["low"], predictions["high"]).mean()),
-        "ratings": len(test),
-        "unknown_users": int(predictions["unknown_user"].sum()),
-        "unknown_items": int(predictions["unknown_item"].sum()),
-        "private": False,
-    }
+    from npm_toolkit.diagnostics.completion import prediction_errors
+
+    report_repeats(test)
+    errors = prediction_errors(model, test)
+    _report_unknown(errors.unknown_users, errors.unknown_items, errors.ratings)
+    return {**asdict(errors), "private": False}
 
 
 def print_scores(scores: dict[str, Any]) -> None:
@@ -95,23 +81,14 @@ def print_scores(scores: dict[str, Any]) -> None:
         [
             (f"{scores['ratings']:,} test ratings", "RMSE", "MAE"),
             ("model", scores["rmse"], scores["mae"]),
-            (scores["baseline"], scores["baseline_rmse"], scores["baseline_mae"]),
+            ("user mean", scores["baseline_rmse"], scores["baseline_mae"]),
         ]
     )
-    print(f"{scores['coverage_90']:.1%} of the ratings lie inside their 90% interval.")
+    print(f"{scores['coverage']:.1%} of the ratings lie inside their 90% interval.")
     print("These scores are not private.")
 
 
-def _user_means(test: "pd.DataFrame", history: "pd.DataFrame | None") -> "pd.Series":
-    """Return the baseline's guesses. A model keeps no ratings, so with no history it uses the test's."""
-    if history is not None:
-        means = history.groupby("user", observed=True)["rating"].mean()
-        return (
-            test["user"]
-            .astype(str)
-            .map(means.set_axis(means.index.astype(str)))
-            .fillna(history["rating"].mean())
-        )
-    by_user = test.groupby("user", observed=True)["rating"]
-    n_others = by_user.transform("size") - 1
-    return ((by_user.transform("sum") - test["rating"]) / n_others).where(n_others > 0, test["rating"].mean())
+def _report_unknown(n_users: int, n_items: int, n_rows: int) -> None:
+    for role, n in ("user", n_users), ("item", n_items):
+        if n:
+            tell_curator(f"{n:,} of {n_rows:,} rows have an unknown {role}, taken as a typical one.")

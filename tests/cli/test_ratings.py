@@ -44,7 +44,8 @@ def test_from_a_file_to_predictions_and_scores(cli, split):
     assert scores["rmse"] == pytest.approx(fitted.json()["test"]["rmse"], rel=1e-4)
     assert scores["rmse"] < scores["baseline_rmse"] == pytest.approx(rmse(means - test["rating"]))
     assert "NOT PRIVATE" in scored.err
-    assert "other test ratings" in cli("evaluate m.npz test.csv").out
+    alone = cli("evaluate m.npz test.csv --json").json()
+    assert alone["baseline_rmse"] == pytest.approx(scores["baseline_rmse"])
     assert "Not private" in cli("inspect m.npz").out
 
 
