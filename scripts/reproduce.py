@@ -40,7 +40,7 @@ def draw(axes: Axes, title: str, cells: np.ndarray, x: tuple[str, Sequence], y: 
         shades = 1 - LogNorm(1e-3, 10)(np.clip(cells, 1e-3, 10).ravel()).reshape(cells.shape)
     axes.imshow(shades, cmap="viridis", vmin=0, vmax=1, origin="lower", aspect="auto")
     for (row, column), value in np.ndenumerate(cells):
-        text = "trivial" if np.isnan(value) else f"{value:.0e}" if 0 < value < 0.01 else f"{value:.2f}"
+        text = "trivial" if np.isnan(value) else f"{value:.0e}" if 0 < value < 0.01 else f"{value:.2g}"
         colour = "white" if shades[row, column] < 0.55 else "black"
         axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
     axes.set(title=title, xlabel=x[0], ylabel=y[0])

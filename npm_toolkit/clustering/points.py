@@ -1,7 +1,7 @@
 """Bring points into memory, and into the coordinates in which they are coded."""
 
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -15,7 +15,7 @@ from npm_toolkit.engine.randomness import gaussian
 from npm_toolkit.engine.rows import Rows
 from npm_toolkit.engine.subspaces import unit_rows
 
-Points = np.ndarray | sp.csr_array
+Points: TypeAlias = np.ndarray | sp.csr_array
 
 # An eigenvalue of a Gram matrix below this share of the largest is rounding error, float32's included.
 RANK_TOLERANCE = 1e-12

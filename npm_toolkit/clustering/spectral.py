@@ -23,8 +23,10 @@ _TOLERANCE = 1e-3
 _MAX_STEPS = 30
 # The count of clusters is first sought up to here, and further while it lands near the end of the range.
 _FIRST_SEARCH = 64
-# Laplacian eigenvalues far below this all mean "cut off", so the ratios between them count for little.
-_GAP_FLOOR = 0.01
+# Laplacian eigenvalues below a floor all mean "cut off", and their ratios say nothing. The points of a plane
+# form a long ring, whose own eigenvalues are tiny, so a lower floor is tried if no clear jump shows.
+_FLOOR, _LOW_FLOOR = 1e-2, 1e-5
+_CLEAR_JUMP = 2.0
 _KMEANS_STARTS = 10
 
 
@@ -47,11 +49,16 @@ def estimate_count(affinity: sp.csr_array, rng: np.random.Generator, device: tor
     n_pieces = int((np.bincount(connected_components(affinity, directed=False)[1]) > 1).sum())
     most = max(_FIRST_SEARCH, 2 * n_pieces)
     while True:
-        values = 1 - leading_eigenvectors(affinity, min(most, limit) + 1, rng, device)[0] + _GAP_FLOOR
-        count = 2 + int((values[2:] / values[1:-1]).argmax())
+        values = 1 - leading_eigenvectors(affinity, min(most, limit) + 1, rng, device)[0]
+        count, factor = _largest_jump(values + _FLOOR)
         if 4 * count <= 3 * most or most >= limit:
-            return count
+            return count if factor >= _CLEAR_JUMP else _largest_jump(values + _LOW_FLOOR)[0]
         most *= 2
+
+
+def _largest_jump(values: Tensor) -> tuple[int, float]:
+    factors = values[2:] / values[1:-1]
+    return 2 + int(factors.argmax()), float(factors.max())
 
 
 def leading_eigenvectors(

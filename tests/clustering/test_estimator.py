@@ -82,7 +82,14 @@ def test_predict_labels_new_noisy_points():
 
 
 @pytest.mark.parametrize(
-    "shape", [(300, 30, 2, 4, 0), (600, 50, 12, 4, 0.3), (800, 9, 4, 5, 0), (700, 60, 70, 2, 0)]
+    "shape",
+    [
+        (300, 30, 2, 4, 0),
+        (600, 50, 12, 4, 0.3),
+        (800, 9, 4, 5, 0),
+        (700, 60, 70, 2, 0),
+        (900, 10, 3, 2, 0.01),
+    ],
 )
 def test_the_count_is_estimated(shape):
     assert fit(union_of_subspaces(*shape, seed=0)[0], None).n_clusters_ == shape[2]
