@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from npm_toolkit.notices import MostlyNoiseWarning, SeededRunWarning
 
 _CURATOR_ONLY = "[curator only]"
+# Any other warning, such as one from Dask about a task's size, may describe the raw data.
+_PUBLISHABLE = (MostlyNoiseWarning, SeededRunWarning)
 
 
 def say(message: object) -> None:
@@ -41,9 +43,13 @@ def messages_on_stderr() -> Iterator[None]:
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            for notice in (MostlyNoiseWarning, SeededRunWarning):
+            for notice in _PUBLISHABLE:
                 warnings.simplefilter("default", notice)
-            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+            warnings.showwarning = _show_warning
             yield
     finally:
         log.removeHandler(handler)
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+    (say if category in _PUBLISHABLE else tell_curator)(f"Warning: {message}")

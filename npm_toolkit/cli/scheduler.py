@@ -32,6 +32,8 @@ def _as_collection(data: Any) -> Any:
     import pandas as pd
     import scipy.sparse
 
+    from npm_toolkit.engine.inputs import as_matrix
+
     if isinstance(data, pd.DataFrame):
         return dask.dataframe.from_pandas(data, chunksize=_CHUNK_CELLS // data.shape[1])
     if hasattr(data, "get_fragments"):
@@ -40,7 +42,7 @@ def _as_collection(data: Any) -> Any:
     height = max(_CHUNK_CELLS // data.shape[1], 1)
     if scipy.sparse.issparse(data):
         height = max(_CHUNK_CELLS * data.shape[0] // max(data.nnz, 1), 1)
-        return dask.array.from_array(scipy.sparse.csr_matrix(data), (height, -1), asarray=False)
+        return dask.array.from_array(scipy.sparse.csr_matrix(as_matrix(data)), (height, -1), asarray=False)
     if not isinstance(data, np.memmap):
         return dask.array.from_array(data, (height, -1))
     chunks = dask.array.core.normalize_chunks((height, -1), data.shape)

@@ -125,7 +125,8 @@ def private_cluster(
     rows, rng = as_rows(X, device), public_rng(seed)
     d = rows.n_columns
     if subspace_dim is not None:
-        subspace_dim = check_count("subspace_dim", subspace_dim, 1, d, "the number of columns")
+        # At d every subspace would tie for nearest, and rounding, which other rows affect, would decide.
+        subspace_dim = check_count("subspace_dim", subspace_dim, 1, d - 1, "below the number of columns")
 
     if isinstance(unit, Row):
         assert subspace_dim is not None

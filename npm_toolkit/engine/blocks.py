@@ -62,7 +62,8 @@ class DenseBlock:
         return self.matrix
 
     def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
-        matrix = self.matrix - centre
+        # In row-major order a row's norm is rounded the same way wherever the row stands.
+        matrix = (self.matrix - centre).contiguous()
         return DenseBlock(self.rows, matrix.norm(dim=1), matrix)
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +35,9 @@ class Centring:
     energy: float
 
 
-def private_centring(rows: Rows, centre: Tensor, radius: float, budget: Budget) -> Centring:
+def private_centring(
+    rows: Rows, centre: Tensor, radius: float, budget: Budget, rng: np.random.Generator
+) -> Centring:
     """Shrink a public ball that holds the rows to one around their mean.
 
     A loose ball makes a noisy mean, and a wrong mean a loose ball, so the two are refined in turn.
@@ -45,7 +48,7 @@ def private_centring(rows: Rows, centre: Tensor, radius: float, budget: Budget) 
 
     def next_radius() -> float:
         return _private_radius(
-            rows.centred_on(mean, clip), radius + float((mean - centre).norm()), clip, budget
+            rows.centred_on(mean, clip), radius + float((mean - centre).norm()), clip, budget, rng
         )
 
     for _ in range(2):
@@ -59,10 +62,13 @@ def private_centring(rows: Rows, centre: Tensor, radius: float, budget: Budget) 
     return Centring(n, mean, clip, float(budget.release(query, _COUNT_SHARE, "total variance").value))
 
 
-def _private_radius(rows: Rows, largest: float, fallback: float, budget: Budget) -> float:
+def _private_radius(
+    rows: Rows, largest: float, fallback: float, budget: Budget, rng: np.random.Generator
+) -> float:
     """Return a radius from a noisy histogram of lengths, or `fallback` if no bin stands above the noise."""
     steps = torch.arange(-_OCTAVES * _RADII_PER_OCTAVE, 1, dtype=torch.float64, device=rows.device)
-    edges = largest * 2 ** (steps / _RADII_PER_OCTAVE)
+    # A random offset keeps rows of one length off an edge, where rounding would choose their bin.
+    edges = largest * 2 ** ((steps + rng.random()) / _RADII_PER_OCTAVE)
     counts, scale = budget.release(row_queries.norm_histogram(rows, edges), _RADIUS_SHARE, "radius")
     counts = counts * (counts > scale * (_SIGNIFICANT_PURE if budget.pure else _SIGNIFICANT))
     if not counts.any():
@@ -70,4 +76,4 @@ def _private_radius(rows: Rows, largest: float, fallback: float, budget: Budget)
     # Widening the radius adds noise as heavy as about σ√d rows, so clip that many, but never most rows.
     affordable = min(budget.noise_scale(math.sqrt(rows.n_columns), 1), float(counts.sum()) / 2)
     beyond = counts.sum() - counts.cumsum(dim=0)
-    return float(edges[beyond <= affordable][0])
+    return min(float(edges[beyond <= affordable][0]), largest)

@@ -105,9 +105,10 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         k = check_count("n_components", self.n_components, 1, rows.n_columns, "the number of columns")
         self.method_ = by_row.choose(self.method, rows, k, budget.pure)
 
-        centring = private_centring(rows, *self._ball(rows), budget)
+        rng = public_rng(self.random_state)
+        centring = private_centring(rows, *self._ball(rows), budget, rng)
         unit = Row(centring.radius)
-        request = Request(k, budget, public_rng(self.random_state), progress=self.progress)
+        request = Request(k, budget, rng, progress=self.progress)
         solution = by_row.MECHANISMS[self.method_](
             unit, rows.centred_on(centring.mean, centring.radius), request
         )

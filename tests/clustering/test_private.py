@@ -100,7 +100,7 @@ def test_normalizing_before_the_release_would_break_the_guarantee():
     ("call", "options", "message"),
     [
         (by_row, {"subspace_dim": None}, "pass subspace_dim"),
-        (by_row, {"subspace_dim": 41}, "subspace_dim must be"),
+        (by_row, {"subspace_dim": 40}, "subspace_dim must be"),
         (by_row, {"n_components": 5}, "apply to Entry"),
         (by_entry, {"n_clusters": 601}, "number of rows"),
         (by_entry, {"n_components": 601}, "number of columns"),
