@@ -26,7 +26,8 @@ _FIRST_SEARCH = 64
 # Laplacian eigenvalues below a floor all mean "cut off", and their ratios say nothing. The points of a plane
 # form a long ring, whose own eigenvalues are tiny, so a lower floor is tried if no clear jump shows.
 _FLOOR, _LOW_FLOOR = 1e-2, 1e-5
-_CLEAR_JUMP = 2.0
+# A ring's own harmonics jump by less than this wherever the floor hides its first one.
+_CLEAR_JUMP = 3.0
 _KMEANS_STARTS = 10
 
 

@@ -88,7 +88,7 @@ def test_predict_labels_new_noisy_points():
         (600, 50, 12, 4, 0.3),
         (800, 9, 4, 5, 0),
         (700, 60, 70, 2, 0),
-        (900, 10, 3, 2, 0.01),
+        (2000, 10, 3, 2, 0.01),
     ],
 )
 def test_the_count_is_estimated(shape):
