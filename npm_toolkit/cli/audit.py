@@ -17,7 +17,7 @@ _FEWEST_RUNS = 20
 def audit(
     quick: Annotated[
         bool,
-        typer.Option("--quick", help="A seeded form of a few seconds: only single releases are repeated."),
+        typer.Option("--quick", help="A short, seeded form: only single releases are repeated."),
     ] = False,
     runs: Annotated[
         int | None,

@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from scipy import sparse
 
+import npm_toolkit as nt
 from npm_toolkit.audit import neighbours
-from npm_toolkit.audit.cases import all_cases
+from npm_toolkit.audit.cases import Case, all_cases
 from npm_toolkit.audit.checks import find_faults
 from npm_toolkit.audit.runs import run_and_replay
 
@@ -78,3 +81,16 @@ def test_any_change_of_spectral_norm_one(case, n_rows, n_columns, epsilon, seed)
 def test_any_added_user(case, others, ratings, epsilon, seed):
     pair = neighbours.with_user(case.pairs[others][0], *zip(*ratings, strict=True))
     assert_no_fault(case, pair, epsilon, seed)
+
+
+@pytest.mark.parametrize("delta", [1e-6, 0.0])
+@pytest.mark.parametrize("offset", [1e3, 1e6, 1e8])
+def test_sparse_rows_far_from_the_origin(offset, delta):
+    """Centring them after summing would cancel, and the rounding error would exceed the sensitivity."""
+
+    def fit(X, seed, **options):
+        return nt.PrivatePCA(2, bounds=(offset, offset + 1), random_state=seed, **options).fit(X)
+
+    rows = offset + np.random.default_rng(0).uniform(size=(20_000, 4))
+    pair = tuple(map(sparse.csr_array, neighbours.with_row(rows, offset + 1)))
+    assert_no_fault(Case("PCA", fit, delta, {}), pair, 1.0, 1)
