@@ -161,7 +161,7 @@ class Model:
         if fit.receipt is not None:
             # A private model may lack most items. As the unknown item, they still show the user's bias.
             items = fit.item_ids.find(ratings.item_ids).astype(np.int32)[ratings.items] % (n_items + 1)
-            used = replace(ratings, items=items)
+            used = replace(ratings, items=items, values=ratings.values.clip(fit.scale.low, fit.scale.high))
         values = fit.scale.to_values(used.values).astype(self._fit.items.means.numpy().dtype)
         observed = replace(Observed.by_user(used, values, device), n_columns=n_items + 1)
         side = fit.prior.posterior(observed, fit.prior.features(observed), fit.items, fit.noise)

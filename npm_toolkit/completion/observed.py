@@ -45,11 +45,11 @@ class Observed:
 
     def of_rows(self, by_row: Tensor) -> Tensor:
         """Return for each cell the entry of `by_row` at its row."""
-        return by_row.index_select(0, self.rows)
+        return by_row.contiguous().index_select(0, self.rows)
 
     def of_columns(self, by_column: Tensor) -> Tensor:
         """Return for each cell the entry of `by_column` at its column."""
-        return by_column.index_select(0, self.columns)
+        return by_column.contiguous().index_select(0, self.columns)
 
     def totals(self, cells: Tensor) -> Tensor:
         """Add up one number for each cell, by row."""
@@ -88,7 +88,7 @@ class Observed:
     def products(self, row_factors: Tensor, column_factors: Tensor) -> Tensor:
         """Return ``row_factors @ column_factors.T`` at the observed cells."""
         products = torch.zeros_like(self.values)
-        for by_row, by_column in zip(row_factors.T.contiguous(), column_factors.T.contiguous(), strict=True):
+        for by_row, by_column in zip(row_factors.T, column_factors.T, strict=True):
             products.addcmul_(self.of_rows(by_row), self.of_columns(by_column))
         return products
 

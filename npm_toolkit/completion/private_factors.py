@@ -127,8 +127,9 @@ def _step_parts(
     if leave_out:
         # Undo, to first order, each rating's own pull on its user.
         variances = unpack(users.covariances).diagonal(dim1=1, dim2=2)[:, 1:]
-        errors = values - block.products(users.factors, items.factors)
-        factors -= block.of_rows(variances) * block.of_columns(items.factors) * errors[:, None]
+        rated = block.of_columns(items.factors)
+        errors = values - (factors * rated).sum(dim=1)
+        factors.addcmul_(rated.mul_(errors[:, None]), block.of_rows(variances), value=-1)
     return census.weights(block) * values, unit_rows(factors @ whitening)
 
 

@@ -1,5 +1,6 @@
 """Ratings in any accepted form, checked and brought to one form."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ COLUMN_NAMES = {
     "item": {"item", "items", "itemid", "iid", "movie", "movieid", "product", "productid"},
     "rating": {"rating", "ratings", "value", "values", "score", "stars"},
 }
+# Sums of ratings this large still fit a float64.
+LARGEST_RATING = 1e250
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +126,9 @@ def _from_matrix(matrix: Any) -> Ratings:
     else:
         dense = _as_numbers(matrix)
         users, items = np.nonzero(~np.isnan(dense))
+        if dense.shape[1] == 3 and len(users) == dense.size and _look_like_ids(dense[:, :2]):
+            message = "ratings was read as users by 3 items. For rows of triples, pass tuple(array.T)."
+            warnings.warn(message, stacklevel=4)
         values = dense[users, items]
     return _from_triples(users, items, values, columns)
 
@@ -139,26 +145,26 @@ def checked_triples(
             f"ratings has {len(users)} users, {len(items)} items and values of shape {values.shape}. "
             "Give one of each for every rating."
         )
-    if not np.isfinite(values).all():
-        at = np.isfinite(values).argmin()
+    if not (usable := np.abs(values) <= LARGEST_RATING).all():
+        at = usable.argmin()
         raise ValueError(
             f"The rating by user {user_ids.text[users[at]]!r} of item {item_ids.text[items[at]]!r} is "
-            f"{values[at]}. Ratings must be finite: correct it or leave it out."
+            f"{values[at]}. Ratings must be finite, up to {LARGEST_RATING:g}: correct it or leave it out."
         )
     return user_ids, users, item_ids, items, values
 
 
 def _from_triples(users: Any, items: Any, values: Any, columns: Ids | None = None) -> Ratings:
     user_ids, users, item_ids, items, values = checked_triples(users, items, values)
-    cells = users.astype(np.int64) * len(item_ids) + items
-    order = np.argsort(cells)
-    cells, values = cells[order], values[order]
-    starts = np.flatnonzero(np.diff(cells, prepend=-1))
-    if len(starts) < len(cells):
-        repeats = np.diff(starts, append=len(cells))
-        values = np.add.reduceat(values / np.repeat(repeats, repeats), starts)
-        order = order[starts]
-    return Ratings(user_ids, item_ids, users[order], items[order], values, len(cells) - len(order), columns)
+    shape = len(user_ids), len(item_ids)
+    # SciPy sorts the pairs and adds up repeats. The imaginary parts count them.
+    sums = scipy.sparse.csr_array((values + 1j, (users, items)), shape=shape).tocoo()
+    means = sums.data.real / sums.data.imag
+    return Ratings(user_ids, item_ids, sums.row, sums.col, means, len(values) - len(means), columns)
+
+
+def _look_like_ids(columns: np.ndarray) -> bool:
+    return bool((columns == columns.round()).all() and len(np.unique(columns)) > 11)
 
 
 def _as_numbers(values: Any) -> np.ndarray:

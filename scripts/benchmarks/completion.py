@@ -73,7 +73,7 @@ def exact_recovery(_: Path | None, n: int = 2000, rank: int = 5, draws: int = 20
         return float(np.linalg.norm(errors) / np.linalg.norm(truth))
 
     def rows() -> Iterator[list[object]]:
-        for oversampling, ridge in (3, True), (2, True), (3, False):
+        for oversampling, ridge in (3, True), (3, False):
             for condition in 1, 100:
                 errors = np.array(
                     [relative_error(condition, oversampling, ridge, seed) for seed in range(draws)]

@@ -113,7 +113,7 @@ def replay(monkeypatch, ratings, neighbour, settings):
 
 
 NEW_USERS = {
-    "rates everything, off the scale": (range(200), [-1e300, 1e300] * 100),
+    "rates everything, off the scale": (range(200), [-1e200, 1e200] * 100),
     "repeats one pair": ([3] * 50, [5] * 50),
     "has items of their own": (["0 a long and unique id", "z", 0], [1, 5, 1]),
 }

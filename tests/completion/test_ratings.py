@@ -76,6 +76,11 @@ def test_bad_ratings_are_named(source, message):
         as_ratings(source)
 
 
+def test_an_array_of_triples_is_pointed_out():
+    with pytest.warns(UserWarning, match="users by 3 items"):
+        as_ratings(np.arange(60).reshape(20, 3))
+
+
 def test_a_path_is_not_ratings():
     with pytest.raises(TypeError, match="not str"):
         as_ratings("ratings.csv")
