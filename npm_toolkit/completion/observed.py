@@ -101,4 +101,6 @@ class Observed:
         return torch.sparse_csr_tensor(*arrays, shape, device=values.device, check_invariants=False)
 
 
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", UserWarning, __name__)
+# torch says once in each process that CSR tensors are in beta. Let it do so here, unheard.
+with warnings.catch_warnings(action="ignore"):
+    torch.zeros(1, 1, device="cpu").to_sparse_csr()
