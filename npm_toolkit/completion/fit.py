@@ -38,7 +38,7 @@ def complete(
         ``"auto"`` suits noisy ratings on any scale, and has nothing to tune. ``"altmin"`` recovers an exactly
         low-rank matrix, and gives a `ConvergenceWarning` when it has not.
     ridge : bool
-        For ``"altmin"``: a ridge that decays with the residual. Without it, far more entries are needed.
+        For ``"altmin"``: a ridge that decays with the residual. An ill-conditioned matrix needs it.
     max_coherence : float, optional
         For ``"altmin"``: use smooth orthonormalization to keep the item factors' coherence under this cap.
     max_sweeps : int, optional
