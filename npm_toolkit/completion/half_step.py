@@ -10,7 +10,6 @@ from torch import Tensor
 
 from npm_toolkit.completion.observed import Observed
 from npm_toolkit.completion.systems import pack, packed_indices, solve_in_place
-from npm_toolkit.engine.threads import map_on_threads
 
 # Second moments are summed this many at a time: the table stays in cache and the sums stay in registers.
 PANEL_WIDTH = 32
@@ -76,15 +75,12 @@ def half_step(
     first, second = packed_indices(size, design.device)
     packed_ridge = pack(ridge)
     systems = design.new_empty(observed.n_rows, len(first))
-
-    def sum_panel(start: int) -> None:
+    for start in range(0, len(first), PANEL_WIDTH):
         panel = slice(start, start + PANEL_WIDTH)
         moments = design.index_select(1, first[panel]).mul_(design.index_select(1, second[panel]))
         # The first packed row multiplies the design's constant, which has no variance.
         certain = max(0, size - start)
         moments[:, certain:] += other.covariances[:, panel][:, certain:]
         torch.add(observed.sum(moments), packed_ridge[panel], out=systems[:, panel])
-
-    list(map_on_threads(sum_panel, range(0, len(first), PANEL_WIDTH), design.device))
     solve_in_place(systems, right)
     return Side(right, systems.mul_(noise))
