@@ -1,8 +1,8 @@
 """The observed cells of a matrix, by row, on a device."""
 
 import warnings
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 import numpy as np
 import scipy.sparse
@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.completion.ratings import Ratings
+
+# A band's part of a table fits a cache, and its rows must be long enough to repay a pass of their own.
+BAND_COLUMNS, BAND_CELLS_PER_ROW = 8192, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +23,7 @@ class Observed:
     columns: Tensor
     values: Tensor
     n_columns: int
+    is_band: bool = False
 
     @classmethod
     def by_user(cls, ratings: Ratings, values: np.ndarray, device: torch.device) -> "Observed":
@@ -76,6 +80,8 @@ class Observed:
         if table.dtype == torch.float64:
             # embedding_bag is three times as fast as a CSR product in float32, and far slower in float64.
             return self._matrix(self._ones if weights is None else weights) @ table.contiguous()
+        if weights is None and self._bands:
+            return reduce(Tensor.add_, (band.sum(table) for band in self._bands))
         return torch.nn.functional.embedding_bag(
             self.columns,
             table.contiguous(),
@@ -91,6 +97,15 @@ class Observed:
         for by_row, by_column in zip(row_factors.T, column_factors.T, strict=True):
             products.addcmul_(self.of_rows(by_row), self.of_columns(by_column))
         return products
+
+    @cached_property
+    def _bands(self) -> "list[Observed]":
+        """The cells split by ranges of columns, so that each reads a part of a table that stays in cache."""
+        count = min(self.n_columns // BAND_COLUMNS, len(self.columns) // (BAND_CELLS_PER_ROW * self.n_rows))
+        if count < 2 or self.values.device.type != "cpu" or self.is_band:
+            return []
+        bands = self.columns // (self.n_columns // count + 1)
+        return [replace(self.take(bands == band), is_band=True) for band in range(count)]
 
     @cached_property
     def _ones(self) -> Tensor:

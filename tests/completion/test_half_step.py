@@ -8,6 +8,15 @@ from npm_toolkit.completion.ratings import as_ratings
 from npm_toolkit.completion.systems import pack, solve_in_place, sweep_on_device, unpack
 
 
+def test_sums_over_bands_of_columns_match_a_dense_product():
+    rng = np.random.default_rng(0)
+    ratings = as_ratings(np.where(rng.random((9, 30_000)) < 0.5, 1.0, np.nan))
+    observed = Observed.by_user(ratings, ratings.values.astype(np.float32), torch.device("cpu"))
+    pattern, table = np.zeros((9, observed.n_columns)), rng.integers(9, size=(observed.n_columns, 3))
+    pattern[ratings.users, ratings.items] = 1
+    np.testing.assert_array_equal(observed.sum(torch.tensor(table).float()), pattern @ table)
+
+
 def positive_definite(rng, count, size):
     roots = rng.standard_normal((count, size, 2 * size))
     return roots @ roots.mT / size
