@@ -83,9 +83,7 @@ def altmin_sweeps(
     def smoothed(block: Tensor) -> Tensor:
         if max_coherence is None:
             return block
-        # One pass adds noise only up to the block's own size, which a single heavy row can outlast.
-        basis = smooth_orthonormalize(smooth_orthonormalize(block, max_coherence, rng), max_coherence, rng)
-        return basis * block.norm(dim=0)
+        return smooth_orthonormalize(block, max_coherence, rng) * block.norm(dim=0)
 
     directions = leading_item_directions(by_user, by_item, rank, START_STEPS, rng, values=True)
     for iterate in power_iterations(step, smoothed(directions) * (n_cells / rank) ** 0.25):

@@ -1,7 +1,9 @@
 """User and item ids: matched as text, so that 7 and "7" are one id and "007" is another."""
 
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
+from numbers import Number, Real
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,9 @@ def encode(values: Any, name: str) -> tuple[Ids, np.ndarray]:
             f"{name} has a missing id at position {codes.argmin()}. Fill it in or drop that row."
         )
     distinct = np.asarray(distinct)
+    if distinct.dtype == object and not all(isinstance(value, str | bytes | Number) for value in distinct):
+        # Other objects can be equal and print differently, and the first one seen must not name the rest.
+        return encode([_as_text(value, name) for value in values], name)
     integer = pd.api.types.infer_dtype(distinct) == "integer" and (np.abs(distinct) < 2**63).all()
     spell = str if distinct.dtype.kind in "iu" else partial(_as_text, name=name)
     text = pd.Index(list(map(spell, distinct.tolist())), dtype=TEXT)
@@ -80,6 +85,7 @@ def _as_text(value: Any, name: str) -> str:
         return value.decode()
     if isinstance(value, complex) or value in (np.inf, -np.inf):
         raise ValueError(f"{name} holds {value}, which is not an id. Use integers or strings.")
-    if isinstance(value, int | float | np.number | np.bool_) and value == int(value):
-        return str(int(value))
+    if isinstance(value, Real | Decimal | np.bool_):
+        number: Any = value
+        return str(int(number) if number == int(number) else float(number))
     return str(value)

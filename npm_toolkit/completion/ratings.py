@@ -159,7 +159,14 @@ def _from_triples(users: Any, items: Any, values: Any, columns: Ids | None = Non
     shape = len(user_ids), len(item_ids)
     # SciPy sorts the pairs and adds up repeats. The imaginary parts count them.
     sums = scipy.sparse.csr_array((values + 1j, (users, items)), shape=shape).tocoo()
-    means = sums.data.real / sums.data.imag
+    means, counts = sums.data.real.copy(), sums.data.imag
+    if len(repeated := np.flatnonzero(counts > 1)):
+        # Add repeats again in order of size, so that no other row's place can change how they round.
+        keys = np.ravel_multi_index((sums.row[repeated], sums.col[repeated]), shape)
+        pairs = pd.Index(keys).get_indexer(np.ravel_multi_index((users, items), shape))
+        rows = np.flatnonzero(pairs >= 0)
+        rows = rows[values[rows].argsort()]
+        means[repeated] = np.bincount(pairs[rows], values[rows]) / counts[repeated]
     return Ratings(user_ids, item_ids, sums.row, sums.col, means, len(values) - len(means), columns)
 
 

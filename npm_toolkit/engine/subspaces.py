@@ -69,12 +69,12 @@ def rayleigh_ritz(basis: Tensor, image: Tensor, *, by_magnitude: bool = False) -
 def smooth_orthonormalize(block: Tensor, max_coherence: float, rng: np.random.Generator) -> Tensor:
     """Orthonormalize, adding Gaussian noise of doubling size until the coherence is under the cap.
 
-    The noise stops growing at the size of the block, where the basis is as good as random, so a cap
+    The noise stops growing once it swamps the block, where the basis is as good as random, so a cap
     below a random basis's coherence is not met (Hardt, arXiv:1312.0925).
     """
     basis = orthonormalize(block)
     size = float(block.norm()) / math.sqrt(block.numel())
-    for exponent in range(-30, 2):
+    for exponent in range(-30, 7):
         if coherence(basis) <= max_coherence:
             break
         noise = gaussian(rng, block.shape, block.device).to(block.dtype)

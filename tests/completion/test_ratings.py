@@ -1,3 +1,6 @@
+from decimal import Decimal
+from itertools import permutations
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -84,3 +87,13 @@ def test_an_array_of_triples_is_pointed_out():
 def test_a_path_is_not_ratings():
     with pytest.raises(TypeError, match="not str"):
         as_ratings("ratings.csv")
+
+
+def test_equal_ids_are_spelled_alike_whichever_comes_first():
+    assert encode([Decimal("7.000"), 7, Decimal("2.50"), 2.5], "items")[0].text.tolist() == ["2.5", "7"]
+    assert encode(pd.Series([(1.0,), (1,)]), "items")[0].text.tolist() == ["(1,)", "(1.0,)"]
+
+
+def test_the_mean_of_repeats_does_not_depend_on_their_order():
+    means = {as_ratings(([0] * 3, [0] * 3, values)).values[0] for values in permutations([1e18, -1e18, 15])}
+    assert len(means) == 1
