@@ -9,7 +9,7 @@ import math
 import torch
 
 from npm_toolkit.clustering.projections import sign_matrix
-from npm_toolkit.engine.loop import Noisy, Trace
+from npm_toolkit.engine.loop import Noisy, Trace, power_iterations
 from npm_toolkit.engine.rows import Rows
 from npm_toolkit.privacy.product_queries import product, transposed_product
 from npm_toolkit.privacy.units import Entry
@@ -49,7 +49,7 @@ def through_subspace(unit: Entry, rows: Rows, request: Request) -> tuple[Noisy, 
     forward = FlattenedProduct(product, unit, rows, request, schedule)
     backward = FlattenedProduct(transposed_product, unit, rows, request, schedule)
     start = sign_matrix(rows.n_columns, p, request.rng, rows.device)
-    basis, trace = schedule.run(alternate(forward, backward, schedule), start)
+    basis, trace = schedule.run(power_iterations(alternate(forward, backward, schedule), start))
     forward(basis, budget.remaining, "compressed points")
     # The power steps measured the same points, so the pool adds their evidence to the last release.
     points, variances = forward.pool.image(basis)

@@ -4,7 +4,7 @@ A block may share memory with the caller's input, so nothing that it returns is 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +15,10 @@ from torch import Tensor
 # Sums over an implicit centre cancel, and lose digits as it lies more radii from the origin. A few digits
 # are harmless; many would let one row move a sum by more than its sensitivity.
 _IMPLICIT_RADII = 10
+# While a sparse product's dense side is this small, SciPy is fast enough, and nothing need be compiled.
+_CACHED_BYTES = 2**21
+# The dense kernel beats BLAS on rows at least this long, times a matrix at most this wide.
+_LONG_ROWS, _NARROW_COLUMNS = 512, 32
 
 
 class Block(Protocol):
@@ -46,30 +50,41 @@ class Block(Protocol):
 class DenseBlock:
     rows: slice
     norms: Tensor
-    matrix: Tensor
+    stored: np.ndarray | Tensor
+    _widened: list[Tensor] = field(default_factory=list, init=False)
 
     def times(self, right: Tensor) -> Tensor:
-        return self.matrix @ right
+        return self._product(right, transposed=False)
 
     def transposed_times(self, left: Tensor) -> Tensor:
-        return (left.T @ self.matrix).T
+        return self._product(left, transposed=True)
+
+    def _product(self, other: Tensor, transposed: bool) -> Tensor:
+        if other.shape[1] <= _NARROW_COLUMNS and suits_kernel(self.stored, other.device):
+            from npm_toolkit.engine.dense_kernel import multiply
+
+            return torch.from_numpy(multiply(np.asarray(self.stored), other.numpy(), transposed))
+        return (other.T @ self.dense()).T if transposed else self.dense() @ other
 
     def gram(self, weights: Tensor) -> Tensor:
-        scaled = self.matrix * weights[:, None]
+        scaled = self.dense() * weights[:, None]
         return scaled.T @ scaled
 
     def dense(self) -> Tensor:
-        return self.matrix
+        # Widened at most once. functools.cached_property would hold one lock for every thread's blocks.
+        if not self._widened:
+            self._widened.append(widen(self.stored, self.norms.device))
+        return self._widened[0]
 
     def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
         # In row-major order a row's norm is rounded the same way wherever the row stands.
-        matrix = (self.matrix - centre).contiguous()
+        matrix = (self.dense() - centre).contiguous()
         return DenseBlock(self.rows, matrix.norm(dim=1), matrix)
 
 
 @dataclass(frozen=True)
 class SparseBlock:
-    """SciPy multiplies on the CPU, where it needs no stored transpose. A GPU keeps X and Xᵀ in `resident`."""
+    """The CPU needs no stored transpose. A GPU keeps X and Xᵀ in `resident`."""
 
     rows: slice
     norms: Tensor
@@ -77,10 +92,19 @@ class SparseBlock:
     resident: tuple[Tensor, Tensor] | None = None
 
     def times(self, right: Tensor) -> Tensor:
-        return self.resident[0] @ right if self.resident else torch.from_numpy(self.matrix @ right.numpy())
+        return self._product(right, transposed=False)
 
     def transposed_times(self, left: Tensor) -> Tensor:
-        return self.resident[1] @ left if self.resident else torch.from_numpy(self.matrix.T @ left.numpy())
+        return self._product(left, transposed=True)
+
+    def _product(self, dense: Tensor, transposed: bool) -> Tensor:
+        if self.resident:
+            return self.resident[transposed] @ dense
+        if 8 * self.matrix.shape[1] * dense.shape[1] <= _CACHED_BYTES:
+            return torch.from_numpy((self.matrix.T if transposed else self.matrix) @ dense.numpy())
+        from npm_toolkit.engine.sparse_kernel import multiply
+
+        return torch.from_numpy(multiply(self.matrix, dense.numpy(), transposed))
 
     def gram(self, weights: Tensor) -> Tensor:
         scaled = sparse.diags_array(weights.cpu().numpy()) @ self.matrix
@@ -143,6 +167,24 @@ class CentredBlock:
 
     def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
         return self.block.minus(self.centre + centre, radius)
+
+
+def suits_kernel(stored: np.ndarray | Tensor, device: torch.device) -> bool:
+    """Say whether these are long float32 rows in the CPU's memory."""
+    if not isinstance(stored, np.ndarray) or device.type != "cpu":
+        return False
+    return (
+        stored.dtype == np.float32
+        and stored.shape[1] >= _LONG_ROWS
+        and stored.strides == (4 * stored.shape[1], 4)
+    )
+
+
+def widen(stored: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Return stored rows as a float64 tensor on `device`."""
+    if isinstance(stored, np.ndarray):
+        stored = torch.from_numpy(np.array(stored, dtype=np.float64))
+    return stored.to(device, torch.float64)
 
 
 def sparse_norms(matrix: sparse.csr_array, device: torch.device) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from npm_toolkit.engine.blocks import widen
 from npm_toolkit.engine.devices import Device, batch_bytes, free_bytes, resolve_device
 from npm_toolkit.engine.distributed import is_dask
 from npm_toolkit.engine.parts import DensePart, ParquetPart, Part, SparsePart
@@ -19,7 +20,7 @@ from npm_toolkit.engine.rows import Rows
 
 # Parts are large enough to outweigh adding up their results, and many enough to keep every thread busy.
 _DENSE_PART_BYTES = 2**25
-_SPARSE_PART_BYTES = 2**23
+_SPARSE_PART_BYTES = 2**22
 _SYMMETRY_TOLERANCE = 1e-10
 
 
@@ -124,18 +125,15 @@ def _parts(
         size = np.cumsum(np.diff(matrix.indptr) + 4) * 12 // batch_bytes(device, _SPARSE_PART_BYTES)
         edges = [0, *(np.flatnonzero(np.diff(size)) + 1).tolist(), n_rows]
         return [SparsePart(matrix, slice(a, b), first_row + a, device) for a, b in pairwise(edges)]
+    if isinstance(matrix, Tensor) and matrix.is_cpu and matrix.dtype == torch.float32:
+        matrix = matrix.resolve_neg().numpy()  # The dense kernel reads NumPy.
     height = max(batch_bytes(device, _DENSE_PART_BYTES) // (8 * n_columns), 1)
     # A matrix that fits is moved to the GPU once; a larger one crosses block by block on every pass.
     resident = device.type == "cuda" and 8 * n_rows * n_columns < free_bytes(device) // 2
     parts: list[Part] = []
     for start in range(0, max(n_rows, 1), height):
         array = matrix[start : start + height]
-        if resident:
-            array = (
-                array if isinstance(array, Tensor) else torch.from_numpy(np.array(array, dtype=np.float64))
-            )
-            array = array.to(device, torch.float64)
-        parts.append(DensePart(array, first_row + start, device))
+        parts.append(DensePart(widen(array, device) if resident else array, first_row + start, device))
     return parts
 
 

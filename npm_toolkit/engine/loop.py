@@ -66,6 +66,7 @@ def power_iterations(step: Step, start: Tensor) -> Iterator[Iterate]:
     """Yield the iterates that follow `start`, without end. Each step runs only when it is asked for."""
     basis = orthonormalize(start)
     iterate = Iterate(0, start, basis, coherence(basis), 0.0, 1.0)
+    del start
     while True:
         result = step(iterate)
         block, scale = result if isinstance(result, Noisy) else (result, 0.0)

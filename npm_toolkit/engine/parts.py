@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.engine.blocks import Block, DenseBlock, SparseBlock, sparse_norms
+from npm_toolkit.engine.blocks import Block, DenseBlock, SparseBlock, sparse_norms, suits_kernel, widen
 from npm_toolkit.engine.devices import batch_bytes
 
 # A float64 block of this size stays in cache between the two products of a pass.
@@ -30,25 +29,24 @@ class DensePart:
     array: np.ndarray | Tensor
     first_row: int
     device: torch.device
+    _norms: Tensor | None = None
 
     def blocks(self, min_rows: int) -> Iterator[Block]:
-        norms = self._norms
-        for start, matrix in self._matrices(min_rows):
-            stop = start + len(matrix)
-            yield DenseBlock(slice(self.first_row + start, self.first_row + stop), norms[start:stop], matrix)
+        if self._norms is None:
+            norms = [widen(rows, self.device).norm(dim=1) for _, rows in self._runs(_BLOCK_BYTES, 1)]
+            self._norms = _checked(torch.cat(norms), self.first_row)
+        # The kernel makes no float64 copy, and is fast enough that Python's time per block would show.
+        n_bytes = _BLOCK_BYTES * (4 if suits_kernel(self.array, self.device) else 1)
+        for start, rows in self._runs(n_bytes, min_rows):
+            stop = start + len(rows)
+            yield DenseBlock(
+                slice(self.first_row + start, self.first_row + stop), self._norms[start:stop], rows
+            )
 
-    @cached_property
-    def _norms(self) -> Tensor:
-        return _checked(torch.cat([matrix.norm(dim=1) for _, matrix in self._matrices(1)]), self.first_row)
-
-    def _matrices(self, min_rows: int) -> Iterator[tuple[int, Tensor]]:
+    def _runs(self, n_bytes: int, min_rows: int) -> list[tuple[int, np.ndarray | Tensor]]:
         n_rows, n_columns = self.array.shape
-        height = max(batch_bytes(self.device, _BLOCK_BYTES) // (8 * n_columns), min_rows)
-        for start in range(0, max(n_rows, 1), height):
-            rows = self.array[start : start + height]
-            if isinstance(rows, np.ndarray):
-                rows = torch.from_numpy(np.array(rows, dtype=np.float64))
-            yield start, rows.to(self.device, torch.float64)
+        height = max(batch_bytes(self.device, n_bytes) // (8 * n_columns), min_rows)
+        return [(start, self.array[start : start + height]) for start in range(0, max(n_rows, 1), height)]
 
 
 @dataclass
@@ -59,21 +57,20 @@ class SparsePart:
     rows: slice
     first_row: int
     device: torch.device
+    _norms: Tensor | None = None
+    _resident: SparseBlock | None = None
 
     def blocks(self, min_rows: int) -> Iterator[Block]:
-        yield self._block() if self.device.type == "cpu" else self._resident_block
+        yield self._resident or self._block()
 
     def _block(self) -> SparseBlock:
         matrix = self._slice()
-        return SparseBlock(slice(self.first_row, self.first_row + matrix.shape[0]), self._norms, matrix)
-
-    @cached_property
-    def _resident_block(self) -> SparseBlock:
-        return self._block().made_resident()
-
-    @cached_property
-    def _norms(self) -> Tensor:
-        return _checked(sparse_norms(self._slice(), self.device), self.first_row)
+        if self._norms is None:
+            self._norms = _checked(sparse_norms(matrix, self.device), self.first_row)
+        block = SparseBlock(slice(self.first_row, self.first_row + matrix.shape[0]), self._norms, matrix)
+        if self.device.type != "cpu":
+            block = self._resident = block.made_resident()
+        return block
 
     def _slice(self) -> sparse.csr_array:
         offsets = self.matrix.indptr[self.rows.start : self.rows.stop + 1]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npm_toolkit.engine.blocks import Block
 from npm_toolkit.engine.distributed import collect, sum_over
-from npm_toolkit.engine.parts import Part
+from npm_toolkit.engine.parts import DensePart, Part
 from npm_toolkit.engine.threads import map_on_threads
 
 BlockFunction = Callable[[Block], Tensor]
@@ -49,11 +49,16 @@ class Rows:
 
     def times(self, right: Tensor) -> Tensor:
         """Return X·right."""
+        right = self.operand(right)
         return self.stack(lambda block: block.times(right))
 
     def transposed_times(self, left: Tensor) -> Tensor:
         """Return Xᵀ·left."""
         return self.sum(lambda block: block.transposed_times(left[block.rows]))
+
+    def operand(self, right: Tensor) -> Tensor:
+        """Return `right` in the layout that the blocks multiply fastest: by rows if they are sparse."""
+        return right.T.contiguous().T if isinstance(self.parts[0], DensePart) else right.contiguous()
 
     def centred_on(self, centre: Tensor, radius: float = math.inf) -> "Rows":
         """Return the stored rows less `centre`, ready to be clipped to `radius`. Sparse rows stay sparse."""
@@ -73,9 +78,10 @@ def _reduce(
 
 def _total(terms: Iterable[Tensor]) -> Tensor:
     terms = iter(terms)
-    total = next(terms).clone()
-    for term in terms:
-        total += term
+    total = next(terms)
+    for index, term in enumerate(terms):
+        # The first term may share memory with the input.
+        total = total.add_(term) if index else total + term
     return total
 
 

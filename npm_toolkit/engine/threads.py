@@ -23,10 +23,11 @@ def map_on_threads(
         yield from map(function, items)
         return
     try:
+        # The caller works between results too, and its own threads would spin against the workers.
+        torch.set_num_threads(1)
         with ThreadPoolExecutor(n_threads, initializer=_use_one_thread) as pool:
             yield from pool.map(function, items)
     finally:
-        # The workers also changed the default that later threads inherit.
         torch.set_num_threads(n_threads)
 
 

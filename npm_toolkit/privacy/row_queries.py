@@ -60,6 +60,7 @@ def variance_score(unit: Row, rows: Rows) -> Callable[[Tensor], Score]:
 
 def projected_gram(unit: Row, rows: Rows, basis: Tensor) -> Sensitive:
     """Σ zzᵀ for z = Qᵀx and a public orthonormal Q, so that ‖z‖ ≤ B."""
+    basis = rows.operand(basis)
 
     def term(block: Block) -> Tensor:
         coordinates = _coordinates(unit, block, basis)
@@ -82,11 +83,11 @@ def weighted_product(unit: Row, rows: Rows, basis: Tensor, weigh: Callable[[Tens
     `weigh` must treat each row by itself and keep the width. A term has Frobenius norm ‖x‖‖w‖ ≤ B, and
     summed magnitude ‖x‖₁‖w‖₁ ≤ B√(dp). With w = z/τ this is the power step XᵀXQ, each row's pull capped.
     """
-    columns = basis.T.contiguous().T  # The faster layout for a narrow dense product.
+    basis = rows.operand(basis)
 
     def term(block: Block) -> Tensor:
         shrink = _shrink(unit, block)
-        return block.transposed_times(clip_rows(weigh(block.times(columns) * shrink), 1.0) * shrink)
+        return block.transposed_times(clip_rows(weigh(block.times(basis) * shrink), 1.0) * shrink)
 
     return Sensitive(rows.sum(term), l2=unit.max_norm, l1=unit.max_norm * math.sqrt(basis.numel()))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.engine.devices import require_memory
-from npm_toolkit.engine.loop import Iterate, Noisy, Step
+from npm_toolkit.engine.loop import Iterate, Noisy, Step, power_iterations
 from npm_toolkit.engine.randomness import gaussian
 from npm_toolkit.engine.rows import Rows
 from npm_toolkit.engine.subspaces import clip_factors, orthonormalize
@@ -98,7 +98,7 @@ def power(unit: Entry | Spectral, rows: Rows, request: Request) -> Solution:
         return forward(iterate.basis, schedule.share)
 
     step = symmetric_step if symmetric else alternate(forward, backward, schedule)
-    right, trace = schedule.run(step, gaussian(request.rng, (d, width), rows.device))
+    right, trace = schedule.run(power_iterations(step, gaussian(request.rng, (d, width), rows.device)))
     estimate = (forward if symmetric else backward).estimate
     left = right if symmetric else orthonormalize(shrink_rows(*forward.pool.image(right, rotate=False)).block)
 

@@ -58,27 +58,29 @@ class RescaledStep:
         self._weights: Tensor | float = 1.0
 
     def __call__(self, iterate: Iterate) -> Noisy:
-        multiplier = iterate.basis * self._weights
+        multiplier = self._rows.operand(iterate.basis * self._weights)
         product = self._release(multiplier, self._threshold)
+        pull = float(multiplier.flatten() @ product.value.flatten())
         self._pool.add(multiplier, product, self._schedule.memory)
+        del multiplier
         self.estimate = shrink_rows(*self._pool.image(iterate.basis))
         if not self._request.refine:
             return product
         self._schedule.observe(product, self.estimate, self._slack)
-        self._retune(multiplier, product)
+        self._retune(pull)
         return Noisy(self.estimate.block, product.scale)
 
     def _release(self, multiplier: Tensor, threshold: float) -> Noisy:
         query = row_queries.weighted_product(self._unit, self._rows, multiplier, lambda z: z / threshold)
         return self._request.budget.release(query, self._schedule.share, "power step")
 
-    def _retune(self, multiplier: Tensor, product: Noisy) -> None:
+    def _retune(self, pull: float) -> None:
         # Whitening stops the strongest directions from using up each row's unit of length.
         strengths = self.estimate.strengths
         self._weights = (strengths[self._request.k - 1] / strengths).sqrt().clamp(_LEAST_WEIGHT, 1)
-        # The trace of QᵀY is Σ‖z‖² / max(‖z‖, τ), which is about Σ‖z‖ / slack.
+        # The pull is the trace of QᵀY, or Σ‖z‖² / max(‖z‖, τ), which is about Σ‖z‖ / slack.
         bound = self._unit.max_norm
-        typical = self._slack * float((multiplier * product.value).sum()) / self._count
+        typical = self._slack * pull / self._count
         typical = min(max(typical, _LEAST_THRESHOLD * bound), bound)
         self._threshold = min(typical * math.sqrt(self._schedule.clarity / _UNBIASED_CLARITY), bound)
         self._slack = max(self._threshold / typical, 1)
@@ -91,13 +93,15 @@ def power(unit: Row, rows: Rows, request: Request) -> Solution:
     count = budget.release(row_queries.count(rows), _COUNT_SHARE, "row count").value if request.refine else 1
     schedule = Schedule(request, _PURE_STEPS if budget.pure else _STEPS)
     step = RescaledStep(unit, rows, request, schedule, max(float(count), 1))
-    basis, trace = schedule.run(step, gaussian(request.rng, (d, width), rows.device))
+    basis, trace = schedule.run(power_iterations(step, gaussian(request.rng, (d, width), rows.device)))
 
+    estimate = step.estimate
+    del step  # Frees the pool before the last pass.
     core = budget.release(row_queries.projected_gram(unit, rows, basis), budget.remaining, "singular values")
     n_noisy = width * (width + 1) / 2
-    blended = blend_with_diagonal(core, step.estimate.strengths, n_noisy) if request.refine else core.value
+    blended = blend_with_diagonal(core, estimate.strengths, n_noisy) if request.refine else core.value
     energies, rotation = (part.flip(-1)[..., :k] for part in torch.linalg.eigh(blended))
-    mostly_noise = step.estimate.mostly_noise[:k] | (energies < core.scale)
+    mostly_noise = estimate.mostly_noise[:k] | (energies < core.scale)
     floor = core.scale * math.sqrt(2 * width)
     return _solution(basis @ rotation, Noisy(energies, core.scale), floor, mostly_noise, trace)
 

@@ -65,9 +65,9 @@ class Pool:
     def add(self, multiplier: Tensor, product: Noisy, memory: float = 1.0) -> None:
         """Add a product, and scale the weight of earlier ones by `memory`."""
         faded = [(q, y, weight * memory) for q, y, weight in self._entries]
-        self._entries = [entry for entry in faded if entry[2] > self._FORGOTTEN] + [
-            (multiplier, product, 1.0)
-        ]
+        self._entries = [entry for entry in faded if entry[2] > self._FORGOTTEN]
+        # The pool is most of a run's memory. A multiplier is public and of size 1, so float32 will do.
+        self._entries.append((multiplier.float(), product, 1.0))
 
     def image(self, basis: Tensor, *, rotate: bool = True) -> tuple[Tensor, Tensor]:
         """Estimate A·W, and each column's noise variance, for an orthonormal W near `basis`.
@@ -80,13 +80,15 @@ class Pool:
         probe = torch.zeros_like(basis)
         image = basis.new_zeros(len(latest.value), width)
         covariance = basis.new_zeros(width, width)
-        for multiplier, (product, scale), weight in self._entries:
+        multiplier = torch.empty_like(basis)
+        for stored, (product, scale), weight in self._entries:
+            multiplier.copy_(stored)
             overlap = multiplier.T @ basis * (weight * (latest.scale / scale) ** 2)
             probe.addmm_(multiplier, overlap)
             image.addmm_(product, overlap)
             covariance.addmm_(overlap.T, overlap, alpha=(scale / latest.scale) ** 2)
         triangle = torch.linalg.qr(probe, mode="r").R
-        del probe
+        del probe, multiplier
         transform = torch.linalg.pinv(triangle * torch.where(triangle.diagonal() < 0, -1, 1)[:, None])
         if rotate:
             turn = torch.linalg.svd(torch.linalg.qr(image, mode="r").R @ transform).Vh

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from npm_toolkit.engine.loop import Iterate, Noisy, Step, Trace, power_iterations
+from npm_toolkit.engine.loop import Iterate, Noisy, Trace
 from npm_toolkit.engine.progress import track
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.svd.denoising import Estimate
@@ -82,22 +82,16 @@ class Schedule:
         if self._request.iterations is None:
             self._wanted = max(self._fewest, int(min(affordable, useful, _MAX_STEPS)))
 
-    def run(self, step: Step, start: Tensor) -> tuple[Tensor, Trace]:
-        """Run the engine until the planned steps are done, and return the last basis and the trace."""
+    def run(self, iterates: Iterator[Iterate]) -> tuple[Tensor, Trace]:
+        """Take iterates until the planned steps are done, and return the last basis and the trace."""
         trace = []
-        for iterate in track(
-            self._iterates(step, start), None, "Private power steps", self._request.progress
-        ):
+        for iterate in track(iterates, None, "Private power steps", self._request.progress):
             trace.append(iterate.record("power"))
-        return iterate.basis, tuple(trace)
-
-    def _iterates(self, step: Step, start: Tensor) -> Iterator[Iterate]:
-        for iterate in power_iterations(step, start):
-            yield iterate
             if self._steps_left == 1:
-                return
+                break
             self._steps_left = max(self._wanted - iterate.index, 1)
             self.share = self._next_share()
+        return iterate.basis, tuple(trace)
 
     def _next_share(self) -> float:
         # What the pool forgets is lost to the result, so the last step gets more as memory falls.

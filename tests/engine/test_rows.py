@@ -89,6 +89,23 @@ def test_the_products_that_a_gpu_uses_agree_with_scipy():
     torch.testing.assert_close(block.transposed_times(dense), dense.T @ dense)
 
 
+def test_the_kernel_for_wide_sparse_rows_agrees_with_scipy():
+    matrix = sparse.random_array((300, 100_000), density=1e-3, format="csr", rng=0)
+    right, left = rng.standard_normal((100_000, 5)), rng.standard_normal((300, 5))
+    np.testing.assert_allclose(as_rows(matrix).times(torch.tensor(right)), matrix @ right)
+    np.testing.assert_allclose(as_rows(matrix).transposed_times(torch.tensor(left)), matrix.T @ left)
+
+
+@pytest.mark.parametrize(("n_rows", "width"), [(1, 1), (7, 5), (16, 12)])
+def test_the_kernel_for_float32_rows_is_as_exact_as_float64(n_rows, width, monkeypatch):
+    monkeypatch.undo()
+    matrix = rng.standard_normal((n_rows, 515), dtype=np.float32)
+    right, left = rng.standard_normal((515, width)), rng.standard_normal((n_rows, width))
+    rows = as_rows(matrix)
+    np.testing.assert_allclose(rows.times(torch.tensor(right)), matrix @ right, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(rows.transposed_times(torch.tensor(left)), matrix.T @ left, rtol=0, atol=1e-12)
+
+
 def test_a_far_centre_never_understates_a_sparse_norm():
     points = 1e9 + np.random.default_rng(0).standard_normal((200, 5))
     rows = as_rows(sparse.csr_array(points)).centred_on(torch.full((5,), 1e9, dtype=torch.float64), 1e9)
