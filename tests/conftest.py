@@ -1,3 +1,6 @@
+import os
+
+import psutil
 import pytest
 import torch
 from hypothesis import settings
@@ -22,7 +25,7 @@ def dask_cluster():
         threads_per_worker=1,
         host="127.0.0.1",
         dashboard_address=None,
-        worker_dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
     ) as cluster:
         yield cluster
 
@@ -35,3 +38,16 @@ def dask_client(dask_cluster):
     with Client(dask_cluster) as client:
         client.wait_for_workers(2)
         yield client
+
+
+@pytest.fixture
+def stop_a_worker(dask_client):
+    """A function that kills the worker holding the most data, and returns its address. Dask replaces it."""
+
+    def stop():
+        holdings = dask_client.has_what()
+        address = max(holdings, key=lambda worker: len(holdings[worker]))
+        psutil.Process(dask_client.run(os.getpid, workers=[address])[address]).kill()
+        return address
+
+    return stop

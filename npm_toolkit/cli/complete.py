@@ -9,7 +9,7 @@ import typer
 from npm_toolkit.cli import options
 from npm_toolkit.cli.messages import announce_exact, announce_personal, on_terminal, tell_curator
 from npm_toolkit.cli.outputs import as_json, check_outputs, labelled
-from npm_toolkit.cli.ratings import describe, print_model, print_scores, read_ratings, report_repeats, score
+from npm_toolkit.cli.ratings import describe, print_model, print_scores, read_ratings, score
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.io.layout import Layout
 
@@ -79,7 +79,6 @@ def complete(
 
     catalogue = list(read_id_list(items, "item", layout.encoding).categories) if items else None
     ratings, grid = read_ratings(ratings_file, layout)
-    report_repeats(ratings)
     held_out = read_ratings(test, layout)[0] if test else None
 
     settings = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}

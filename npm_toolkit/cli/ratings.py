@@ -23,10 +23,12 @@ def read_ratings(path: Path, layout: Layout) -> "tuple[pd.DataFrame, Grid | None
     if not layout.wide and (layout.id_column or layout.skip_columns):
         raise ValueError("--id-column and --skip-columns need --wide. For a long table, pass --columns.")
     grid = read_wide(path, layout) if layout.wide else None
-    return (grid.to_long() if grid else read_long(path, layout)), grid
+    ratings = grid.to_long() if grid else read_long(path, layout)
+    _report_repeats(ratings)
+    return ratings, grid
 
 
-def report_repeats(ratings: "pd.DataFrame") -> None:
+def _report_repeats(ratings: "pd.DataFrame") -> None:
     import numpy as np
 
     users, items = ratings["user"].cat, ratings["item"].cat
@@ -47,7 +49,6 @@ def open_model(
             say("Warning: A private model knows no users. Pass their own ratings with --history.")
         return model, None
     ratings, _ = read_ratings(history, layout)
-    report_repeats(ratings)
     return model.fold_in(ratings, device=device), ratings
 
 
@@ -70,7 +71,6 @@ def score(model: "Model", test: "pd.DataFrame") -> dict[str, Any]:
     """Return the errors of the model and of each user's mean rating. They are not private."""
     from npm_toolkit.diagnostics.completion import prediction_errors
 
-    report_repeats(test)
     errors = prediction_errors(model, test)
     _report_unknown(errors.unknown_users, errors.unknown_items, errors.ratings)
     return {**asdict(errors), "private": False}

@@ -79,7 +79,7 @@ def _lasso_row(name: str, points: np.ndarray) -> list[str]:
         0.5 * np.square(points - codes @ points).sum() + PENALTY * abs(codes).sum()
         for codes in (ours(), theirs().T)
     ]
-    our_time, their_time = race(ours, theirs)
+    our_time, their_time = race(ours, theirs, repeats=7)
     times = [f"{our_time:.2f} s", f"{their_time:.2f} s", f"{their_time / our_time:.1f}×"]
     return [name, *times, *(f"{objective:.6f}" for objective in objectives)]
 

@@ -232,17 +232,16 @@ def test_dask_matches_one_machine(path, dask_client):
 
 
 @pytest.mark.xdist_group("dask")
-def test_dask_survives_losing_a_worker(dask_client, monkeypatch):
+def test_dask_survives_losing_a_worker(stop_a_worker, monkeypatch):
     expected, release, names = fit(REPEATED, **PATHS["biases"]), Budget.release, []
 
-    def release_then_restart(self, query, share, name):
+    def release_then_stop(self, query, share, name):
         names.append(name)
         if name == "item weights":
-            holdings = dask_client.has_what()
-            dask_client.restart_workers([max(holdings, key=lambda worker: len(holdings[worker]))])
+            stop_a_worker()
         return release(self, query, share, name)
 
-    monkeypatch.setattr(Budget, "release", release_then_restart)
+    monkeypatch.setattr(Budget, "release", release_then_stop)
     assert_close(fit(scattered(REPEATED), **PATHS["biases"]), expected)
     assert names == [each.name for each in expected.receipt.releases]
 

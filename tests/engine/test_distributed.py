@@ -1,5 +1,3 @@
-import threading
-
 import dask.array as da
 import numpy as np
 import pytest
@@ -36,23 +34,21 @@ def test_a_cluster_matches_one_machine(call, dask_client):
     np.testing.assert_allclose(CALLS[call](spread), CALLS[call](POINTS), atol=1e-6)
 
 
-def test_a_worker_stopped_in_mid_run_changes_nothing_and_draws_no_second_noise(dask_client, monkeypatch):
+def test_a_worker_stopped_in_mid_run_changes_nothing_and_draws_no_second_noise(
+    dask_client, stop_a_worker, monkeypatch
+):
     expected = svd_by_row(POINTS)
-    victim = next(iter(dask_client.scheduler_info()["workers"]))
-    restart = threading.Thread(target=dask_client.restart_workers, args=([victim],))
-    draws, add = [], Noise.add
+    draws, stopped, add = [], [], Noise.add
 
-    def add_and_stop_a_worker(self, value, *arguments, **options):
+    def add_and_stop(self, value, *arguments, **options):
         draws.append(value.shape)
         if len(draws) == 2:
-            restart.start()
-        if len(draws) == 4:
-            restart.join()
+            stopped.append(stop_a_worker())
         return add(self, value, *arguments, **options)
 
-    monkeypatch.setattr(Noise, "add", add_and_stop_a_worker)
-    found = svd_by_row(da.from_array(POINTS, chunks=(60, 24)))
-    assert victim not in dask_client.scheduler_info()["workers"]
+    monkeypatch.setattr(Noise, "add", add_and_stop)
+    found = svd_by_row(da.from_array(POINTS, chunks=(60, 24)).map_blocks(np.copy).persist())
+    assert stopped[0] not in dask_client.has_what()
     assert len(draws) == 1 + 4 + 1
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
