@@ -89,6 +89,7 @@ class ParquetPart:
     device: torch.device
 
     def blocks(self, min_rows: int) -> Iterator[Block]:
+        import pyarrow as pa
         from pyarrow.dataset import ParquetFragmentScanOptions
 
         batches = self.fragment.to_batches(
@@ -100,10 +101,10 @@ class ParquetPart:
         )
         first_row = self.first_row
         for batch in batches:
-            columns = [column.to_numpy(zero_copy_only=False) for column in batch.columns]
-            yield from DensePart(np.array(columns, dtype=np.float64).T, first_row, self.device).blocks(
-                min_rows
-            )
+            if not all(kind in (pa.float32(), pa.float64()) for kind in set(batch.schema.types)):
+                batch = batch.cast(pa.schema((name, pa.float64()) for name in self.columns), safe=False)
+            array = batch.to_tensor(null_to_nan=True).to_numpy()
+            yield from DensePart(array, first_row, self.device).blocks(min_rows)
             first_row += batch.num_rows
 
 

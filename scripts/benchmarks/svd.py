@@ -1,6 +1,7 @@
 """Private SVD and PCA: accuracy, coherence, speed, memory, streaming and growth."""
 
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -178,24 +179,24 @@ def disk(data: Path | None) -> None:
         pa.default_memory_pool().release_unused()
 
         def row(name: str, path: Path, fit: Callable[[Path], np.ndarray]) -> list[object]:
-            found = []
+            found, start = [], time.perf_counter()
             peak = peak_bytes(lambda: found.append(fit(path)))[1]
-            return [name, f"{peak / 1e9:.2f} GB", f"{captured_variance(dense_matrix(piece), found[0]):.3f}"]
+            seconds = f"{time.perf_counter() - start:.0f} s"
+            return [
+                name,
+                seconds,
+                f"{peak / 1e9:.2f} GB",
+                f"{captured_variance(dense_matrix(piece), found[0]):.3f}",
+            ]
 
         pca = nt.PrivatePCA(10, epsilon=1, delta=1e-6, bounds=(-1, 1))
-        fits = {
-            "`private_svd`": lambda X: private(X).components,
-            "`PrivatePCA`": lambda X: pca.fit(X).components_,
-        }
-        sources = {"`.npy`": npy, "Parquet": tables}
-        print_table(
-            ["500,000 × 2,000 float32", "Peak process memory", "Captured variance"],
-            (
-                row(f"{call}, {kind}", path, fit)
-                for call, fit in fits.items()
-                for kind, path in sources.items()
-            ),
-        )
+        jobs = [
+            ("`private_svd`, `.npy`", npy, lambda X: private(X).components),
+            ("`private_svd`, Parquet, five steps", tables, lambda X: private(X, iterations=5).components),
+            ("`PrivatePCA`, `.npy`", npy, lambda X: pca.fit(X).components_),
+        ]
+        header = ["500,000 × 2,000 float32", "Time", "Peak process memory", "Captured variance"]
+        print_table(header, (row(*job) for job in jobs))
 
 
 SECTIONS = {

@@ -27,8 +27,9 @@ def npy_file(folder):
 
 
 def parquet_folder(folder):
-    FRAME[:50].to_parquet(folder / "0.parquet", row_group_size=20)
-    FRAME[50:].to_parquet(folder / "1.parquet")
+    mixed = FRAME.astype({"a": "int8", "b": "float32"})
+    mixed[:50].to_parquet(folder / "0.parquet", row_group_size=20)
+    mixed[50:].to_parquet(folder / "1.parquet")
     return folder
 
 
@@ -87,6 +88,12 @@ def test_the_products_that_a_gpu_uses_agree_with_scipy():
     dense = torch.tensor(MATRIX)
     torch.testing.assert_close(block.times(dense.T), dense @ dense.T)
     torch.testing.assert_close(block.transposed_times(dense), dense.T @ dense)
+
+
+def test_an_empty_parquet_cell_is_reported(tmp_path):
+    pd.DataFrame({"a": [True, False], "b": pd.array([1, None])}).to_parquet(tmp_path / "m.parquet")
+    with pytest.raises(ValueError, match=r"Row 1 .*NaN"):
+        as_rows(tmp_path / "m.parquet")
 
 
 def test_the_kernel_for_wide_sparse_rows_agrees_with_scipy():
