@@ -77,6 +77,8 @@ class DenseBlock:
         return self._widened[0]
 
     def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
+        if suits_kernel(self.stored, centre.device) and centre.norm() <= _IMPLICIT_RADII * radius < math.inf:
+            return CentredBlock(self, centre)
         # In row-major order a row's norm is rounded the same way wherever the row stands.
         matrix = (self.dense() - centre).contiguous()
         return DenseBlock(self.rows, matrix.norm(dim=1), matrix)
@@ -134,9 +136,9 @@ class SparseBlock:
 
 @dataclass(frozen=True)
 class CentredBlock:
-    """A sparse block less a centre, which stays implicit so that the block stays sparse."""
+    """A block less a centre, which stays implicit so that the block stays sparse, or needs no copy."""
 
-    block: SparseBlock
+    block: SparseBlock | DenseBlock
     centre: Tensor
 
     @property
@@ -185,6 +187,14 @@ def widen(stored: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if isinstance(stored, np.ndarray):
         stored = torch.from_numpy(np.array(stored, dtype=np.float64))
     return stored.to(device, torch.float64)
+
+
+def dense_norms(stored: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Return the length of each row."""
+    if isinstance(stored, Tensor) or stored.flags.c_contiguous or device.type != "cpu":
+        return widen(stored, device).norm(dim=1)
+    # torch's norm is slow on column-major rows, which data frames and Parquet give.
+    return torch.from_numpy(np.einsum("ij,ij->i", stored, stored, dtype=np.float64, casting="unsafe")).sqrt()
 
 
 def sparse_norms(matrix: sparse.csr_array, device: torch.device) -> Tensor:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from npm_toolkit.engine.blocks import widen
 from npm_toolkit.engine.devices import Device, batch_bytes, free_bytes, resolve_device
 from npm_toolkit.engine.distributed import is_dask
-from npm_toolkit.engine.parts import DensePart, ParquetPart, Part, SparsePart
+from npm_toolkit.engine.parts import DensePart, Part, SparsePart
 from npm_toolkit.engine.randomness import gaussian
 from npm_toolkit.engine.rows import Rows
 
@@ -150,19 +151,22 @@ def _open(path: Path) -> Any:
 def _parquet_rows(data: Any, device: torch.device) -> Rows:
     from pyarrow import types
 
+    from npm_toolkit.engine import parquet
+
     index = (data.schema.pandas_metadata or {}).get("index_columns", [])
     kinds = types.is_floating, types.is_integer, types.is_boolean, types.is_decimal
     columns = {f.name: any(kind(f.type) for kind in kinds) for f in data.schema if f.name not in index}
     _check_columns(columns)
     _check_form((0, len(columns)), "f")
-    parts: list[Part] = []
-    n_rows = 0
-    for file in data.get_fragments():
-        for group in file.split_by_row_group():
-            if height := group.row_groups[0].num_rows:
-                parts.append(ParquetPart(group, list(columns), n_rows, device))
-                n_rows += height
-    return Rows(parts or _parts(np.empty((0, len(columns))), 0, device), n_rows, len(columns), device)
+
+    def load(stretch: parquet.Stretch) -> list[Part]:
+        return _parts(stretch.decode(), stretch.first_row, device)
+
+    stretches = parquet.stretches(data, list(columns))
+    shape = sum(stretch.n_rows for stretch in stretches), len(columns)
+    if len(stretches) == 1:
+        return Rows(load(stretches[0]), *shape, device)
+    return Rows([partial(load, stretch) for stretch in stretches], *shape, device, loaded_in_turn=True)
 
 
 def _dask_rows(data: Any, device: torch.device) -> Rows:

@@ -1,7 +1,7 @@
 """Sum a function over blocks of rows. Every pass over a matrix goes through here."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,7 +23,8 @@ class Rows:
     """A matrix in memory, on disk or on a Dask cluster.
 
     A function given to `sum` or `stack` may run on any worker and more than once, so it draws no noise.
-    Under `Row` privacy `n_rows` is private, and no mechanism reads it.
+    Under `Row` privacy `n_rows` is private, and only the query that counts rows reads it.
+    If `loaded_in_turn`, each of `parts` is a function that loads several, for one pass.
     """
 
     parts: Sequence[Any]
@@ -31,6 +32,7 @@ class Rows:
     n_columns: int
     device: torch.device
     distributed: bool = False
+    loaded_in_turn: bool = False
     ball: Ball | None = None
 
     def sum(self, function: BlockFunction, *, min_rows: int = 1) -> Tensor:
@@ -38,14 +40,14 @@ class Rows:
         on_part = partial(_reduce, _total, function, self.ball, min_rows)
         if self.distributed:
             return sum_over(self.parts, on_part)
-        return _total(map_on_threads(on_part, self.parts, self.device))
+        return _total(self._on_threads(on_part))
 
     def stack(self, function: BlockFunction) -> Tensor:
         """Join `function` of every block, in the order of the rows."""
         on_part = partial(_reduce, _joined, function, self.ball, 1)
         if self.distributed:
             return _joined(collect(self.parts, on_part))
-        return _joined(map_on_threads(on_part, self.parts, self.device))
+        return _joined(self._on_threads(on_part))
 
     def times(self, right: Tensor) -> Tensor:
         """Return X·right."""
@@ -63,6 +65,10 @@ class Rows:
     def centred_on(self, centre: Tensor, radius: float = math.inf) -> "Rows":
         """Return the stored rows less `centre`, ready to be clipped to `radius`. Sparse rows stay sparse."""
         return replace(self, ball=(centre, radius))
+
+    def _on_threads(self, on_part: Callable[[Part], Tensor]) -> Iterator[Tensor]:
+        for load in self.parts if self.loaded_in_turn else [lambda: self.parts]:
+            yield from map_on_threads(on_part, load(), self.device)
 
 
 def _reduce(

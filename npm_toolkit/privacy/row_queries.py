@@ -19,7 +19,7 @@ from npm_toolkit.privacy.units import Row
 
 def count(rows: Rows) -> Sensitive:
     """The number of rows."""
-    return Sensitive(rows.sum(lambda block: torch.ones_like(block.norms).sum()), l2=1, l1=1)
+    return Sensitive(torch.tensor(rows.n_rows, dtype=torch.float64, device=rows.device), l2=1, l1=1)
 
 
 def norm_histogram(rows: Rows, edges: Tensor) -> Sensitive:

@@ -2,12 +2,14 @@
 
 import ctypes
 import gc
+import multiprocessing
 import statistics
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -46,6 +48,12 @@ def peak_bytes(job: Callable[[], object]) -> tuple[int, int]:
         done.set()
         watcher.join()
     return max(samples) - samples[0], max(samples)
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """Return the result of a call in a fresh interpreter, which holds no memory from earlier jobs."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -18,7 +18,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
 import npm_toolkit as nt
-from benchmarks.harness import data_file, peak_bytes, print_table, race
+from benchmarks.harness import data_file, in_new_process, peak_bytes, print_table, race
 from npm_toolkit.diagnostics.svd import captured_variance, coherence, principal_angles
 from npm_toolkit.engine.inputs import as_rows
 from npm_toolkit.privacy.row_queries import weighted_product
@@ -164,39 +164,41 @@ def growth(data: Path | None) -> None:
     print_table(["Ten times the rows of", "Time", "Time at five steps", "Memory, input included"], rows)
 
 
+def write_large_matrix(folder: Path, n_rows: int = 500_000, piece: int = 25_000) -> None:
+    """Write one matrix as .npy, as Parquet files of 200 MB, and as pyarrow's default: a single row group."""
+
+    def table(rows: np.ndarray) -> pa.Table:
+        return pa.table({f"x{i}": column for i, column in enumerate(rows.T.copy())})
+
+    (folder / "pieces").mkdir()
+    mapped = np.lib.format.open_memmap(folder / "rows.npy", "w+", np.float32, (n_rows, 2000))
+    for start in range(0, n_rows, piece):
+        mapped[start : start + piece] = rows = dense_matrix(piece, seed=start)
+        parquet.write_table(table(rows), folder / "pieces" / f"{start:06}.parquet")
+    parquet.write_table(table(mapped), folder / "whole.parquet")
+
+
+def stream(use: str, path: Path) -> list[str]:
+    pca = nt.PrivatePCA(10, epsilon=1, delta=1e-6, bounds=(-1, 1))
+    found, start = [], time.perf_counter()
+    fit = (lambda: pca.fit(path).components_) if use == "PrivatePCA" else lambda: private(path).components
+    peak = peak_bytes(lambda: found.append(fit()))[1]
+    seconds = time.perf_counter() - start
+    score = captured_variance(dense_matrix(25_000), found[0])
+    return [f"{seconds:.0f} s", f"{peak / 1e9:.2f} GB", f"{score:.3f}"]
+
+
 def disk(data: Path | None) -> None:
-    """A 4 GB matrix, streamed from a file."""
-    n_rows, piece = 500_000, 25_000
+    """A 4 GB matrix, streamed from files. They take 16 GB of the temporary folder."""
+    files = {"`.npy`": "rows.npy", "Parquet, 20 files": "pieces", "Parquet, one row group": "whole.parquet"}
     with tempfile.TemporaryDirectory() as folder:
-        npy, tables = Path(folder, "rows.npy"), Path(folder, "rows")
-        tables.mkdir()
-        mapped = np.lib.format.open_memmap(npy, "w+", np.float32, (n_rows, 2000))
-        for start in range(0, n_rows, piece):
-            mapped[start : start + piece] = rows = dense_matrix(piece, seed=start)
-            table = pa.table({f"x{i}": column for i, column in enumerate(rows.T.copy())})
-            parquet.write_table(table, tables / f"{start:06}.parquet", use_dictionary=False)
-        del mapped, rows, table
-        pa.default_memory_pool().release_unused()
-
-        def row(name: str, path: Path, fit: Callable[[Path], np.ndarray]) -> list[object]:
-            found, start = [], time.perf_counter()
-            peak = peak_bytes(lambda: found.append(fit(path)))[1]
-            seconds = f"{time.perf_counter() - start:.0f} s"
-            return [
-                name,
-                seconds,
-                f"{peak / 1e9:.2f} GB",
-                f"{captured_variance(dense_matrix(piece), found[0]):.3f}",
-            ]
-
-        pca = nt.PrivatePCA(10, epsilon=1, delta=1e-6, bounds=(-1, 1))
-        jobs = [
-            ("`private_svd`, `.npy`", npy, lambda X: private(X).components),
-            ("`private_svd`, Parquet, five steps", tables, lambda X: private(X, iterations=5).components),
-            ("`PrivatePCA`, `.npy`", npy, lambda X: pca.fit(X).components_),
-        ]
-        header = ["500,000 × 2,000 float32", "Time", "Peak process memory", "Captured variance"]
-        print_table(header, (row(*job) for job in jobs))
+        in_new_process(write_large_matrix, Path(folder))
+        rows = (
+            [f"`{use}`, {label}", *in_new_process(stream, use, Path(folder, name))]
+            for use in ("private_svd", "PrivatePCA")
+            for label, name in files.items()
+        )
+        print_table(["500,000 × 2,000 float32", "Time", "Peak process memory", "Captured variance"], rows)
 
 
 SECTIONS = {

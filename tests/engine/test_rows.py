@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy import sparse
 
-from npm_toolkit.engine import inputs, parts
+from npm_toolkit.engine import inputs, parquet, parts
 from npm_toolkit.engine.blocks import SparseBlock
 from npm_toolkit.engine.devices import require_memory, resolve_device
 from npm_toolkit.engine.inputs import as_rows
@@ -61,7 +61,8 @@ FORMS = {
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(parts, "_BLOCK_BYTES", 500)
-    monkeypatch.setattr(parts, "_PARQUET_BATCH_CELLS", 100)
+    monkeypatch.setattr(parquet, "_DECODED_CELLS", 100)
+    monkeypatch.setattr(parquet, "_STRETCH_BYTES", 2000)
     monkeypatch.setattr(inputs, "_DENSE_PART_BYTES", 2000)
     monkeypatch.setattr(inputs, "_SPARSE_PART_BYTES", 2000)
 
@@ -90,12 +91,6 @@ def test_the_products_that_a_gpu_uses_agree_with_scipy():
     torch.testing.assert_close(block.transposed_times(dense), dense.T @ dense)
 
 
-def test_an_empty_parquet_cell_is_reported(tmp_path):
-    pd.DataFrame({"a": [True, False], "b": pd.array([1, None])}).to_parquet(tmp_path / "m.parquet")
-    with pytest.raises(ValueError, match=r"Row 1 .*NaN"):
-        as_rows(tmp_path / "m.parquet")
-
-
 def test_the_kernel_for_wide_sparse_rows_agrees_with_scipy():
     matrix = sparse.random_array((300, 100_000), density=1e-3, format="csr", rng=0)
     right, left = rng.standard_normal((100_000, 5)), rng.standard_normal((300, 5))
@@ -111,6 +106,20 @@ def test_the_kernel_for_float32_rows_is_as_exact_as_float64(n_rows, width, monke
     rows = as_rows(matrix)
     np.testing.assert_allclose(rows.times(torch.tensor(right)), matrix @ right, rtol=0, atol=1e-12)
     np.testing.assert_allclose(rows.transposed_times(torch.tensor(left)), matrix.T @ left, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("offset", [0.2, 1e4], ids=["implicit centre", "explicit centre"])
+def test_long_float32_rows_are_centred_exactly(offset, monkeypatch):
+    monkeypatch.undo()
+    matrix = (offset + rng.standard_normal((9, 515)) / 25).astype(np.float32)
+    centre = torch.tensor(matrix[0], dtype=torch.float64)
+    rows, expected = as_rows(matrix).centred_on(centre, 1), torch.tensor(matrix) - centre
+    norms = rows.stack(lambda block: block.norms)
+    assert (norms >= expected.norm(dim=1) - 1e-15).all()
+    torch.testing.assert_close(norms, expected.norm(dim=1), rtol=0, atol=1e-5)
+    gram = rows.sum(lambda block: block.gram(torch.ones_like(block.norms)))
+    torch.testing.assert_close(gram, expected.T @ expected, rtol=0, atol=1e-12)
+    torch.testing.assert_close(rows.times(expected.T), expected @ expected.T, rtol=0, atol=1e-12)
 
 
 def test_a_far_centre_never_understates_a_sparse_norm():

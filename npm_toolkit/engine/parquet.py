@@ -1,0 +1,88 @@
+"""Decode Parquet data a stretch of rows at a time, in memory that no file's layout can inflate.
+
+A reader of all columns at once holds a page and a dictionary for each, which for thousands of columns is
+gigabytes. So a few whole columns of a row group are decoded at a time, into one column-major array.
+"""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow.dataset import ParquetFragmentScanOptions
+
+# Row groups are decoded together up to this size. A single larger one goes to a temporary file.
+_STRETCH_BYTES = 2**28
+# Arrow holds a few copies of what it decodes in one call.
+_DECODED_CELLS = 2**23
+
+
+@dataclass
+class Stretch:
+    """Row groups that follow each other, each with the row of the stretch that it starts at."""
+
+    columns: list[str]
+    dtype: np.dtype
+    first_row: int
+    groups: list[tuple[Any, int]]
+    n_rows: int = 0
+
+    def decode(self) -> np.ndarray:
+        by_column = _allocate((len(self.columns), self.n_rows), self.dtype)
+        for group, start in self.groups:
+            width = max(_DECODED_CELLS // _height(group), 1)
+            for first in range(0, len(self.columns), width):
+                columns = slice(first, first + width)
+                _decode(group, self.columns[columns], by_column[columns, start:])
+        return by_column.T
+
+
+def stretches(data: Any, columns: list[str]) -> list[Stretch]:
+    """Divide the rows of a pyarrow data set, in order, into at least one stretch."""
+    files = list(data.get_fragments())
+    dtype = np.result_type(np.float32, *(_dtype(file, columns) for file in files))
+    most_rows = _STRETCH_BYTES // (len(columns) * dtype.itemsize)
+    found = [last := Stretch(columns, dtype, 0, [])]
+    for group in (group for file in files for group in file.split_by_row_group() if _height(group)):
+        if last.groups and last.n_rows + _height(group) > most_rows:
+            found.append(last := Stretch(columns, dtype, last.first_row + last.n_rows, []))
+        last.groups.append((group, last.n_rows))
+        last.n_rows += _height(group)
+    return found
+
+
+def _height(group: Any) -> int:
+    return group.row_groups[0].num_rows
+
+
+def _dtype(file: Any, columns: list[str]) -> type:
+    kinds = dict(zip(file.physical_schema.names, file.physical_schema.types, strict=True))
+    if missing := [name for name in columns if name not in kinds]:
+        raise ValueError(f"{file.path} has no column {missing[0]!r}. Every file must hold every column.")
+    return np.float32 if all(kinds[name] == pa.float32() for name in columns) else np.float64
+
+
+def _allocate(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    n_bytes = shape[0] * shape[1] * dtype.itemsize
+    if n_bytes <= _STRETCH_BYTES:
+        return np.empty(shape, dtype)
+    folder = tempfile.gettempdir()
+    # Writing to a mapped file on a full disk would kill the process.
+    if n_bytes > shutil.disk_usage(folder).free:
+        raise OSError(
+            f"A Parquet row group of {n_bytes / 1e9:.1f} GB is decoded into {folder}, which lacks the room. "
+            "Set TMPDIR to another folder, or write the data in smaller row groups."
+        )
+    with tempfile.TemporaryFile() as file:
+        return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+
+
+def _decode(group: Any, columns: list[str], targets: np.ndarray) -> None:
+    options = ParquetFragmentScanOptions(pre_buffer=False)
+    table = group.to_table(columns=columns, batch_size=_height(group), fragment_scan_options=options)
+    kind = pa.from_numpy_dtype(targets.dtype)
+    for column, target in zip(table.columns, targets, strict=True):
+        # An empty cell becomes NaN, which the check of the rows reports.
+        target[: len(table)] = (column if column.type == kind else column.cast(kind, safe=False)).to_numpy()
