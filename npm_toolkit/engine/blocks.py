@@ -172,14 +172,11 @@ class CentredBlock:
 
 
 def suits_kernel(stored: np.ndarray | Tensor, device: torch.device) -> bool:
-    """Say whether these are long float32 rows in the CPU's memory."""
+    """Say whether these are long float32 rows in the CPU's memory, stored by row or by column."""
     if not isinstance(stored, np.ndarray) or device.type != "cpu":
         return False
-    return (
-        stored.dtype == np.float32
-        and stored.shape[1] >= _LONG_ROWS
-        and stored.strides == (4 * stored.shape[1], 4)
-    )
+    in_runs = min(stored.strides) == stored.itemsize and stored.flags.aligned
+    return stored.dtype == np.float32 and stored.shape[1] >= _LONG_ROWS and in_runs
 
 
 def widen(stored: np.ndarray | Tensor, device: torch.device) -> Tensor:

@@ -7,6 +7,7 @@ values fit the vector registers; a tile at the edge repeats its last row or has 
 
 import numba
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from npm_toolkit.engine.progress import announce_compiling
 
@@ -14,7 +15,9 @@ _compiled = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 
 
 def multiply(matrix: np.ndarray, narrow: np.ndarray, transposed: bool) -> np.ndarray:
-    """Return `matrix`, or its transpose, times `narrow`."""
+    """Return `matrix`, or its transpose, times `narrow`. Its rows or its columns must be contiguous."""
+    if matrix.strides[1] != matrix.itemsize:
+        matrix, transposed = matrix.T, not transposed
     (n, d), width = matrix.shape, narrow.shape[1]
     if len(narrow) != (n if transposed else d):
         raise ValueError(
@@ -24,20 +27,28 @@ def multiply(matrix: np.ndarray, narrow: np.ndarray, transposed: bool) -> np.nda
     (by_row if transposed else by_column)[:width, : len(narrow)] = narrow.T
     kernel = _add_rows if transposed else _dot_rows
     announce_compiling(kernel, "a dense product")
-    kernel(matrix, by_row, by_column)
+    if matrix.size:
+        # Only a flat array tells numba that each row is contiguous, though there may be gaps between them.
+        pitch = matrix.strides[0] // matrix.itemsize
+        cells = as_strided(matrix, ((n - 1) * pitch + d,), (matrix.itemsize,), writeable=False)
+        kernel(cells, n, pitch, by_row, by_column)
     return by_column[:width].T if transposed else by_row[:width, :n].T
 
 
 @_compiled
-def _dot_rows(matrix: np.ndarray, by_row: np.ndarray, by_column: np.ndarray) -> None:
-    last = len(matrix) - 1
-    for i in range(0, len(matrix), 4):
-        r0, r1, r2, r3 = (
-            matrix[i],
-            matrix[min(i + 1, last)],
-            matrix[min(i + 2, last)],
-            matrix[min(i + 3, last)],
-        )
+def _four_rows(cells: np.ndarray, n: int, pitch: int, first: int) -> tuple[np.ndarray, ...]:
+    return (
+        cells[first * pitch :],
+        cells[min(first + 1, n - 1) * pitch :],
+        cells[min(first + 2, n - 1) * pitch :],
+        cells[min(first + 3, n - 1) * pitch :],
+    )
+
+
+@_compiled
+def _dot_rows(cells: np.ndarray, n: int, pitch: int, by_row: np.ndarray, by_column: np.ndarray) -> None:
+    for i in range(0, n, 4):
+        r0, r1, r2, r3 = _four_rows(cells, n, pitch, i)
         for j in range(0, len(by_column), 3):
             a, b, c = by_column[j], by_column[j + 1], by_column[j + 2]
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = c0 = c1 = c2 = c3 = 0.0
@@ -52,15 +63,9 @@ def _dot_rows(matrix: np.ndarray, by_row: np.ndarray, by_column: np.ndarray) -> 
 
 
 @_compiled
-def _add_rows(matrix: np.ndarray, by_row: np.ndarray, by_column: np.ndarray) -> None:
-    last = len(matrix) - 1
-    for i in range(0, len(matrix), 4):
-        r0, r1, r2, r3 = (
-            matrix[i],
-            matrix[min(i + 1, last)],
-            matrix[min(i + 2, last)],
-            matrix[min(i + 3, last)],
-        )
+def _add_rows(cells: np.ndarray, n: int, pitch: int, by_row: np.ndarray, by_column: np.ndarray) -> None:
+    for i in range(0, n, 4):
+        r0, r1, r2, r3 = _four_rows(cells, n, pitch, i)
         for j in range(0, len(by_column), 3):
             a, b, c = by_column[j], by_column[j + 1], by_column[j + 2]
             a0, a1, a2, a3 = by_row[j, i : i + 4]
