@@ -78,11 +78,13 @@ class RescaledStep:
         # Whitening stops the strongest directions from using up each row's unit of length.
         strengths = self.estimate.strengths
         self._weights = (strengths[self._request.k - 1] / strengths).sqrt().clamp(_LEAST_WEIGHT, 1)
-        # The pull is the trace of QᵀY, or Σ‖z‖² / max(‖z‖, τ), which is about Σ‖z‖ / slack.
-        bound = self._unit.max_norm
-        typical = self._slack * pull / self._count
+        # The pull is the trace of QᵀY, or Σ‖z‖² / max(‖z‖, τ), which is solved here for a typical ‖z‖.
+        bound, mean_pull = self._unit.max_norm, max(pull, 0) / self._count
+        typical = max(mean_pull, math.sqrt(mean_pull * self._threshold))
         typical = min(max(typical, _LEAST_THRESHOLD * bound), bound)
-        self._threshold = min(typical * math.sqrt(self._schedule.clarity / _UNBIASED_CLARITY), bound)
+        # Past the typical ‖z‖ little bias is left to remove, and all of a rise is added noise, so it slows.
+        clarity = self._schedule.clarity / _UNBIASED_CLARITY
+        self._threshold = min(typical * min(clarity**0.5, clarity**0.25), bound)
         self._slack = max(self._threshold / typical, 1)
 
 

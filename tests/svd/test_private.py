@@ -1,4 +1,5 @@
 import warnings
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from sklearn.datasets import load_digits
 import npm_toolkit as nt
 from npm_toolkit.diagnostics.svd import captured_variance
 from npm_toolkit.notices import MostlyNoiseWarning
+from npm_toolkit.svd.by_row import RescaledStep
 
 rng = np.random.default_rng(0)
 TALL = rng.standard_normal((3000, 12)) * 0.8 ** np.arange(12) @ np.linalg.qr(rng.standard_normal((12, 12))).Q
@@ -112,6 +114,32 @@ def test_the_refinements_beat_the_textbook_algorithm():
         for refine in (False, True)
     )
     assert captured_variance(X, refined.components) > 0.9 > 0.6 > captured_variance(X, textbook.components)
+
+
+def test_many_rows_buy_no_needless_passes_but_a_large_budget_buys_a_closer_answer():
+    X = np.random.default_rng(0).standard_normal((200_000, 40)) / np.sqrt(np.arange(1, 41))
+    X /= np.linalg.norm(X, axis=1, keepdims=True)
+    usual, generous = (
+        nt.private_svd(X, 5, unit=nt.Row(1), epsilon=epsilon, delta=1e-6, method="power", seed=0)
+        for epsilon in (1, 1e4)
+    )
+    assert len(usual.trace) <= 6 < len(generous.trace)
+    assert captured_variance(X, usual.components) > 0.997
+    assert captured_variance(X, generous.components) > 0.9999
+
+
+def test_the_clipping_threshold_settles():
+    X = np.random.default_rng(0).standard_normal((50_000, 100)) / np.arange(1, 101)
+    X /= np.linalg.norm(X, axis=1, keepdims=True)
+    thresholds, retune = [], RescaledStep._retune
+
+    def watched(step, pull):
+        retune(step, pull)
+        thresholds.append(step._threshold)
+
+    with patch.object(RescaledStep, "_retune", watched):
+        nt.private_svd(X, 10, unit=nt.Row(1), epsilon=2, delta=1e-6, method="power", iterations=12, seed=0)
+    assert max(thresholds[5:]) < 1.1 * min(thresholds[5:]) < 1
 
 
 def test_the_reported_noise_of_a_singular_value_is_its_spread():
