@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
@@ -13,7 +14,7 @@ from npm_toolkit.completion.census import Census
 from npm_toolkit.completion.half_step import Side
 from npm_toolkit.completion.observed import Observed
 from npm_toolkit.completion.per_user import solve_users, unbiased_values, unit_length
-from npm_toolkit.completion.systems import unpack
+from npm_toolkit.completion.systems import packed_indices
 from npm_toolkit.completion.user_blocks import UserBlocks
 from npm_toolkit.engine.loop import Iterate, Noisy, Record, power_iterations
 from npm_toolkit.engine.randomness import gaussian
@@ -55,10 +56,11 @@ def power_steps(
     def step(iterate: Iterate) -> Noisy:
         nonlocal average, weight, squared_weight
         items = Side.certain(iterate.block, biases)
-        query = user_queries.user_gram(users, partial(_directions, items))
+        solved = users.map(partial(_Solved.of, items))
+        query = user_queries.user_gram(solved, lambda block: unit_rows(block.users.factors))
         whitening = _inverse_root(budget.release(query, share * WHITENING_PART, "user factors' covariance"))
         query = user_queries.item_products(
-            users, partial(_step_parts, census, items, whitening, leave_out), CLIP
+            solved, partial(_step_parts, census, items, whitening, leave_out), CLIP
         )
         sums = budget.release(query, share * (1 - WHITENING_PART), "item factors")
 
@@ -113,24 +115,42 @@ def item_item_factors(
     return factors, [iterate.record("item-item") for iterate in iterates]
 
 
-def _directions(items: Side, block: Observed) -> Tensor:
-    return unit_rows(solve_users(block, items).factors)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Solved(Observed):
+    """A block with its users' solutions and their factors' variances, which both releases of a step use."""
+
+    users: Side
+    variances: Tensor
+
+    @classmethod
+    def of(cls, items: Side, block: Observed) -> "_Solved":
+        users = solve_users(block, items)
+        first, second = packed_indices(users.means.shape[1], users.means.device)
+        variances = users.covariances[:, first == second][:, 1:]
+        cells = block.offsets, block.columns, block.values, block.n_columns
+        return cls(*cells, users=Side.certain(users.factors, users.biases), variances=variances)
 
 
 def _step_parts(
-    census: Census, items: Side, whitening: Tensor, leave_out: bool, block: Observed
+    census: Census, items: Side, whitening: Tensor, leave_out: bool, block: _Solved
 ) -> tuple[Tensor, Tensor]:
     """Return for each rating its weighted residual, and its user's whitened direction."""
-    users = solve_users(block, items)
-    values = unbiased_values(block, users, items)
-    factors = block.of_rows(users.factors)
-    if leave_out:
-        # Undo, to first order, each rating's own pull on its user.
-        variances = unpack(users.covariances).diagonal(dim1=1, dim2=2)[:, 1:]
-        rated = block.of_columns(items.factors)
-        errors = values - (factors * rated).sum(dim=1)
-        factors.addcmul_(rated.mul_(errors[:, None]), block.of_rows(variances), value=-1)
-    return census.weights(block) * values, unit_rows(factors @ whitening)
+    values = unbiased_values(block, block.users, items)
+    residuals, rows = census.weights(block) * values, block.rows.long()
+    if not leave_out:
+        return residuals, _as_columns(unit_rows(block.users.factors @ whitening), rows).T
+    # Undo, to first order, each rating's own pull on its user.
+    factors, rated = _as_columns(block.users.factors, rows), _as_columns(items.factors, block.columns.long())
+    errors = values - (factors * rated).sum(dim=0)
+    factors.addcmul_(rated.mul_(errors), _as_columns(block.variances, rows), value=-1)
+    directions = torch.mm(whitening.T, factors, out=rated)
+    lengths = torch.square(directions, out=factors).sum(dim=0).sqrt_()
+    return residuals, directions.div_(torch.where(lengths > 0, lengths, 1.0)).T
+
+
+def _as_columns(table: Tensor, positions: Tensor) -> Tensor:
+    """Return `table[positions].T`, contiguous: torch is slow along a short last dimension."""
+    return table.T.contiguous().gather(1, positions.expand(table.shape[1], -1))
 
 
 def _unit_residuals(census: Census, items: Side, block: Observed) -> Tensor:

@@ -78,11 +78,10 @@ def item_products(users: Users, parts: Callable[[Any], tuple[Tensor, Tensor]], c
 
     def term(block: Block) -> Tensor:
         cells, vectors = parts(block)
-        clipped = _clip_users(block, cells, cap)
-        products = clip_rows(vectors, 1.0).mul_(clipped[:, None])
-        return products.new_zeros(block.n_columns, vectors.shape[1]).index_add_(
-            0, block.columns.long(), products
-        )
+        scales = _clip_users(block, cells, cap) * clip_factors(vectors.square().sum(dim=1).sqrt(), 1.0)
+        # There are many short vectors, and torch is several times as fast along the long side.
+        total = vectors.new_zeros(vectors.shape[1], block.n_columns)
+        return total.index_add_(1, block.columns.long(), vectors.T * scales).T.contiguous()
 
     return Sensitive(users.sum(term), l2=cap)
 

@@ -1,9 +1,11 @@
 """Matrix completion: accuracy with and without privacy, exact recovery, speed, memory and growth."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import starmap
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -144,27 +146,35 @@ def memory(_: Path | None) -> None:
 
 
 def growth(_: Path | None) -> None:
-    """Ten times the users and ratings. Sweeps and rank are fixed, as their defaults follow the data."""
+    """Ten times the users and ratings. A private fit picks its method from the ratings per item."""
     n_users, n_items, n_ratings = LARGE
-    sets = [nt.datasets.ratings(n_users // part, n_items, n_ratings // part, seed=0) for part in (10, 1)]
-    private = {"rating_range": (1, 5), "epsilon": 4, "delta": 1e-6, "items": range(n_items), "rank": 4}
-    fits = {
-        "complete": partial(nt.complete, max_sweeps=15),
-        "private_complete": partial(nt.private_complete, **private),
-    }
 
-    def row(name: str) -> list[object]:
-        jobs = [partial(fits[name], ratings) for ratings in sets]
-        times, sizes = race(*jobs), [peak_bytes(job)[0] / 1e6 for job in jobs]
+    def row(name: str, small_catalogue: int, fit: Callable[[Triples, int], Any]) -> list[object]:
+        shapes = (n_users // 10, small_catalogue, n_ratings // 10), LARGE
+        jobs = [partial(fit, nt.datasets.ratings(*shape, seed=0), shape[1]) for shape in shapes]
+        times, ranks = race(*jobs), []
+        sizes = [peak_bytes(lambda job=job: ranks.append(job().rank))[0] / 1e6 for job in jobs]
         return [
             name,
+            f"{ranks[0]} → {ranks[1]}",
             *(
                 f"{small:.{digits}f} → {large:.{digits}f} ({large / small:.1f}×)"
                 for (small, large), digits in ((times, 1), (sizes, 0))
             ),
         ]
 
-    print_table(["1 → 10 million ratings", "Seconds", "MB beyond the input"], map(row, fits))
+    def private(ratings: Triples, catalogue: int, rank: int | None = None) -> Any:
+        return nt.private_complete(
+            ratings, rating_range=(1, 5), epsilon=4, delta=1e-6, items=range(catalogue), rank=rank
+        )
+
+    cases = [
+        ("`complete`", n_items, lambda ratings, _: nt.complete(ratings)),
+        ("`private_complete`, `rank=4`", n_items, partial(private, rank=4)),
+        ("`private_complete`, ten times the items too", n_items // 10, private),
+        ("`private_complete`", n_items, private),
+    ]
+    print_table(["1 → 10 million ratings", "Rank", "Seconds", "MB beyond the input"], starmap(row, cases))
 
 
 SECTIONS = {
