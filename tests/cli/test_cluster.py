@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import npm_toolkit as nt
 from npm_toolkit.diagnostics.clustering import accuracy
@@ -42,3 +43,18 @@ def test_row_privacy_publishes_subspaces_and_keeps_labels_out_of_the_folder(cli)
     assert {path.name for path in Path("o").iterdir()} == {"subspaces.csv", "receipt.json"}
     assert pd.read_csv("o/subspaces.csv")["cluster"].tolist() == [0, 0, 1, 1]
     assert json.loads(Path("o/receipt.json").read_text())["files"] == ["subspaces.csv"]
+
+
+@pytest.mark.parametrize(
+    ("unit", "released"),
+    [("--max-norm 1 --subspace-dim 2", "subspaces"), ("--max-change 0.01 --components 6", "release")],
+)
+def test_a_scheduler_gives_the_one_machine_result(cli, unit, released, dask_cluster, monkeypatch):
+    monkeypatch.setattr("npm_toolkit.cli.scheduler._CHUNK_CELLS", 4000)
+    np.save("x.npy", nt.datasets.union_of_subspaces(1000, 10, 2, 2, 0.05, seed=0)[0])
+    command = f"cluster x.npy -k 2 {unit} --epsilon 8 --delta 1e-6 --seed 0"
+    here = cli(f"{command} --out here")
+    there = cli(f"{command} --out there --scheduler {dask_cluster.scheduler_address}")
+    assert there.out == here.out
+    tables = (pd.read_csv(f"{folder}/{released}.csv") for folder in ("here", "there"))
+    pd.testing.assert_frame_equal(*tables, rtol=0, atol=1e-6)
