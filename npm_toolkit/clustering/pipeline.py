@@ -1,6 +1,6 @@
 """Sparse subspace clustering of points in memory: code, link, cut, correct."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sp
@@ -21,6 +21,8 @@ LANDMARKS = 10_000
 # points, which keeps each cluster connected. In a crowded subspace it would spread over hundreds,
 # of which the graph uses only the strongest.
 _DEFAULT_PENALTY = Penalty(share=0.2, ridge=10.0, enough=40)
+# A point beyond the landmarks only votes. One round on its strongest atoms, with no ridge, votes as well.
+_VOTING_PENALTY = Penalty(share=_DEFAULT_PENALTY.share, enough=1)
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,10 @@ def _cluster_distinct(
     """Cluster distinct unit points. The first ones are the landmarks, and `counts` holds their repeats."""
     device, n_landmarks = points.device, len(counts)
     if lasso is None:
-        codes = _codes(half_whitened(points), _DEFAULT_PENALTY, n_landmarks, progress)
+        codes = _codes(half_whitened(points), _DEFAULT_PENALTY, _VOTING_PENALTY, n_landmarks, progress)
         choices = candidate_edges(codes, n_landmarks)
     else:
-        codes = _codes(points, lasso, n_landmarks, progress)
+        codes = _codes(points, lasso, lasso, n_landmarks, progress)
         warn_if_trivial(codes, np.ones(len(points), bool))
         choices = [abs(codes)]
 
@@ -104,14 +106,15 @@ def _cluster_distinct(
     return results[int(np.argmax(scores))]
 
 
-def _codes(points: Tensor, penalty: Penalty, n_landmarks: int, progress: bool) -> sp.csr_array:
-    """Code all points on the landmarks. The others only vote, so they are spared the ridge and its cost."""
+def _codes(
+    points: Tensor, penalty: Penalty, voting: Penalty, n_landmarks: int, progress: bool
+) -> sp.csr_array:
+    """Code the landmarks on each other at `penalty`, and the other points on them at `voting`."""
     array, device = points.cpu().numpy(), points.device
     parts = [code_points(array[:n_landmarks], penalty, device, progress=progress)]
     parts[0].resize(n_landmarks, len(array))
     if n_landmarks < len(array):
-        plain = replace(penalty, ridge=0.0)
-        parts.append(code_points(array, plain, device, n_landmarks=n_landmarks, progress=progress))
+        parts.append(code_points(array, voting, device, n_landmarks=n_landmarks, progress=progress))
     return sp.vstack(parts, format="csr")
 
 
