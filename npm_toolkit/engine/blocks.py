@@ -77,10 +77,12 @@ class DenseBlock:
         return self._widened[0]
 
     def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
-        if suits_kernel(self.stored, centre.device) and centre.norm() <= _IMPLICIT_RADII * radius < math.inf:
-            return CentredBlock(self, centre)
-        # In row-major order a row's norm is rounded the same way wherever the row stands.
-        matrix = (self.dense() - centre).contiguous()
+        # In row-major float64 a row's norm is rounded the same way wherever and however the row is stored.
+        # With an implicit centre it would not be, and adding one row could move the norms of others.
+        if isinstance(self.stored, np.ndarray) and centre.is_cpu:
+            matrix = torch.from_numpy(np.array(self.stored, np.float64, order="C")).sub_(centre)
+        else:
+            matrix = (self.dense() - centre).contiguous()
         return DenseBlock(self.rows, matrix.norm(dim=1), matrix)
 
 
@@ -136,9 +138,9 @@ class SparseBlock:
 
 @dataclass(frozen=True)
 class CentredBlock:
-    """A block less a centre, which stays implicit so that the block stays sparse, or needs no copy."""
+    """A sparse block less a centre, which stays implicit so that the block stays sparse."""
 
-    block: SparseBlock | DenseBlock
+    block: SparseBlock
     centre: Tensor
 
     @property

@@ -41,7 +41,7 @@ class Stretch:
 
 def stretches(data: Any, columns: list[str]) -> list[Stretch]:
     """Divide the rows of a pyarrow data set, in order, into at least one stretch."""
-    files = list(data.get_fragments())
+    files = [file for file in data.get_fragments() if file.metadata.num_rows]
     dtype = np.result_type(np.float32, *(_dtype(file, columns) for file in files))
     most_rows = _STRETCH_BYTES // (len(columns) * dtype.itemsize)
     found = [last := Stretch(columns, dtype, 0, [])]

@@ -85,6 +85,12 @@ def test_an_empty_cell_is_reported_with_its_row(tmp_path):
         as_rows(tmp_path / "m.parquet")
 
 
+def test_an_empty_file_needs_no_columns(tmp_path):
+    FRAME.to_parquet(tmp_path / "0.parquet")
+    pd.DataFrame().to_parquet(tmp_path / "1.parquet")
+    np.testing.assert_array_equal(whole(as_rows(tmp_path)), MATRIX)
+
+
 def test_a_file_without_rows_is_an_empty_matrix(tmp_path):
     FRAME[:0].to_parquet(tmp_path / "m.parquet")
     assert whole(as_rows(tmp_path / "m.parquet")).shape == (0, 5)

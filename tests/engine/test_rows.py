@@ -110,18 +110,15 @@ def test_the_kernel_for_float32_rows_is_as_exact_as_float64(n_rows, width, order
     np.testing.assert_allclose(rows.transposed_times(torch.tensor(left)), matrix.T @ left, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("offset", [0.2, 1e4], ids=["implicit centre", "explicit centre"])
-def test_long_float32_rows_are_centred_exactly(offset, monkeypatch):
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n_rows", [1, 2, 9])
+def test_a_centred_norm_depends_on_its_own_row_alone(order, dtype, n_rows, monkeypatch):
     monkeypatch.undo()
-    matrix = (offset + rng.standard_normal((9, 515)) / 25).astype(np.float32)
-    centre = torch.tensor(matrix[0], dtype=torch.float64)
-    rows, expected = as_rows(matrix).centred_on(centre, 1), torch.tensor(matrix) - centre
-    norms = rows.stack(lambda block: block.norms)
-    assert (norms >= expected.norm(dim=1) - 1e-15).all()
-    torch.testing.assert_close(norms, expected.norm(dim=1), rtol=0, atol=1e-5)
-    gram = rows.sum(lambda block: block.gram(torch.ones_like(block.norms)))
-    torch.testing.assert_close(gram, expected.T @ expected, rtol=0, atol=1e-12)
-    torch.testing.assert_close(rows.times(expected.T), expected @ expected.T, rtol=0, atol=1e-12)
+    centre = torch.tensor(rng.uniform(4, 5, 515))
+    row = centre.float()
+    rows = as_rows(np.tile(row, (n_rows, 1)).astype(dtype, order)).centred_on(centre, 11)
+    assert rows.stack(lambda block: block.norms).tolist() == [float((row - centre).norm())] * n_rows
 
 
 def test_a_far_centre_never_understates_a_sparse_norm():
