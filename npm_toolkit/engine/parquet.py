@@ -1,4 +1,4 @@
-"""Decode Parquet data a stretch of rows at a time, in memory that no file's layout can inflate.
+"""Decode Parquet data a stretch of rows at a time, in memory that does not grow with the columns.
 
 A reader of all columns at once holds a page and a dictionary for each, which for thousands of columns is
 gigabytes. So a few whole columns of a row group are decoded at a time, into one column-major array.
