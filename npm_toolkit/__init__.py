@@ -11,13 +11,13 @@ _HOMES = {
     "Row": "privacy.units",
     "Spectral": "privacy.units",
     "SubspaceClustering": "clustering.estimator",
-    "complete": "completion.fit",
-    "load_model": "completion.model",
+    "complete": "completion.fits.complete",
+    "load_model": "completion.model.rating_model",
     "noisy_power_method": "engine.power_method",
-    "private_cluster": "clustering.private",
-    "private_complete": "completion.private",
+    "private_cluster": "clustering.private.cluster",
+    "private_complete": "completion.private.complete",
     "private_svd": "svd.private",
-    "sparse_codes": "clustering.lasso",
+    "sparse_codes": "clustering.lasso.codes",
 }
 _MODULES = ("datasets", "diagnostics", "notices", "plots")
 __all__ = list(_HOMES)

@@ -11,7 +11,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from npm_toolkit.atomic import atomic_path
+from npm_toolkit.runtime.atomic import atomic_path
 
 if TYPE_CHECKING:
     from npm_toolkit.engine.loop import Record

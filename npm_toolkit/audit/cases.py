@@ -8,8 +8,8 @@ from typing import Any
 
 from npm_toolkit.audit import neighbours
 from npm_toolkit.audit.neighbours import Pair
-from npm_toolkit.clustering.private import private_cluster
-from npm_toolkit.completion.private import private_complete
+from npm_toolkit.clustering.private.cluster import private_cluster
+from npm_toolkit.completion.private.complete import private_complete
 from npm_toolkit.privacy.units import Entry, Row, Spectral
 from npm_toolkit.svd.pca import PrivatePCA
 from npm_toolkit.svd.private import private_svd

@@ -12,11 +12,11 @@ from npm_toolkit.audit.checks import find_faults, movement
 from npm_toolkit.audit.runs import Run, run_and_replay
 from npm_toolkit.audit.single_releases import SINGLE_RELEASES, SingleRelease
 from npm_toolkit.audit.statistics import epsilon_lower_bound, log_likelihood_ratio
-from npm_toolkit.engine.progress import track
 from npm_toolkit.notices import SeededRunWarning
 from npm_toolkit.privacy.accounting import gaussian_epsilon
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.units import Row
+from npm_toolkit.runtime.progress import track
 
 # Draws of a single release on each neighbour. The quick number still catches a quarter of the noise.
 COPIES, QUICK_COPIES = 2_000_000, 50_000

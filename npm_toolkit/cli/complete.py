@@ -16,7 +16,7 @@ from npm_toolkit.io.layout import Layout
 if TYPE_CHECKING:
     import pandas as pd
 
-    from npm_toolkit.completion.model import Model
+    from npm_toolkit.completion.model.rating_model import Model
     from npm_toolkit.io.wide import Grid
 
 # The filled table is written in pieces of about this size, so that it is never in memory whole.

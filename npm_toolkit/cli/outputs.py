@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npm_toolkit.atomic import atomic_path
+from npm_toolkit.runtime.atomic import atomic_path
 
 if TYPE_CHECKING:
     import pandas as pd

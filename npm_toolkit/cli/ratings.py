@@ -11,7 +11,7 @@ from npm_toolkit.io.layout import Layout
 if TYPE_CHECKING:
     import pandas as pd
 
-    from npm_toolkit.completion.model import Model
+    from npm_toolkit.completion.model.rating_model import Model
     from npm_toolkit.io.wide import Grid
 
 
@@ -41,7 +41,7 @@ def open_model(
     path: Path, history: Path | None, layout: Layout, device: str | None
 ) -> "tuple[Model, pd.DataFrame | None]":
     """Return the model with the users of `history` folded in, and their ratings."""
-    from npm_toolkit.completion.model import load_model
+    from npm_toolkit.completion.model.rating_model import load_model
 
     model = load_model(path)
     if history is None:

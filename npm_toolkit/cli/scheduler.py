@@ -32,7 +32,7 @@ def _as_collection(data: Any) -> Any:
     import pandas as pd
     import scipy.sparse
 
-    from npm_toolkit.engine.inputs import as_matrix
+    from npm_toolkit.data.matrix.inputs import as_matrix
 
     if isinstance(data, pd.DataFrame):
         return dask.dataframe.from_pandas(data, chunksize=_CHUNK_CELLS // data.shape[1])

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.clustering.points import RANK_TOLERANCE, leading_axes
-from npm_toolkit.engine.blocks import Block
-from npm_toolkit.engine.rows import Rows
+from npm_toolkit.data.matrix.blocks import Block
+from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.subspaces import fix_signs, orthonormalize
 
 # Squared singular values of pure noise fall by less than this from one to the next.

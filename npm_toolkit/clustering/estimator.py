@@ -10,16 +10,16 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
 from npm_toolkit.clustering.bases import fit_basis, nearest_subspace
-from npm_toolkit.clustering.lasso import checked_penalty
+from npm_toolkit.clustering.lasso.codes import checked_penalty
 from npm_toolkit.clustering.pipeline import LANDMARKS, cluster_points
 from npm_toolkit.clustering.points import Points, as_points, dense_rows, leading_axes, lifted, unit_points
 from npm_toolkit.clustering.projections import project
 from npm_toolkit.clustering.refinement import held_out_fit
-from npm_toolkit.engine.checks import check_count
-from npm_toolkit.engine.devices import Device, resolve_device
-from npm_toolkit.engine.inputs import as_rows, like_input
-from npm_toolkit.engine.randomness import Seed, public_rng
+from npm_toolkit.data.matrix.inputs import as_rows, like_input
 from npm_toolkit.engine.subspaces import unit_rows
+from npm_toolkit.runtime.checks import check_count
+from npm_toolkit.runtime.devices import Device, resolve_device
+from npm_toolkit.runtime.randomness import Seed, public_rng
 
 # Whitening decomposes a d × d matrix, so wider points are first reduced to their leading directions.
 _MAX_COLUMNS = 2048

@@ -6,14 +6,14 @@ import numpy as np
 import scipy.sparse as sp
 from torch import Tensor
 
-from npm_toolkit.clustering.coding import Penalty, code_points, warn_if_trivial
-from npm_toolkit.clustering.graphs import candidate_edges, landmark_graph
+from npm_toolkit.clustering.graph.edges import candidate_edges, landmark_graph
+from npm_toolkit.clustering.graph.spectral import estimate_count, spectral_labels
+from npm_toolkit.clustering.lasso.coding import Penalty, code_points, warn_if_trivial
 from npm_toolkit.clustering.points import distinct_directions, half_whitened
 from npm_toolkit.clustering.refinement import held_out_fit, refined
-from npm_toolkit.clustering.spectral import estimate_count, spectral_labels
-from npm_toolkit.engine.devices import require_memory
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.engine.subspaces import unit_rows
+from npm_toolkit.runtime.devices import require_memory
 
 # Coding N points on each other takes time N². Beyond this many, the rest are coded on a sample of this size.
 LANDMARKS = 10_000

@@ -8,12 +8,12 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from npm_toolkit.engine.devices import require_memory
-from npm_toolkit.engine.inputs import as_matrix, as_rows
+from npm_toolkit.data.matrix.inputs import as_matrix, as_rows
+from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.loop import power_iterations
-from npm_toolkit.engine.randomness import gaussian
-from npm_toolkit.engine.rows import Rows
 from npm_toolkit.engine.subspaces import unit_rows
+from npm_toolkit.runtime.devices import require_memory
+from npm_toolkit.runtime.randomness import gaussian
 
 Points: TypeAlias = np.ndarray | sp.csr_array
 

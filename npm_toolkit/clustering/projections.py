@@ -10,7 +10,7 @@ from scipy.fft import dct
 from torch import Tensor
 
 from npm_toolkit.clustering.points import Points, as_points, to_dense
-from npm_toolkit.engine.checks import check_choice, check_count
+from npm_toolkit.runtime.checks import check_choice, check_count
 
 Projection = Callable[[Points], Points]
 

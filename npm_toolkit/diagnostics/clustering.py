@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npm_toolkit.clustering.points import as_points, to_dense, unit_points
 from npm_toolkit.clustering.projections import project
-from npm_toolkit.engine.randomness import Seed, public_rng
+from npm_toolkit.runtime.randomness import Seed, public_rng
 
 # Distortion compares all pairs of at most this many points.
 _MAX_POINTS = 2000

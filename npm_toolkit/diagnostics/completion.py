@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from npm_toolkit.completion.altmin import MAX_SWEEPS, altmin_scale, altmin_sweeps
-from npm_toolkit.completion.fit import check_altmin
-from npm_toolkit.completion.ids import encode
-from npm_toolkit.completion.model import Model
-from npm_toolkit.completion.ratings import as_ratings, root_mean_square
-from npm_toolkit.engine.checks import check_count
-from npm_toolkit.engine.devices import Device, resolve_device
-from npm_toolkit.engine.inputs import as_rows
-from npm_toolkit.engine.randomness import Seed, public_rng
+from npm_toolkit.completion.fits.altmin import MAX_SWEEPS, altmin_scale, altmin_sweeps
+from npm_toolkit.completion.fits.complete import check_altmin
+from npm_toolkit.completion.model.rating_model import Model
+from npm_toolkit.data.matrix.inputs import as_rows
+from npm_toolkit.data.ratings.ids import encode
+from npm_toolkit.data.ratings.triples import as_ratings, root_mean_square
 from npm_toolkit.engine.subspaces import Angles, coherence, orthonormalize, principal_angles
+from npm_toolkit.runtime.checks import check_count
+from npm_toolkit.runtime.devices import Device, resolve_device
+from npm_toolkit.runtime.randomness import Seed, public_rng
 
 
 @dataclass(frozen=True)

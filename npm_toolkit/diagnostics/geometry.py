@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from scipy.spatial import ConvexHull
 
-from npm_toolkit.clustering.coding import Penalty, code_points
+from npm_toolkit.clustering.lasso.coding import Penalty, code_points
 from npm_toolkit.clustering.points import as_points, principal_axes, to_dense, unit_points
 from npm_toolkit.diagnostics.clustering import numbered_labels
-from npm_toolkit.engine.checks import check_count, check_positive
-from npm_toolkit.engine.randomness import Seed, public_rng
+from npm_toolkit.runtime.checks import check_count, check_positive
+from npm_toolkit.runtime.randomness import Seed, public_rng
 
 # A hull's facets grow exponentially with its dimension, so larger subspaces are searched instead.
 _MAX_EXACT_DIMENSION = 6

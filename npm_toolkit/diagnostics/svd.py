@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
 
+from npm_toolkit.data.matrix.inputs import as_rows
+from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine import subspaces
-from npm_toolkit.engine.inputs import as_rows
-from npm_toolkit.engine.rows import Rows
 
 # Up to here the d × d Gram matrix is cheaper than iterating.
 _MAX_GRAM_COLUMNS = 2000

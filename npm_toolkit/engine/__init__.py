@@ -1,1 +1,1 @@
-"""The noisy power method, and the row blocks that it runs over. Nothing here knows of privacy."""
+"""The loop, subspace geometry and the least-squares half-step. Nothing here knows of privacy."""

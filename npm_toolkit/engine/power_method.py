@@ -11,14 +11,14 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
-from npm_toolkit.engine.checks import check_count, check_positive
-from npm_toolkit.engine.devices import Device, require_memory, resolve_device
-from npm_toolkit.engine.inputs import as_rows, like_input, require_symmetric
+from npm_toolkit.data.matrix.inputs import as_rows, like_input, require_symmetric
 from npm_toolkit.engine.loop import Iterate, Noisy, Trace, power_iterations
-from npm_toolkit.engine.progress import track
-from npm_toolkit.engine.randomness import Seed, gaussian, public_rng
 from npm_toolkit.engine.subspaces import fix_signs, orthonormalize, principal_angles, rayleigh_ritz
 from npm_toolkit.notices import ConvergenceWarning
+from npm_toolkit.runtime.checks import check_count, check_positive
+from npm_toolkit.runtime.devices import Device, require_memory, resolve_device
+from npm_toolkit.runtime.progress import track
+from npm_toolkit.runtime.randomness import Seed, gaussian, public_rng
 
 # A perturbed iteration has no fixed point to stop at.
 _PERTURBED_ITERATIONS = 50

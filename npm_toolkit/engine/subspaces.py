@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npm_toolkit.engine.randomness import gaussian
+from npm_toolkit.runtime.randomness import gaussian
 
 
 class Angles(NamedTuple):

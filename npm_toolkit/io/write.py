@@ -9,8 +9,8 @@ from typing import TextIO
 
 import pandas as pd
 
-from npm_toolkit.atomic import atomic_path
 from npm_toolkit.io.values import to_cell
+from npm_toolkit.runtime.atomic import atomic_path
 
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".gz", ".zip", ".json")
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.engine.loop import Noisy
-from npm_toolkit.engine.randomness import Seed
 from npm_toolkit.notices import SeededRunWarning
 from npm_toolkit.privacy.accounting import check_budget, selection_threshold
 from npm_toolkit.privacy.ledger import ROUNDING, Guarantee, Ledger
@@ -16,6 +15,7 @@ from npm_toolkit.privacy.noise import Noise, grid_step
 from npm_toolkit.privacy.receipt import Receipt, Release
 from npm_toolkit.privacy.sensitive import Score, Sensitive
 from npm_toolkit.privacy.units import Unit
+from npm_toolkit.runtime.randomness import Seed
 
 # Rounds toward more noise, past the floating-point error of the accounting and of a clipped norm.
 _MARGIN = 1 + 1e-8

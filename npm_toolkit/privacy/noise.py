@@ -9,8 +9,8 @@ import torch
 from scipy.special import ndtri_exp
 from torch import Tensor
 
-from npm_toolkit.engine.randomness import Seed, public_rng
 from npm_toolkit.privacy.bingham import sample_bingham
+from npm_toolkit.runtime.randomness import Seed, public_rng
 
 _CHUNK = 2**16
 # A uniform draw below 2⁻⁸ is replaced by 2⁻⁸ times a fresh one, so the tails never run out of bits.

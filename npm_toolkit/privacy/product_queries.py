@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from npm_toolkit.engine.rows import Rows
+from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.privacy.sensitive import Sensitive
 from npm_toolkit.privacy.units import Entry, Spectral
 

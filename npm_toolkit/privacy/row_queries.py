@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from npm_toolkit.engine.blocks import Block
-from npm_toolkit.engine.rows import Rows
+from npm_toolkit.data.matrix.blocks import Block
+from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.subspaces import clip_factors, clip_rows
 from npm_toolkit.privacy.sensitive import Score, Sensitive
 from npm_toolkit.privacy.units import Row

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from npm_toolkit.engine.checks import check_positive
+from npm_toolkit.runtime.checks import check_positive
 
 # The square of a bound, and its noise, must fit a float64.
 _BOUND_LIMIT = 1e100

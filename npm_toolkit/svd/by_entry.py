@@ -6,16 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from npm_toolkit.engine.devices import require_memory
+from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.loop import Iterate, Noisy, Step, power_iterations
-from npm_toolkit.engine.randomness import gaussian
-from npm_toolkit.engine.rows import Rows
 from npm_toolkit.engine.subspaces import clip_factors, orthonormalize
+from npm_toolkit.mechanisms.denoising import Estimate, Pool, blend_with_diagonal, shrink_rows
+from npm_toolkit.mechanisms.plan import Request, Schedule, Solution
 from npm_toolkit.privacy.product_queries import product, transposed_product, two_sided_product
 from npm_toolkit.privacy.sensitive import Sensitive
 from npm_toolkit.privacy.units import Entry, Spectral
-from npm_toolkit.svd.denoising import Estimate, Pool, blend_with_diagonal, shrink_rows
-from npm_toolkit.svd.plan import Request, Schedule, Solution
+from npm_toolkit.runtime.devices import require_memory
+from npm_toolkit.runtime.randomness import gaussian
 
 _PRODUCTS = 10
 # Pure releases add up, so pooling wins back less of a finely divided budget.

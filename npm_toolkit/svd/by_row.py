@@ -6,17 +6,17 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from npm_toolkit.engine.checks import check_choice
-from npm_toolkit.engine.devices import require_memory
+from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.loop import Iterate, Noisy, Trace, power_iterations
-from npm_toolkit.engine.progress import track
-from npm_toolkit.engine.randomness import gaussian
-from npm_toolkit.engine.rows import Rows
 from npm_toolkit.engine.subspaces import orthonormalize
+from npm_toolkit.mechanisms.denoising import Estimate, Pool, blend_with_diagonal, shrink_rows
+from npm_toolkit.mechanisms.plan import VALUES_SHARE, Request, Schedule, Solution
 from npm_toolkit.privacy import row_queries
 from npm_toolkit.privacy.units import Row
-from npm_toolkit.svd.denoising import Estimate, Pool, blend_with_diagonal, shrink_rows
-from npm_toolkit.svd.plan import VALUES_SHARE, Request, Schedule, Solution
+from npm_toolkit.runtime.checks import check_choice
+from npm_toolkit.runtime.devices import require_memory
+from npm_toolkit.runtime.progress import track
+from npm_toolkit.runtime.randomness import gaussian
 
 # Up to here one release of XᵀX is about as fast as iterating, and usually more accurate.
 _MAX_COVARIANCE_COLUMNS = 1000

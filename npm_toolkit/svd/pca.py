@@ -11,19 +11,19 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from npm_toolkit.engine.checks import check_count
-from npm_toolkit.engine.devices import Device
-from npm_toolkit.engine.distributed import is_dask
-from npm_toolkit.engine.inputs import as_rows, like_input
-from npm_toolkit.engine.randomness import Seed, public_rng
-from npm_toolkit.engine.rows import Rows
+from npm_toolkit.data.matrix.inputs import as_rows, like_input
+from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.subspaces import fix_signs
+from npm_toolkit.mechanisms.centring import private_centring
+from npm_toolkit.mechanisms.plan import Request
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.units import Row
+from npm_toolkit.runtime.checks import check_count
+from npm_toolkit.runtime.devices import Device
+from npm_toolkit.runtime.distributed import is_dask
+from npm_toolkit.runtime.randomness import Seed, public_rng
 from npm_toolkit.svd import by_row
-from npm_toolkit.svd.centring import private_centring
-from npm_toolkit.svd.plan import Request
 from npm_toolkit.svd.private import warn_if_mostly_noise
 
 

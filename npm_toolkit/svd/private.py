@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from npm_toolkit.engine.checks import check_choice, check_count
-from npm_toolkit.engine.devices import Device
-from npm_toolkit.engine.inputs import as_rows, like_input, require_symmetric
+from npm_toolkit.data.matrix.inputs import as_rows, like_input, require_symmetric
+from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.loop import Trace
-from npm_toolkit.engine.randomness import Seed, public_rng
-from npm_toolkit.engine.rows import Rows
 from npm_toolkit.engine.subspaces import fix_signs
+from npm_toolkit.mechanisms.plan import Request, Solution
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.privacy.units import Entry, Row, Spectral
+from npm_toolkit.runtime.checks import check_choice, check_count
+from npm_toolkit.runtime.devices import Device
+from npm_toolkit.runtime.randomness import Seed, public_rng
 from npm_toolkit.svd import by_entry, by_row
-from npm_toolkit.svd.plan import Request, Solution
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from scipy import sparse
 
 import npm_toolkit as nt
 from benchmarks.harness import data_file, peak_bytes, print_table, race
-from npm_toolkit.completion.half_step import Side, half_step
-from npm_toolkit.completion.observed import Observed
-from npm_toolkit.completion.ratings import as_ratings
+from npm_toolkit.data.ratings.observed import Observed
+from npm_toolkit.data.ratings.triples import as_ratings
 from npm_toolkit.diagnostics.completion import prediction_errors
+from npm_toolkit.engine.half_step import Side, half_step
 
 Triples = tuple[np.ndarray, ...]
 SPLITS = {"MovieLens-1M": "ml1m_split.npz", "latest-small": "mlsmall_split.npz", "Jester": "jester_split.npz"}

@@ -19,8 +19,8 @@ from sklearn.utils.extmath import randomized_svd
 
 import npm_toolkit as nt
 from benchmarks.harness import data_file, in_new_process, peak_bytes, print_table, race
+from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.diagnostics.svd import captured_variance, coherence, principal_angles
-from npm_toolkit.engine.inputs import as_rows
 from npm_toolkit.privacy.row_queries import weighted_product
 
 RUNS = 5

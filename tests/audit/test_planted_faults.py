@@ -10,9 +10,9 @@ import torch
 from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.audit.report import QUICK_COPIES, audit_case, audit_release
 from npm_toolkit.audit.single_releases import SINGLE_RELEASES
-from npm_toolkit.completion import private as private_completion
-from npm_toolkit.completion.model import Model
-from npm_toolkit.engine import inputs
+from npm_toolkit.completion.model.rating_model import Model
+from npm_toolkit.completion.private import complete as private_completion
+from npm_toolkit.data.matrix import inputs
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy import budget, row_queries, user_queries
 from npm_toolkit.privacy.budget import Budget

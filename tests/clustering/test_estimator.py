@@ -8,8 +8,8 @@ from sklearn.utils.estimator_checks import check_estimator
 from npm_toolkit import SubspaceClustering, sparse_codes
 from npm_toolkit.datasets import union_of_subspaces
 from npm_toolkit.diagnostics.clustering import accuracy
-from npm_toolkit.engine import devices
 from npm_toolkit.notices import ConvergenceWarning
+from npm_toolkit.runtime import devices
 
 X, TRUTH = union_of_subspaces(200, 30, 4, 3, seed=0)
 

@@ -1,0 +1,1 @@
+"""From codes to a graph, and from a graph to labels."""

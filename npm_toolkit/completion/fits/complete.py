@@ -1,0 +1,106 @@
+"""Matrix completion without privacy."""
+
+from typing import Any
+
+import torch
+
+from npm_toolkit.completion.fits import altmin, bayes
+from npm_toolkit.completion.model.rating_model import Model
+from npm_toolkit.data.ratings.triples import Ratings, as_ratings
+from npm_toolkit.runtime.checks import check_choice, check_count, check_positive
+from npm_toolkit.runtime.devices import Device, require_memory, resolve_device
+from npm_toolkit.runtime.randomness import Seed, public_rng
+
+
+def complete(
+    ratings: Any,
+    rank: int | None = None,
+    method: str = "auto",
+    *,
+    ridge: bool = True,
+    max_coherence: float | None = None,
+    max_sweeps: int | None = None,
+    seed: Seed = None,
+    device: Device = None,
+    progress: bool = False,
+) -> Model:
+    """Fit a low-rank model to the known cells of a matrix. The result is not private.
+
+    Parameters
+    ----------
+    ratings : tuple, DataFrame, sparse matrix, ndarray or Tensor
+        ``(users, items, values)``; a data frame with those columns; a sparse matrix, whose stored entries
+        are the ratings; or a dense one with NaN holes. A repeated pair counts once, at its mean.
+    rank : int, optional
+        The number of factors. ``"auto"`` treats it as a cap, 24 by default, and fits only biases at 0.
+        ``"altmin"`` needs it.
+    method : {"auto", "altmin"}
+        ``"auto"`` suits noisy ratings on any scale, and has nothing to tune. ``"altmin"`` recovers an exactly
+        low-rank matrix, and gives a `ConvergenceWarning` when it has not.
+    ridge : bool
+        For ``"altmin"``: a ridge that decays with the residual. An ill-conditioned matrix needs it.
+    max_coherence : float, optional
+        For ``"altmin"``: use smooth orthonormalization to keep the item factors' coherence under this cap.
+    max_sweeps : int, optional
+        Stop after this many sweeps: by default 100 for ``"auto"`` and 500 for ``"altmin"``.
+    seed : int, optional
+        Fixes the random start.
+    device : str or torch.device, optional
+        ``"cpu"`` or ``"cuda"``.
+    progress : bool
+        Show a progress bar on stderr.
+
+    Returns
+    -------
+    Model
+        It knows every user and item in `ratings`.
+
+    Examples
+    --------
+    >>> import numpy as np, npm_toolkit as nt
+    >>> table = np.outer([1.0, 2, 3], [1, 2, 3, 4])
+    >>> table[2, 3] = np.nan
+    >>> nt.complete(table, rank=1, method="altmin", seed=0).predict([2], [3]).round(6)
+    array([12.])
+    """
+    check_choice("method", method, ("auto", "altmin"))
+    rng, device = public_rng(seed), resolve_device(device, ratings)
+    if max_sweeps is not None:
+        check_count("max_sweeps", max_sweeps)
+    if method == "auto" and (not ridge or max_coherence is not None):
+        raise ValueError('ridge and max_coherence belong to method="altmin". Pass that, or remove them.')
+    ratings = as_ratings(ratings)
+
+    if method == "altmin":
+        rank = check_altmin(ratings, rank, max_coherence, device)
+        sweeps = altmin.altmin_sweeps(ratings, rank, ridge, max_coherence, rng, device)
+        fit = altmin.fit_altmin(ratings, sweeps, max_sweeps or altmin.MAX_SWEEPS, progress)
+    else:
+        if rank is None:
+            rank = min(bayes.DEFAULT_RANK, len(ratings.user_ids), len(ratings.item_ids))
+        rank = _check_size(ratings, rank, 0, torch.float32, device)
+        fit = bayes.fit_bayes(ratings, rank, max_sweeps or bayes.MAX_SWEEPS, rng, device, progress)
+    return Model(fit).fold_in(ratings, device=device)
+
+
+def check_altmin(
+    ratings: Ratings, rank: int | None, max_coherence: float | None, device: torch.device
+) -> int:
+    """Refuse settings that AltMin cannot run with, and return the rank."""
+    if rank is None:
+        raise ValueError('method="altmin" needs the rank of the matrix. Pass rank=, or use method="auto".')
+    if max_coherence is not None and check_positive("max_coherence", max_coherence) < 1:
+        raise ValueError(f"max_coherence is {max_coherence}, and no basis has a coherence below 1. Raise it.")
+    return _check_size(ratings, rank, 1, torch.float64, device)
+
+
+def _check_size(ratings: Ratings, rank: int, min_rank: int, dtype: torch.dtype, device: torch.device) -> int:
+    if not len(ratings):
+        raise ValueError("ratings holds no rating. Pass at least one.")
+    n_users, n_items = len(ratings.user_ids), len(ratings.item_ids)
+    rank = check_count("rank", rank, min_rank, min(n_users, n_items), f"{n_users} users, {n_items} items")
+    # Up to three copies of the packed covariances are alive at once, and the ratings in both orders.
+    n_numbers = 3 * (n_users + n_items) * (rank + 1) * (rank + 2) // 2 + 8 * len(ratings)
+    what = f"Completing {n_users:,} × {n_items:,} at rank {rank}"
+    require_memory(n_numbers * dtype.itemsize, what, "Lower the rank.", device)
+    return rank

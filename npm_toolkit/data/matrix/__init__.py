@@ -1,0 +1,1 @@
+"""A matrix as blocks of rows: dense or sparse, in memory, on disk or on Dask."""

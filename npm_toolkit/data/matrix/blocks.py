@@ -1,0 +1,210 @@
+"""A run of rows in float64, dense or sparse, with the few products that a pass over data needs.
+
+A block may share memory with the caller's input, so nothing that it returns is changed in place.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+# Sums over an implicit centre cancel, and lose digits as it lies more radii from the origin. A few digits
+# are harmless; many would let one row move a sum by more than its sensitivity.
+_IMPLICIT_RADII = 10
+# While a sparse product's dense side is this small, SciPy is fast enough, and nothing need be compiled.
+_CACHED_BYTES = 2**21
+# The dense kernel beats BLAS on rows at least this long, times a matrix at most this wide.
+_LONG_ROWS, _NARROW_COLUMNS = 512, 32
+
+
+class Block(Protocol):
+    @property
+    def rows(self) -> slice:
+        """Where these rows lie in the whole matrix."""
+
+    @property
+    def norms(self) -> Tensor:
+        """The length of each row."""
+
+    def times(self, right: Tensor) -> Tensor:
+        """Return X·right."""
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        """Return Xᵀ·left."""
+
+    def gram(self, weights: Tensor) -> Tensor:
+        """Return XᵀX after scaling each row by its weight."""
+
+    def dense(self) -> Tensor:
+        """Return X itself."""
+
+    def minus(self, centre: Tensor, radius: float = math.inf) -> "Block":
+        """Return the block with `centre` taken from every row, with rounding errors small beside `radius`."""
+
+
+@dataclass(frozen=True)
+class DenseBlock:
+    rows: slice
+    norms: Tensor
+    stored: np.ndarray | Tensor
+    _widened: list[Tensor] = field(default_factory=list, init=False)
+
+    def times(self, right: Tensor) -> Tensor:
+        return self._product(right, transposed=False)
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        return self._product(left, transposed=True)
+
+    def _product(self, other: Tensor, transposed: bool) -> Tensor:
+        if other.shape[1] <= _NARROW_COLUMNS and suits_kernel(self.stored, other.device):
+            from npm_toolkit.data.matrix.dense_kernel import multiply
+
+            return torch.from_numpy(multiply(np.asarray(self.stored), other.numpy(), transposed))
+        return (other.T @ self.dense()).T if transposed else self.dense() @ other
+
+    def gram(self, weights: Tensor) -> Tensor:
+        scaled = self.dense() * weights[:, None]
+        return scaled.T @ scaled
+
+    def dense(self) -> Tensor:
+        # Widened at most once. functools.cached_property would hold one lock for every thread's blocks.
+        if not self._widened:
+            self._widened.append(widen(self.stored, self.norms.device))
+        return self._widened[0]
+
+    def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
+        # In row-major float64 a row's norm is rounded the same way wherever and however the row is stored.
+        # With an implicit centre it would not be, and adding one row could move the norms of others.
+        if isinstance(self.stored, np.ndarray) and centre.is_cpu:
+            matrix = torch.from_numpy(np.array(self.stored, np.float64, order="C")).sub_(centre)
+        else:
+            matrix = (self.dense() - centre).contiguous()
+        return DenseBlock(self.rows, matrix.norm(dim=1), matrix)
+
+
+@dataclass(frozen=True)
+class SparseBlock:
+    """The CPU needs no stored transpose. A GPU keeps X and Xᵀ in `resident`."""
+
+    rows: slice
+    norms: Tensor
+    matrix: sparse.csr_array
+    resident: tuple[Tensor, Tensor] | None = None
+
+    def times(self, right: Tensor) -> Tensor:
+        return self._product(right, transposed=False)
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        return self._product(left, transposed=True)
+
+    def _product(self, dense: Tensor, transposed: bool) -> Tensor:
+        if self.resident:
+            return self.resident[transposed] @ dense
+        if 8 * self.matrix.shape[1] * dense.shape[1] <= _CACHED_BYTES:
+            return torch.from_numpy((self.matrix.T if transposed else self.matrix) @ dense.numpy())
+        from npm_toolkit.data.matrix.sparse_kernel import multiply
+
+        return torch.from_numpy(multiply(self.matrix, dense.numpy(), transposed))
+
+    def gram(self, weights: Tensor) -> Tensor:
+        scaled = sparse.diags_array(weights.cpu().numpy()) @ self.matrix
+        return torch.from_numpy((scaled.T @ scaled).toarray()).to(weights.device)
+
+    def dense(self) -> Tensor:
+        return torch.from_numpy(self.matrix.toarray()).to(self.norms.device)
+
+    def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
+        sizes, order = centre.abs().sort()
+        far = order[sizes.square().cumsum(dim=0).sqrt() > _IMPLICIT_RADII * radius]
+        if not len(far):
+            return CentredBlock(self, centre)
+        # Rows near the centre fill those columns anyway, so subtracting there adds few entries.
+        near = centre.index_fill(0, far, 0)
+        shift = sparse.csr_array((centre - near).cpu().numpy()[None])
+        matrix = self.matrix - sparse.csr_array(np.ones((self.matrix.shape[0], 1))) @ shift
+        shifted = SparseBlock(self.rows, sparse_norms(matrix, centre.device), matrix)
+        return CentredBlock(shifted.made_resident() if self.resident else shifted, near)
+
+    def made_resident(self) -> "SparseBlock":
+        device = self.norms.device
+        return replace(
+            self, resident=(_to_torch(self.matrix, device), _to_torch(self.matrix.T.tocsr(), device))
+        )
+
+
+@dataclass(frozen=True)
+class CentredBlock:
+    """A sparse block less a centre, which stays implicit so that the block stays sparse."""
+
+    block: SparseBlock
+    centre: Tensor
+
+    @property
+    def rows(self) -> slice:
+        return self.block.rows
+
+    @property
+    def norms(self) -> Tensor:
+        squares = self.block.norms**2 + self.centre @ self.centre
+        # The difference cancels for a row near a far centre. Adding its worst rounding error means that
+        # no norm is understated, which clipping relies on.
+        rounding = 2 * (len(self.centre) + 4) * np.finfo(np.float64).eps * squares
+        return (squares - 2 * self.block.times(self.centre[:, None])[:, 0] + rounding).sqrt()
+
+    def times(self, right: Tensor) -> Tensor:
+        return self.block.times(right) - self.centre @ right
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        return self.block.transposed_times(left) - self.centre.outer(left.sum(dim=0))
+
+    def gram(self, weights: Tensor) -> Tensor:
+        squares = weights**2
+        cross = self.block.transposed_times(squares[:, None])[:, 0].outer(self.centre)
+        return self.block.gram(weights) - cross - cross.T + squares.sum() * self.centre.outer(self.centre)
+
+    def dense(self) -> Tensor:
+        return self.block.dense() - self.centre
+
+    def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
+        return self.block.minus(self.centre + centre, radius)
+
+
+def suits_kernel(stored: np.ndarray | Tensor, device: torch.device) -> bool:
+    """Say whether these are long float32 rows in the CPU's memory, stored by row or by column."""
+    if not isinstance(stored, np.ndarray) or device.type != "cpu":
+        return False
+    in_runs = min(stored.strides) == stored.itemsize and stored.flags.aligned
+    return stored.dtype == np.float32 and stored.shape[1] >= _LONG_ROWS and in_runs
+
+
+def widen(stored: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Return stored rows as a float64 tensor on `device`."""
+    if isinstance(stored, np.ndarray):
+        stored = torch.from_numpy(np.array(stored, dtype=np.float64))
+    return stored.to(device, torch.float64)
+
+
+def dense_norms(stored: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Return the length of each row."""
+    if isinstance(stored, Tensor) or stored.flags.c_contiguous or device.type != "cpu":
+        return widen(stored, device).norm(dim=1)
+    # torch's norm is slow on column-major rows, which data frames and Parquet give.
+    return torch.from_numpy(np.einsum("ij,ij->i", stored, stored, dtype=np.float64, casting="unsafe")).sqrt()
+
+
+def sparse_norms(matrix: sparse.csr_array, device: torch.device) -> Tensor:
+    """Return the length of each row of a matrix with no repeated coordinates."""
+    with np.errstate(over="ignore"):
+        squares = sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), shape=matrix.shape)
+    return torch.from_numpy(squares.sum(axis=1)).sqrt().to(device)
+
+
+def _to_torch(matrix: sparse.csr_array, device: torch.device) -> Tensor:
+    offsets, columns, values = (
+        torch.tensor(array, device=device) for array in (matrix.indptr, matrix.indices, matrix.data)
+    )
+    return torch.sparse_csr_tensor(offsets, columns, values, size=matrix.shape, check_invariants=False)

@@ -1,0 +1,96 @@
+"""A stretch of a matrix where it is stored. One thread or one worker reads it, block by block."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from npm_toolkit.data.matrix.blocks import (
+    Block,
+    DenseBlock,
+    SparseBlock,
+    dense_norms,
+    sparse_norms,
+    suits_kernel,
+)
+from npm_toolkit.runtime.devices import batch_bytes
+
+# A float64 block of this size stays in cache between the two products of a pass.
+_BLOCK_BYTES = 2**21
+# Sums of squares of rows this long still fit a float64.
+_LONGEST_ROW = 1e140
+
+
+class Part(Protocol):
+    def blocks(self, min_rows: int) -> Iterator[Block]:
+        """Yield the blocks in order: at least one, which may be empty."""
+
+
+@dataclass
+class DensePart:
+    array: np.ndarray | Tensor
+    first_row: int
+    device: torch.device
+    _norms: Tensor | None = None
+
+    def blocks(self, min_rows: int) -> Iterator[Block]:
+        n_rows, n_columns = self.array.shape
+        in_kernel = suits_kernel(self.array, self.device)
+        # The kernel makes no float64 copy, and is fast enough that Python's time per block would show.
+        n_bytes = batch_bytes(self.device, _BLOCK_BYTES * (4 if in_kernel else 1))
+        height = max(n_bytes // (8 * n_columns), min_rows)
+        found = []
+        for start in range(0, max(n_rows, 1), height):
+            rows, first = self.array[start : start + height], self.first_row + start
+            if self._norms is None:
+                found.append(norms := _checked(dense_norms(rows, self.device), first))
+            else:
+                norms = self._norms[start : start + height]
+            yield DenseBlock(slice(first, first + len(rows)), norms, rows)
+        if found:
+            self._norms = torch.cat(found)
+
+
+@dataclass
+class SparsePart:
+    """The `rows` of a canonical CSR matrix, as one block."""
+
+    matrix: sparse.csr_array
+    rows: slice
+    first_row: int
+    device: torch.device
+    _norms: Tensor | None = None
+    _resident: SparseBlock | None = None
+
+    def blocks(self, min_rows: int) -> Iterator[Block]:
+        yield self._resident or self._block()
+
+    def _block(self) -> SparseBlock:
+        matrix = self._slice()
+        if self._norms is None:
+            self._norms = _checked(sparse_norms(matrix, self.device), self.first_row)
+        block = SparseBlock(slice(self.first_row, self.first_row + matrix.shape[0]), self._norms, matrix)
+        if self.device.type != "cpu":
+            block = self._resident = block.made_resident()
+        return block
+
+    def _slice(self) -> sparse.csr_array:
+        offsets = self.matrix.indptr[self.rows.start : self.rows.stop + 1]
+        cells = slice(offsets[0], offsets[-1])
+        arrays = self.matrix.data[cells].astype(np.float64), self.matrix.indices[cells], offsets - offsets[0]
+        return sparse.csr_array(arrays, shape=(len(offsets) - 1, self.matrix.shape[1]))
+
+
+def _checked(norms: Tensor, first_row: int) -> Tensor:
+    bad = (~(norms <= _LONGEST_ROW)).nonzero()
+    if len(bad):
+        row = int(bad[0])
+        found = "NaN" if norms[row].isnan() else f"infinity or a value beyond {_LONGEST_ROW:g}"
+        raise ValueError(
+            f"Row {first_row + row} of the matrix (counting from 0) contains {found}. Fix the row or drop it."
+        )
+    return norms

@@ -1,0 +1,1 @@
+"""Ratings and their ids, as blocks of whole users."""

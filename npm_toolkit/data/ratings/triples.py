@@ -1,0 +1,187 @@
+"""Ratings in any accepted form, checked and brought to one form."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.linalg
+import scipy.sparse
+import torch
+
+from npm_toolkit.data.ratings.ids import Ids, encode
+
+# Column names that say which column is which, in lower case and without punctuation.
+COLUMN_NAMES = {
+    "user": {"user", "users", "userid", "uid", "customer", "customerid"},
+    "item": {"item", "items", "itemid", "iid", "movie", "movieid", "product", "productid"},
+    "rating": {"rating", "ratings", "value", "values", "score", "stars"},
+}
+# Sums of ratings this large still fit a float64.
+LARGEST_RATING = 1e250
+
+
+@dataclass(frozen=True, eq=False)
+class Ratings:
+    """Distinct (user, item) pairs, sorted by user and then item, as positions in the two lists of ids.
+
+    `n_merged` counts the rows that repeated an earlier pair; a pair's value is the mean of its rows.
+    `columns` lists every column of a matrix, rated or not, and is None for a list of ratings.
+    """
+
+    user_ids: Ids
+    item_ids: Ids
+    users: np.ndarray
+    items: np.ndarray
+    values: np.ndarray
+    n_merged: int = 0
+    columns: Ids | None = None
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, kept: np.ndarray) -> "Ratings":
+        """Return the ratings that a mask keeps, with the same ids."""
+        return Ratings(self.user_ids, self.item_ids, self.users[kept], self.items[kept], self.values[kept])
+
+    def of_users(self, first: int, last: int) -> "Ratings":
+        """Return the ratings of the users from position `first` up to `last`."""
+        rows = slice(*self.users.searchsorted(np.array([first, last], dtype=self.users.dtype)))
+        user_ids = self.user_ids.take(slice(first, last))
+        return Ratings(user_ids, self.item_ids, self.users[rows] - first, self.items[rows], self.values[rows])
+
+    def within(self, catalogue: Ids) -> "Ratings":
+        """Return the ratings of the catalogue's items, numbered as in the catalogue."""
+        items = catalogue.find(self.item_ids).astype(np.int32)[self.items]
+        return Ratings(self.user_ids, catalogue, self.users, items, self.values).take(items >= 0)
+
+
+def as_ratings(ratings: Any) -> Ratings:
+    """Read (users, items, values), a long data frame, a sparse matrix, or an array with NaN holes."""
+    if isinstance(ratings, Ratings):
+        return ratings
+    if isinstance(ratings, pd.DataFrame):
+        return _from_triples(*frame_triples(ratings))
+    if isinstance(ratings, tuple):
+        if len(ratings) != 3:
+            raise ValueError(f"ratings is a tuple of {len(ratings)}. Pass (users, items, values).")
+        return _from_triples(*ratings)
+    if _is_matrix(ratings):
+        return _from_matrix(ratings)
+    raise TypeError(
+        "ratings must be a tuple (users, items, values), a data frame, a sparse matrix or an array with "
+        f"NaN holes, not {type(ratings).__name__}."
+    )
+
+
+def matrix_columns(ratings: Any) -> Ids | None:
+    """Return the ids of all columns if `ratings` is a matrix. This reads only its shape."""
+    if isinstance(ratings, Ratings):
+        return ratings.columns
+    if not _is_matrix(ratings):
+        return None
+    if ratings.ndim != 2 or ratings.shape[1] == 0:
+        raise ValueError(
+            f"ratings has shape {tuple(ratings.shape)}. Pass a matrix with a row for each user and at least "
+            "one column."
+        )
+    return encode(np.arange(ratings.shape[1]), "columns")[0]
+
+
+def frame_triples(frame: pd.DataFrame) -> list[pd.Series]:
+    return [frame.iloc[:, column] for column in rating_columns(frame.columns)]
+
+
+def rating_columns(columns: pd.Index) -> list[int]:
+    """Return the positions of the user, item and rating columns: by name, or else in that order."""
+    names = ["".join(filter(str.isalnum, str(column).lower())) for column in columns]
+    matches = [[at for at, name in enumerate(names) if name in known] for known in COLUMN_NAMES.values()]
+    unnamed = [at for at in range(len(names)) if not any(at in match for match in matches)]
+    if any(len(match) > 1 for match in matches) or (len(names) != 3 and not all(matches)):
+        raise ValueError(
+            f"Cannot tell the user, item and rating among the columns {list(columns)[:8]} of ratings. "
+            "Pass frame[[user, item, rating]], or frame.to_numpy() for a wide table."
+        )
+    return [match[0] if match else unnamed.pop(0) for match in matches]
+
+
+def root_mean_square(values: np.ndarray) -> float:
+    # BLAS scales as it goes, so that the squares of huge or tiny values neither overflow nor vanish.
+    return float(scipy.linalg.norm(values) / len(values) ** 0.5)
+
+
+def _is_matrix(ratings: Any) -> bool:
+    return isinstance(ratings, torch.Tensor | np.ndarray) or scipy.sparse.issparse(ratings)
+
+
+def _from_matrix(matrix: Any) -> Ratings:
+    columns = matrix_columns(matrix)
+    if scipy.sparse.issparse(matrix):
+        cells = matrix.tocoo()
+        users, items, values = cells.row, cells.col, cells.data
+    elif isinstance(matrix, torch.Tensor) and matrix.layout != torch.strided:
+        cells = matrix.detach().cpu().to_sparse_coo()
+        (users, items), values = cells._indices().numpy(), cells._values()
+    else:
+        dense = _as_numbers(matrix)
+        users, items = np.nonzero(~np.isnan(dense))
+        if dense.shape[1] == 3 and len(users) == dense.size and _look_like_ids(dense[:, :2]):
+            message = "ratings was read as users by 3 items. For rows of triples, pass tuple(array.T)."
+            warnings.warn(message, stacklevel=4)
+        values = dense[users, items]
+    return _from_triples(users, items, values, columns)
+
+
+def checked_triples(
+    users: Any, items: Any, values: Any
+) -> tuple[Ids, np.ndarray, Ids, np.ndarray, np.ndarray]:
+    """Return the user ids and each row's position in them, the same for items, and the finite values."""
+    user_ids, users = encode(users, "users")
+    item_ids, items = encode(items, "items")
+    values = np.atleast_1d(_as_numbers(values))
+    if not users.shape == items.shape == values.shape:
+        raise ValueError(
+            f"ratings has {len(users)} users, {len(items)} items and values of shape {values.shape}. "
+            "Give one of each for every rating."
+        )
+    if not (usable := np.abs(values) <= LARGEST_RATING).all():
+        at = usable.argmin()
+        raise ValueError(
+            f"The rating by user {user_ids.text[users[at]]!r} of item {item_ids.text[items[at]]!r} is "
+            f"{values[at]}. Ratings must be finite, up to {LARGEST_RATING:g}: correct it or leave it out."
+        )
+    return user_ids, users, item_ids, items, values
+
+
+def _from_triples(users: Any, items: Any, values: Any, columns: Ids | None = None) -> Ratings:
+    user_ids, users, item_ids, items, values = checked_triples(users, items, values)
+    shape = len(user_ids), len(item_ids)
+    # SciPy sorts the pairs and adds up repeats. The imaginary parts count them.
+    sums = scipy.sparse.csr_array((values + 1j, (users, items)), shape=shape).tocoo()
+    means, counts = sums.data.real.copy(), sums.data.imag
+    if len(repeated := np.flatnonzero(counts > 1)):
+        # Add repeats again in order of size, so that no other row's place can change how they round.
+        keys = np.ravel_multi_index((sums.row[repeated], sums.col[repeated]), shape)
+        pairs = pd.Index(keys).get_indexer(np.ravel_multi_index((users, items), shape))
+        rows = np.flatnonzero(pairs >= 0)
+        rows = rows[values[rows].argsort()]
+        means[repeated] = np.bincount(pairs[rows], values[rows]) / counts[repeated]
+    return Ratings(user_ids, item_ids, sums.row, sums.col, means, len(values) - len(means), columns)
+
+
+def _look_like_ids(columns: np.ndarray) -> bool:
+    return bool((columns == columns.round()).all() and len(np.unique(columns)) > 11)
+
+
+def _as_numbers(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu().to(torch.promote_types(values.dtype, torch.float64))
+    if np.iscomplexobj(values):
+        raise ValueError("ratings holds complex values. Pass real numbers.")
+    try:
+        if isinstance(values, np.ma.MaskedArray):
+            return np.where(np.ma.getmaskarray(values), np.nan, values.data).astype(np.float64)
+        return np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"ratings holds a value that is not a number ({error}). Correct it.") from None

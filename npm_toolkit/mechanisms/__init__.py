@@ -1,0 +1,1 @@
+"""What the private uses share. All of it sees released values only."""

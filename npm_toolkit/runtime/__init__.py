@@ -1,0 +1,1 @@
+"""Devices, threads, Dask, progress, argument checks and public randomness."""

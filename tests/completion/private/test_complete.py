@@ -1,0 +1,254 @@
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import npm_toolkit as nt
+from npm_toolkit.data.ratings import user_blocks
+from npm_toolkit.data.ratings.triples import as_ratings
+from npm_toolkit.diagnostics.completion import prediction_errors
+from npm_toolkit.notices import MostlyNoiseWarning
+from npm_toolkit.privacy.budget import Budget
+
+
+def frame(*size, **settings):
+    users, items, stars = nt.datasets.ratings(*size, seed=0, **settings)
+    return pd.DataFrame({"user": users, "item": items, "rating": stars})
+
+
+LARGE, SMALL, EMPTY = frame(3000, 300, 100_000), frame(400, 20, 3000), frame(400, 20, 3000)[:0]
+# Settings that lead `SMALL` down each path.
+PATHS = {
+    "biases": {"epsilon": 1, "rank": 0, "items": range(20)},
+    "power": {"epsilon": 1, "rank": 2, "items": range(20)},
+    "power, leaving out": {"epsilon": 10, "items": range(200)},
+    "item-item": {"epsilon": 20, "items": range(20)},
+    "item-item, selecting": {"epsilon": 20, "max_items_per_user": 6},
+}
+
+
+def fit(ratings, **settings):
+    defaults = {"rating_range": (1, 5), "epsilon": 1, "delta": 1e-6, "seed": 0}
+    return nt.private_complete(ratings, **defaults | settings)
+
+
+def scores(ratings, **settings):
+    train, test = ratings[10_000:], ratings[:10_000]
+    model = fit(train, items=range(300), **settings)
+    return model, prediction_errors(model.fold_in(train), test)
+
+
+def saved(model, folder):
+    model.save(folder / "model")
+    return (folder / "model").read_bytes()
+
+
+def assert_close(first, second):
+    assert list(first.item_ids) == list(second.item_ids)
+    tables = (
+        model.fold_in(SMALL).predict_interval(SMALL["user"], SMALL["item"]) for model in (first, second)
+    )
+    pd.testing.assert_frame_equal(*tables, atol=1e-6, rtol=0)
+    np.testing.assert_allclose(first.item_factors, second.item_factors, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "method", "gain"), [(0.2, "biases", 0), (3, "power", 0.1), (100, "item-item", 0.15)]
+)
+def test_the_method_suits_the_budget(epsilon, method, gain, device):
+    model, errors = scores(LARGE, epsilon=epsilon, device=device)
+    assert model.method == method
+    assert errors.rmse <= scores(LARGE, epsilon=epsilon, rank=0, device=device)[1].rmse - gain + 1e-6
+    assert errors.rmse < errors.baseline_rmse
+    assert 0.86 < errors.coverage < 0.96
+    assert sum(release.share for release in model.receipt.releases) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("epsilon", [1, 8])
+def test_factors_do_no_harm_where_there_are_none(epsilon):
+    plain = frame(3000, 300, 100_000, rank=0)
+    assert scores(plain, epsilon=epsilon)[1].rmse < scores(plain, epsilon=epsilon, rank=0)[1].rmse + 0.005
+
+
+def replay(monkeypatch, ratings, neighbour, settings):
+    """Give one run's releases to a neighbour's. Return both models, and each query's move over its bound."""
+    log, moves = [], []
+    release, select = Budget.release, Budget.select
+
+    def record(self, query, *rest):
+        log.append((query.value, release(self, query, *rest)))
+        return log[-1][1]
+
+    def record_selection(self, query, keys, *rest):
+        log.append((pd.Series(query.value.numpy(), keys), select(self, query, keys, *rest)))
+        return log[-1][1]
+
+    def repeat(self, query, *rest):
+        release(self, query, *rest)
+        before, noisy = log.pop(0)
+        moves.append(float((query.value - before).norm()) / query.l2)
+        return noisy
+
+    def repeat_selection(self, query, keys, *rest):
+        select(self, query, keys, *rest)
+        before, selected = log.pop(0)
+        moves.append(
+            np.linalg.norm(before.sub(pd.Series(query.value.numpy(), keys), fill_value=0)) / query.l2
+        )
+        return selected
+
+    models = []
+    for data, methods in (ratings, (record, record_selection)), (neighbour, (repeat, repeat_selection)):
+        with monkeypatch.context() as patch:
+            patch.setattr(Budget, "release", methods[0])
+            patch.setattr(Budget, "select", methods[1])
+            models.append(fit(data, **settings))
+    assert not log
+    return models, moves
+
+
+NEW_USERS = {
+    "rates everything, off the scale": (range(200), [-1e200, 1e200] * 100),
+    "repeats one pair": ([3] * 50, [5] * 50),
+    "has items of their own": (["0 a long and unique id", "z", 0], [1, 5, 1]),
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("user", NEW_USERS)
+@pytest.mark.parametrize("base", [SMALL, EMPTY], ids=["small", "empty"])
+def test_a_user_reaches_the_model_only_through_bounded_releases(base, user, path, monkeypatch, tmp_path):
+    items, values = NEW_USERS[user]
+    neighbour = pd.concat([pd.DataFrame({"user": "0 first", "item": items, "rating": values}), base])
+    models, moves = replay(monkeypatch, base, neighbour, PATHS[path])
+    assert 0.99 < max(moves) <= 1 + 1e-9
+    assert saved(models[0], tmp_path) == saved(models[1], tmp_path)
+    assert base is EMPTY or path.startswith(models[0].method)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_row_order_id_type_and_block_size_change_nothing(path, monkeypatch):
+    first = fit(SMALL, **PATHS[path])
+    monkeypatch.setattr(user_blocks, "BLOCK_RATINGS", 500)
+    with torch.device("meta"):  # A tensor made without the job's device would fail here.
+        second = fit(SMALL[::-1].astype({"user": str, "item": str}), **PATHS[path])
+    assert_close(first, second)
+
+
+pairs = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), min_size=1)
+
+
+@given(pairs, st.integers(1, 4))
+def test_the_cap_depends_on_a_users_own_ratings(pairs, cap):
+    def kept(pairs, user):
+        ratings = user_blocks.capped(as_ratings((*zip(*pairs, strict=True), [3] * len(pairs))), cap)
+        return list(ratings.item_ids.text[ratings.items[ratings.user_ids.text[ratings.users] == str(user)]])
+
+    own = [pair for pair in pairs if pair[0] == pairs[0][0]]
+    assert kept(pairs, own[0][0]) == kept(own[::-1], own[0][0])
+    assert len(kept(own, own[0][0])) == min(cap, len(set(own)))
+
+
+def test_selection_keeps_popular_items_and_advises_a_catalogue():
+    model = fit(pd.concat([SMALL, pd.DataFrame({"user": [-1], "item": "canary", "rating": 5})]), epsilon=8)
+    assert {"0", "1", "2"} <= set(model.item_ids) <= set(map(str, range(20)))
+    assert "catalogue" in str(model.receipt)
+    assert model.receipt.selection_delta == 5e-7
+
+
+def test_a_matrixs_columns_are_its_catalogue():
+    matrix = scipy.sparse.coo_array((SMALL["rating"], (SMALL["user"], SMALL["item"])), shape=(400, 25))
+    model = fit(matrix)
+    assert_close(model, fit(SMALL, items=range(25)))
+    assert "columns are public" in str(model.receipt)
+    assert replace(model.receipt, notes=()) == replace(fit(SMALL, items=range(25)).receipt, notes=())
+
+
+@pytest.mark.parametrize("items", [None, range(50)])
+def test_no_ratings_give_a_usable_model_and_a_warning(items, tmp_path):
+    with pytest.warns(MostlyNoiseWarning):
+        fit(([], [], []), items=items).save(tmp_path / "model")
+    model = nt.load_model(tmp_path / "model").fold_in((["me"], [1], [5]))
+    assert model.predict_interval(["me", "you"], 2)["prediction"].between(1, 5).all()
+    assert len(model.recommend("me", 3)) == (3 if items else 0)
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1e8])
+def test_equal_ratings_on_any_scale(scale):
+    equal = SMALL.assign(rating=4 * scale)
+    model = fit(equal, rating_range=(scale, 5 * scale), epsilon=20, items=range(20)).fold_in(equal)
+    np.testing.assert_allclose(model.predict(range(100), 3), 4 * scale, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rating_range": None}, "rating_range must be"),
+        ({"rating_range": (5, 1)}, "rating_range must be"),
+        ({"epsilon": 0}, "epsilon"),
+        ({"delta": 0}, "delta must be above 0"),
+        ({"delta": 1}, "delta"),
+        ({"rank": 21}, "rank must be from 0 to 20"),
+        ({"items": []}, "items is empty"),
+        ({"max_items_per_user": 0}, "max_items_per_user"),
+        ({"device": "cuda:99"}, "not there"),
+        ({"ratings": SMALL.assign(rating=np.nan)}, "finite"),
+    ],
+)
+def test_bad_input_spends_nothing(settings, message):
+    ledger = nt.Ledger(2, 1e-6)
+    with pytest.raises(ValueError, match=message):
+        fit(**{"ratings": SMALL, "items": range(20), "seed": None, "ledger": ledger} | settings)
+    assert ledger.spent == 0
+
+
+def test_a_ledger_is_charged_and_refuses_before_reading():
+    ledger = nt.Ledger(1.1, 2e-6, selection_delta=5e-7)
+    fit(SMALL, seed=None, ledger=ledger)
+    assert 0.9 < ledger.spent < 1
+    with pytest.raises(ValueError, match="cap"):
+        fit(SMALL.assign(rating=np.nan), items=range(20), seed=None, ledger=ledger)
+
+
+def scattered(ratings):
+    """Return a Dask frame in which users, and repeats of a pair, lie in several partitions."""
+    import dask.dataframe as dd
+
+    return dd.from_pandas(ratings.reset_index(drop=True), npartitions=3)
+
+
+REPEATED = pd.concat([SMALL, SMALL[:300].assign(rating=1.0), SMALL[:300]])
+
+
+@pytest.mark.xdist_group("dask")
+@pytest.mark.parametrize("path", ["power", "item-item, selecting"])
+def test_dask_matches_one_machine(path, dask_client):
+    assert_close(fit(scattered(REPEATED), **PATHS[path]), fit(REPEATED, **PATHS[path]))
+
+
+@pytest.mark.xdist_group("dask")
+def test_dask_survives_losing_a_worker(stop_a_worker, monkeypatch):
+    expected, release, names = fit(REPEATED, **PATHS["biases"]), Budget.release, []
+
+    def release_then_stop(self, query, share, name):
+        names.append(name)
+        if name == "item weights":
+            stop_a_worker()
+        return release(self, query, share, name)
+
+    monkeypatch.setattr(Budget, "release", release_then_stop)
+    assert_close(fit(scattered(REPEATED), **PATHS["biases"]), expected)
+    assert names == [each.name for each in expected.receipt.releases]
+
+
+@pytest.mark.parametrize("ratings", [EMPTY, SMALL[:2]])
+def test_dask_takes_empty_partitions(ratings):
+    import dask
+
+    with dask.config.set(scheduler="synchronous"):
+        assert_close(fit(scattered(ratings)), fit(ratings))

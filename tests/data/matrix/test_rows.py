@@ -1,0 +1,202 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+
+from npm_toolkit.data.matrix import inputs, parquet, parts
+from npm_toolkit.data.matrix.blocks import SparseBlock
+from npm_toolkit.data.matrix.inputs import as_rows
+from npm_toolkit.runtime.devices import require_memory, resolve_device
+from npm_toolkit.runtime.threads import map_on_threads
+
+rng = np.random.default_rng(0)
+MATRIX = (rng.integers(-5, 6, (90, 7)) * (rng.random((90, 7)) < 0.5)).astype(float)
+FRAME = pd.DataFrame(MATRIX, columns=list("abcdefg"), index=np.arange(90) ** 2)
+
+
+def read_only(folder):
+    array = MATRIX.copy()
+    array.flags.writeable = False
+    return array
+
+
+def npy_file(folder):
+    np.save(folder / "m.npy", MATRIX.astype(np.float32))
+    return folder / "m.npy"
+
+
+def parquet_folder(folder):
+    mixed = FRAME.astype({"a": "int8", "b": "float32"})
+    mixed[:50].to_parquet(folder / "0.parquet", row_group_size=20)
+    mixed[50:].to_parquet(folder / "1.parquet")
+    return folder
+
+
+def repeated_coordinates(folder):
+    halves = sparse.csr_array(MATRIX / 2)
+    return sparse.csr_array(
+        (halves.data.repeat(2), halves.indices.repeat(2), 2 * halves.indptr), MATRIX.shape
+    )
+
+
+FORMS = {
+    "integers": lambda folder: MATRIX.astype(np.int8),
+    "lists": lambda folder: MATRIX.tolist(),
+    "reversed strides": lambda folder: MATRIX[::-1].copy()[::-1],
+    "column-major": lambda folder: np.asfortranarray(MATRIX),
+    "read-only": read_only,
+    "frame": lambda folder: FRAME.astype({"a": "Int64"}),
+    "tensor": lambda folder: torch.tensor(MATRIX, dtype=torch.float32, requires_grad=True),
+    "sparse tensor": lambda folder: torch.tensor(MATRIX).to_sparse(),
+    "csr": lambda folder: sparse.csr_matrix(MATRIX, dtype=np.float32),
+    "csc": lambda folder: sparse.csc_array(MATRIX),
+    "repeated coordinates": repeated_coordinates,
+    "npy": npy_file,
+    "memory map": lambda folder: np.load(npy_file(folder), mmap_mode="r"),
+    "parquet": parquet_folder,
+}
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(parts, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(parquet, "_DECODED_CELLS", 100)
+    monkeypatch.setattr(parquet, "_STRETCH_BYTES", 2000)
+    monkeypatch.setattr(inputs, "_DENSE_PART_BYTES", 2000)
+    monkeypatch.setattr(inputs, "_SPARSE_PART_BYTES", 2000)
+
+
+@pytest.mark.parametrize("centre", [None, np.linspace(-1, 2, 7)], ids=["plain", "centred"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_dense_products(form, centre, tmp_path, device):
+    rows, expected = as_rows(FORMS[form](tmp_path), device), torch.tensor(MATRIX, device=device)
+    if centre is not None:
+        centre = torch.tensor(centre, device=device)
+        rows, expected = rows.centred_on(centre, 0.15), expected - centre
+    right, left = expected[:3].T.cos(), expected[:, :2].cos()
+    weighted = expected * left[:, :1]
+    torch.testing.assert_close(rows.stack(lambda block: block.dense()), expected)
+    torch.testing.assert_close(rows.stack(lambda block: block.norms), expected.norm(dim=1))
+    torch.testing.assert_close(rows.times(right), expected @ right)
+    torch.testing.assert_close(rows.transposed_times(left), expected.T @ left)
+    torch.testing.assert_close(rows.sum(lambda block: block.gram(left[block.rows, 0])), weighted.T @ weighted)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+def test_the_products_that_a_gpu_uses_agree_with_scipy():
+    block = SparseBlock(slice(0, 90), torch.ones(90), sparse.csr_array(MATRIX)).made_resident()
+    dense = torch.tensor(MATRIX)
+    torch.testing.assert_close(block.times(dense.T), dense @ dense.T)
+    torch.testing.assert_close(block.transposed_times(dense), dense.T @ dense)
+
+
+def test_the_kernel_for_wide_sparse_rows_agrees_with_scipy():
+    matrix = sparse.random_array((300, 100_000), density=1e-3, format="csr", rng=0)
+    right, left = rng.standard_normal((100_000, 5)), rng.standard_normal((300, 5))
+    np.testing.assert_allclose(as_rows(matrix).times(torch.tensor(right)), matrix @ right)
+    np.testing.assert_allclose(as_rows(matrix).transposed_times(torch.tensor(left)), matrix.T @ left)
+
+
+@pytest.mark.parametrize(("n_rows", "width"), [(0, 2), (1, 1), (7, 5), (16, 12)])
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_the_kernel_for_float32_rows_is_as_exact_as_float64(n_rows, width, order, step, monkeypatch):
+    monkeypatch.undo()
+    matrix = rng.standard_normal((40, 600), dtype=np.float32).copy(order)[::step, 3:518][1 : n_rows + 1]
+    right, left = rng.standard_normal((515, width)), rng.standard_normal((n_rows, width))
+    rows = as_rows(matrix)
+    np.testing.assert_allclose(rows.times(torch.tensor(right)), matrix @ right, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(rows.transposed_times(torch.tensor(left)), matrix.T @ left, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n_rows", [1, 2, 9])
+def test_a_centred_norm_depends_on_its_own_row_alone(order, dtype, n_rows, monkeypatch):
+    monkeypatch.undo()
+    centre = torch.tensor(rng.uniform(4, 5, 515))
+    row = centre.float()
+    rows = as_rows(np.tile(row, (n_rows, 1)).astype(dtype, order)).centred_on(centre, 11)
+    assert rows.stack(lambda block: block.norms).tolist() == [float((row - centre).norm())] * n_rows
+
+
+def test_a_far_centre_never_understates_a_sparse_norm():
+    points = 1e9 + np.random.default_rng(0).standard_normal((200, 5))
+    rows = as_rows(sparse.csr_array(points)).centred_on(torch.full((5,), 1e9, dtype=torch.float64), 1e9)
+    assert (rows.stack(lambda block: block.norms).numpy() >= np.linalg.norm(points - 1e9, axis=1)).all()
+
+
+def test_one_row_moves_a_sparse_gram_by_its_own_term_however_far_the_centre():
+    points = np.random.default_rng(0).random((500, 4)) + np.array([1e8, 1e6, 0, 0])
+    centre = torch.tensor([1e8, 1e6, 0.5, 0.5], dtype=torch.float64)
+    with_row, without = (
+        as_rows(sparse.csr_array(some))
+        .centred_on(centre, 1)
+        .sum(lambda block: block.gram(block.norms * 0 + 1))
+        for some in (points, points[1:])
+    )
+    offset = torch.tensor(points[0]) - centre
+    torch.testing.assert_close(with_row - without, offset.outer(offset), rtol=0, atol=1e-9)
+
+
+def test_repeated_coordinates_are_summed_on_a_copy():
+    matrix = repeated_coordinates(None)
+    as_rows(matrix)
+    assert matrix.nnz == 2 * np.count_nonzero(MATRIX)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_no_rows_is_one_empty_block(form):
+    rows = as_rows(form(np.empty((0, 3))))
+    assert rows.transposed_times(torch.empty(0, 2, dtype=torch.float64)).tolist() == [[0, 0]] * 3
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(("value", "message"), [(np.nan, "NaN"), (np.inf, "infinity"), (1e200, "beyond")])
+def test_a_bad_value_is_reported_with_its_row(form, value, message):
+    matrix = MATRIX.copy()
+    matrix[77, 3] = value
+    with pytest.raises(ValueError, match=f"Row 77 .*{message}"):
+        as_rows(form(matrix))
+
+
+@pytest.mark.parametrize(
+    ("matrix", "message"),
+    [
+        (MATRIX * 1j, "complex"),
+        (torch.ones(2, 2) * 1j, "complex"),
+        (np.empty((3, 0)), "no columns"),
+        (np.ones(3), "two dimensions"),
+        ([["a"]], "text"),
+        (FRAME.assign(name="x"), "'name'"),
+        (pd.DataFrame({"a": [1, None], "b": 1.0}).astype({"a": "Int64"}), "missing"),
+        (np.ma.masked_equal(MATRIX, 0), "masked"),
+        ("table.csv", "Load it"),
+    ],
+)
+def test_what_is_not_a_real_matrix_is_refused(matrix, message):
+    with pytest.raises(ValueError, match=message):
+        as_rows(matrix)
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "tpu", "meta"])
+def test_a_device_that_is_not_there_is_refused(device):
+    with pytest.raises(ValueError, match="device"):
+        resolve_device(device)
+
+
+def test_a_job_too_large_is_refused_with_its_size():
+    with pytest.raises(MemoryError, match=r"1,000,000\.0 GB.*Lower k"):
+        require_memory(1e15, "The job", "Lower k.", torch.device("cpu"))
+
+
+def test_threads_keep_the_order_and_restore_torch():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        results = list(map_on_threads(lambda i: (i, torch.get_num_threads()), range(9), torch.device("cpu")))
+        assert results == [(i, 1) for i in range(9)]
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
