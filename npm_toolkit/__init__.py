@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import Any
 
+from npm_toolkit.moved import keep_earlier_modules
+
+keep_earlier_modules()
+
 # Each name is imported on first use, so that the command line starts without torch.
 _HOMES = {
     "Entry": "privacy.units",

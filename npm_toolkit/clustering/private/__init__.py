@@ -1,1 +1,7 @@
 """Private clustering."""
+
+from functools import partial
+
+from npm_toolkit.moved import forward
+
+__getattr__ = partial(forward, __name__)

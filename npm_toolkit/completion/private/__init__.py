@@ -1,1 +1,7 @@
 """Matrix completion that is private for each user."""
+
+from functools import partial
+
+from npm_toolkit.moved import forward
+
+__getattr__ = partial(forward, __name__)
