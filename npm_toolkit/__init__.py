@@ -5,14 +5,24 @@ from typing import Any
 
 from npm_toolkit.moved import keep_earlier_modules
 
+__version__ = "0.2.0"
+
 keep_earlier_modules()
 
 # Each name is imported on first use, so that the command line starts without torch.
+# Editors and type checkers read the same list in __init__.pyi.
 _HOMES = {
     "Entry": "privacy.units",
     "Ledger": "privacy.ledger",
+    "Model": "completion.model.base",
+    "PowerResult": "engine.power_method",
+    "PrivateLabels": "clustering.private.cluster",
     "PrivatePCA": "svd.pca",
+    "PrivateSubspaces": "clustering.private.cluster",
+    "RatingModel": "completion.model.rating_model",
+    "Receipt": "privacy.receipt",
     "Row": "privacy.units",
+    "SVDResult": "svd.private",
     "Spectral": "privacy.units",
     "SubspaceClustering": "clustering.estimator",
     "complete": "completion.fits.complete",
@@ -36,4 +46,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*_HOMES, *_MODULES]
+    return [*_HOMES, *_MODULES, "__version__"]

@@ -18,7 +18,7 @@ _MOVED = {
     "completion.half_step": {"Side": "engine.half_step.Side"},
     "completion.ids": {"Ids": "data.ratings.ids.Ids"},
     "completion.model": {
-        "Model": "completion.model.rating_model.Model",
+        "Model": "completion.model.rating_model.RatingModel",
         "load_model": "completion.model.rating_model.load_model",
     },
     "completion.prior": {"Prior": "completion.model.prior.Prior"},

@@ -11,3 +11,7 @@ class MostlyNoiseWarning(UserWarning):
 
 class ConvergenceWarning(UserWarning):
     """An iteration stopped before it reached its tolerance, or reached only a trivial solution."""
+
+
+class GuessedColumnWarning(UserWarning):
+    """No name settled which column holds the people, so a private call may protect the wrong one."""

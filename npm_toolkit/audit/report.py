@@ -1,9 +1,9 @@
 """Put the four checks together, and give a finding for each kind of release and each mechanism."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from npm_toolkit.audit.checks import find_faults, movement
 from npm_toolkit.audit.runs import Run, run_and_replay
 from npm_toolkit.audit.single_releases import SINGLE_RELEASES, SingleRelease
 from npm_toolkit.audit.statistics import epsilon_lower_bound, log_likelihood_ratio
-from npm_toolkit.notices import SeededRunWarning
 from npm_toolkit.privacy.accounting import gaussian_epsilon
 from npm_toolkit.privacy.budget import Budget
-from npm_toolkit.privacy.units import Row
+from npm_toolkit.privacy.ledger import Guarantee
+from npm_toolkit.privacy.sampler import Sampler
+from npm_toolkit.privacy.units import Neighbours
 from npm_toolkit.runtime.progress import track
 
 # Draws of a single release on each neighbour. The quick number still catches a quarter of the noise.
@@ -55,13 +56,9 @@ def run_audit(runs: int, copies: int, seed: int | None, *, progress: bool = Fals
 
 
 def audit_release(release: SingleRelease, copies: int, seed: int | None) -> Finding:
-    rng = None if seed is None else np.random.default_rng(seed)
-
-    def budget() -> Budget:
-        return Budget(Row(1), EPSILON, release.delta, seed=rng, selection_delta=release.selection_delta)
-
-    with warnings.catch_warnings(action="ignore", category=SeededRunWarning):
-        without, within = (release.sample(budget, present, copies).numpy() for present in (False, True))
+    guarantee, sampler = Guarantee(EPSILON, release.delta, release.selection_delta), Sampler(seed)
+    budget = partial(Budget, Neighbours("person"), guarantee, sampler)
+    without, within = (release.sample(budget, present, copies).numpy() for present in (False, True))
     bound = epsilon_lower_bound(without, within, release.delta)
     faults = _noise_faults(bound, EPSILON)
     return Finding(release.name, EPSILON, release.delta, len(within), bound, None, faults)

@@ -13,7 +13,7 @@ import pandas as pd
 from torch import Tensor
 
 from npm_toolkit.audit.cases import Case
-from npm_toolkit.audit.tape import Draw, taped
+from npm_toolkit.audit.tape import Draw, Tape
 from npm_toolkit.privacy.receipt import Receipt
 
 
@@ -36,14 +36,15 @@ class Run:
 
 
 def run(case: Case, data: Any, seed: int, replay: Sequence[Draw] = ()) -> Run:
-    with warnings.catch_warnings(record=True) as caught, taped(replay) as draws:
+    tape = Tape(seed, replay)
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = case.function(data, epsilon=case.epsilon, delta=case.delta, seed=seed)
+        result = case.function(data, epsilon=case.epsilon, delta=case.delta, seed=tape)
     # Other packages' warnings may come once in a process, whatever the data.
     ours = [
         str(warning.message) for warning in caught if warning.category.__module__.startswith("npm_toolkit")
     ]
-    return Run(result, ours, draws)
+    return Run(result, ours, tape.draws)
 
 
 def run_and_replay(case: Case, data: Any, neighbour: Any, seed: int) -> tuple[Run, Run]:
@@ -64,6 +65,8 @@ def _saved(result: Any) -> dict[str, np.ndarray]:
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
     """Yield each number, string and array within `value`, by the way to it."""
+    if isinstance(value, Tape):  # An estimator keeps its arguments.
+        return
     if isinstance(value, Tensor):
         # A view keeps all of its storage alive, and a pickle would carry it.
         value = value.new_empty(0).set_(value.untyped_storage()).numpy()

@@ -72,7 +72,7 @@ def cluster(
     from npm_toolkit.io.write import print_table
 
     matrix = read_matrix(matrix_file, layout, key=key)
-    settings = {"n_components": components, "device": device, "progress": on_terminal()}
+    settings: dict[str, Any] = {"n_components": components, "device": device, "progress": on_terminal()}
     if out is None:
         model = nt.SubspaceClustering(
             clusters, projection, affine=affine, penalty=penalty, random_state=seed, **settings
@@ -83,8 +83,9 @@ def cluster(
         say(f"Found {model.n_clusters_} clusters. This is not private.")
     else:
         settings |= {"projection": projection or "auto", "subspace_dim": subspace_dim, "seed": seed}
+        settings |= {"n_clusters": clusters, "unit": unit, "epsilon": epsilon, "delta": delta}
         with on_cluster(matrix.values, scheduler) as data:
-            result = nt.private_cluster(data, clusters, unit=unit, epsilon=epsilon, delta=delta, **settings)
+            result = nt.private_cluster(data, **settings)
             write_release(out, _released_tables(result, matrix, by_row=max_norm is not None), result.receipt)
             labels = result.labels if max_norm is None else result.predict(data)
         if plot:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -16,7 +16,7 @@ from npm_toolkit.io.layout import Layout
 if TYPE_CHECKING:
     import pandas as pd
 
-    from npm_toolkit.completion.model.rating_model import Model
+    from npm_toolkit.completion.model.rating_model import RatingModel
     from npm_toolkit.io.wide import Grid
 
 # The filled table is written in pieces of about this size, so that it is never in memory whole.
@@ -81,8 +81,8 @@ def complete(
     ratings, grid = read_ratings(ratings_file, layout)
     held_out = read_ratings(test, layout)[0] if test else None
 
-    settings = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}
-    if epsilon is None:
+    settings: dict[str, Any] = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}
+    if epsilon is None or delta is None:
         model = nt.complete(ratings, method=method, **settings)
     else:
         if catalogue is None and grid:
@@ -116,7 +116,7 @@ def complete(
         announce_exact()
 
 
-def _filled(model: "Model", ratings: "pd.DataFrame", grid: "Grid | None") -> "Iterator[pd.DataFrame]":
+def _filled(model: "RatingModel", ratings: "pd.DataFrame", grid: "Grid | None") -> "Iterator[pd.DataFrame]":
     """Yield the table of users by items, with predictions in its holes. A wide file keeps its shape."""
     import numpy as np
     import pandas as pd

@@ -86,7 +86,7 @@ def _completion(device: str | None) -> "Figure":
         [
             ("", "RMSE on held-out ratings (lower is better)"),
             ("each user's own mean", f"{exact['baseline_rmse']:.3f}"),
-            (f"private, ε = {published.receipt.epsilon:g}", f"{private['rmse']:.3f}"),
+            ("private, ε = 1", f"{private['rmse']:.3f}"),
             ("not private", f"{exact['rmse']:.3f}"),
         ]
     )

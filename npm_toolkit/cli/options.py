@@ -18,7 +18,9 @@ def flag(panel: str, text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
 
 
-Epsilon = Annotated[float | None, flag("Privacy", "The privacy budget ε. Smaller is more private.")]
+_EPSILON = flag("Privacy", "The privacy budget ε. Smaller is more private.")
+Epsilon = Annotated[float | None, _EPSILON]
+RequiredEpsilon = Annotated[float, _EPSILON]
 Delta = Annotated[float | None, flag("Privacy", "δ, well below one over the number of people, such as 1e-6.")]
 MaxNorm = Annotated[
     float | None, flag("Privacy", "Protect whole rows, shrinking any that is longer than this.")
@@ -94,8 +96,14 @@ def check_privacy_flags(epsilon: float | None, delta: float | None, **private_on
             delta=delta,
             **private_only,
         )
-    elif delta is None:
+    else:
+        required_delta(delta)
+
+
+def required_delta(delta: float | None) -> float:
+    if delta is None:
         raise ValueError("--epsilon needs --delta, well below one over the number of people, such as 1e-6.")
+    return delta
 
 
 def refuse(reason: str, **flags: object) -> None:

@@ -11,7 +11,7 @@ from npm_toolkit.io.layout import Layout
 if TYPE_CHECKING:
     import pandas as pd
 
-    from npm_toolkit.completion.model.rating_model import Model
+    from npm_toolkit.completion.model.rating_model import RatingModel
     from npm_toolkit.io.wide import Grid
 
 
@@ -39,7 +39,7 @@ def _report_repeats(ratings: "pd.DataFrame") -> None:
 
 def open_model(
     path: Path, history: Path | None, layout: Layout, device: str | None
-) -> "tuple[Model, pd.DataFrame | None]":
+) -> "tuple[RatingModel, pd.DataFrame | None]":
     """Return the model with the users of `history` folded in, and their ratings."""
     from npm_toolkit.completion.model.rating_model import load_model
 
@@ -56,18 +56,18 @@ def report_unknown(predictions: "pd.DataFrame") -> None:
     _report_unknown(predictions["unknown_user"].sum(), predictions["unknown_item"].sum(), len(predictions))
 
 
-def describe(model: "Model") -> dict[str, Any]:
+def describe(model: "RatingModel") -> dict[str, Any]:
     return {**model.summary(), "receipt": model.receipt and model.receipt.to_dict()}
 
 
-def print_model(model: "Model") -> None:
+def print_model(model: "RatingModel") -> None:
     print_rows(
         (name.replace("_", " "), value) for name, value in model.summary().items() if value is not None
     )
     print(model.receipt or "Not private: this model reveals its users' ratings.")
 
 
-def score(model: "Model", test: "pd.DataFrame") -> dict[str, Any]:
+def score(model: "RatingModel", test: "pd.DataFrame") -> dict[str, Any]:
     """Return the errors of the model and of each user's mean rating. They are not private."""
     from npm_toolkit.diagnostics.completion import prediction_errors
 

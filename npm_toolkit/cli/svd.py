@@ -24,7 +24,7 @@ def svd(
     out: Annotated[
         Path, typer.Option(help="A folder for the components, values and receipt.", metavar="DIR")
     ],
-    epsilon: options.Epsilon,
+    epsilon: options.RequiredEpsilon,
     layout: Layout,
     delta: options.Delta = None,
     max_norm: options.MaxNorm = None,
@@ -53,7 +53,7 @@ def svd(
     key: options.Key = None,
 ) -> None:
     """Release a matrix's top singular vectors and values. The matrix is not centred."""
-    options.check_privacy_flags(epsilon, delta)
+    delta = options.required_delta(delta)
     if nodes is not None:
         options.refuse(
             "does not go with --nodes", max_norm=max_norm, max_change=max_change, spectral=spectral
@@ -82,7 +82,7 @@ def svd(
         result = nt.private_svd(
             data,
             rank,
-            unit=nt.Spectral(max_change) if spectral else unit,
+            unit=nt.Spectral(max_change) if spectral and max_change else unit,
             epsilon=epsilon,
             delta=delta,
             method=method,

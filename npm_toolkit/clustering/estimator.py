@@ -15,10 +15,10 @@ from npm_toolkit.clustering.pipeline import LANDMARKS, cluster_points
 from npm_toolkit.clustering.points import Points, as_points, dense_rows, leading_axes, lifted, unit_points
 from npm_toolkit.clustering.projections import project
 from npm_toolkit.clustering.refinement import held_out_fit
-from npm_toolkit.data.matrix.inputs import as_rows, like_input
+from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.engine.subspaces import unit_rows
 from npm_toolkit.runtime.checks import check_count
-from npm_toolkit.runtime.devices import Device, resolve_device
+from npm_toolkit.runtime.devices import Device, like_input, resolve_device
 from npm_toolkit.runtime.randomness import Seed, public_rng
 
 # Whitening decomposes a d × d matrix, so wider points are first reduced to their leading directions.

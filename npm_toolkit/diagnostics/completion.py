@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
 
 from npm_toolkit.completion.fits.altmin import MAX_SWEEPS, altmin_scale, altmin_sweeps
 from npm_toolkit.completion.fits.complete import check_altmin
-from npm_toolkit.completion.model.rating_model import Model
+from npm_toolkit.completion.model.rating_model import RatingModel
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.data.ratings.ids import encode
-from npm_toolkit.data.ratings.triples import as_ratings, root_mean_square
+from npm_toolkit.data.ratings.triples import Ratings, as_ratings, root_mean_square
 from npm_toolkit.engine.subspaces import Angles, coherence, orthonormalize, principal_angles
 from npm_toolkit.runtime.checks import check_count
 from npm_toolkit.runtime.devices import Device, resolve_device
 from npm_toolkit.runtime.randomness import Seed, public_rng
+from npm_toolkit.runtime.types import Columns, Matrix, RatingData
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,9 @@ class Errors:
     unknown_items: int
 
 
-def prediction_errors(model: Model, held_out: Any) -> Errors:
+def prediction_errors(
+    model: RatingModel, held_out: RatingData | Ratings, *, columns: Columns = None
+) -> Errors:
     """Score a model on held-out ratings, in any form that `complete` takes.
 
     `coverage` is the share of ratings inside their 90% intervals. The last two fields count the ratings whose
@@ -46,7 +48,7 @@ def prediction_errors(model: Model, held_out: Any) -> Errors:
     >>> prediction_errors(model, ([1], [3], [5])).rmse
     1.0
     """
-    ratings = as_ratings(held_out)
+    ratings = as_ratings(held_out, columns)
     if not len(ratings):
         raise ValueError("held_out holds no rating. Pass at least one.")
     users, items = ratings.user_ids.text[ratings.users], ratings.item_ids.text[ratings.items]
@@ -88,10 +90,11 @@ class AltMinStep:
 
 
 def altmin_steps(
-    ratings: Any,
-    truth: Any,
+    ratings: RatingData | Ratings,
+    truth: Matrix,
     rank: int,
     *,
+    columns: Columns = None,
     ridge: bool = True,
     max_coherence: float | None = None,
     max_sweeps: int = MAX_SWEEPS,
@@ -108,7 +111,7 @@ def altmin_steps(
     >>> altmin_steps(truth, truth, 1, ridge=False)[0].sampling_error < 1e-12
     True
     """
-    device, ratings = resolve_device(device, truth), as_ratings(ratings)
+    device, ratings = resolve_device(device, truth), as_ratings(ratings, columns)
     rank = check_altmin(ratings, rank, max_coherence, device)
     matrix = as_rows(truth, device).stack(lambda block: block.dense())
     for axis, ids in enumerate((ratings.user_ids, ratings.item_ids)):

@@ -74,3 +74,19 @@ def power_iterations(step: Step, start: Tensor) -> Iterator[Iterate]:
         change = distance(iterate.basis, basis)
         iterate = Iterate(iterate.index + 1, block, basis, coherence(basis), scale, change)
         yield iterate
+
+
+class Tracer:
+    """The trace of a loop that is no power iteration, and so keeps its own state."""
+
+    def __init__(self, start: Tensor | None = None) -> None:
+        self.trace: Trace = ()
+        self._basis = None if start is None else orthonormalize(start)
+
+    def note(self, stage: str, block: Tensor, noise_scale: float = 0.0) -> None:
+        """Record the span of `block`'s columns. A block with other rows than the last has changed wholly."""
+        before, basis = self._basis, orthonormalize(block)
+        comparable = before is not None and before.shape[:-1] == basis.shape[:-1]
+        change = distance(before, basis) if before is not None and comparable else 1.0
+        self.trace += (Record(stage, coherence(basis), noise_scale, change),)
+        self._basis = basis

@@ -4,21 +4,23 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Generic, TypedDict, Unpack, overload
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
-from npm_toolkit.data.matrix.inputs import as_rows, like_input, require_symmetric
+from npm_toolkit.data.matrix.inputs import as_rows, require_symmetric
 from npm_toolkit.engine.loop import Iterate, Noisy, Trace, power_iterations
 from npm_toolkit.engine.subspaces import fix_signs, orthonormalize, principal_angles, rayleigh_ritz
 from npm_toolkit.notices import ConvergenceWarning
 from npm_toolkit.runtime.checks import check_count, check_positive
-from npm_toolkit.runtime.devices import Device, require_memory, resolve_device
+from npm_toolkit.runtime.devices import Device, like_input, require_memory, resolve_device
 from npm_toolkit.runtime.progress import track
 from npm_toolkit.runtime.randomness import Seed, gaussian, public_rng
+from npm_toolkit.runtime.types import Array, Table, Values
 
 # A perturbed iteration has no fixed point to stop at.
 _PERTURBED_ITERATIONS = 50
@@ -28,7 +30,7 @@ _SYMMETRY_TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True)
-class PowerResult:
+class PowerResult(Generic[Values]):
     """The k eigenpairs of largest magnitude, largest first.
 
     Attributes
@@ -42,17 +44,43 @@ class PowerResult:
         Whether the last iterate met the tolerance.
     """
 
-    components: Any
-    eigenvalues: Any
-    singular_values: Any
+    components: Values
+    eigenvalues: Values
+    singular_values: Values
     trace: Trace
     converged: bool
 
+    def __repr__(self) -> str:
+        (k, n), state = self.components.shape, "converged" if self.converged else "not converged"
+        return f"<PowerResult: {k} components of length {n:,}, {len(self.trace)} iterations, {state}>"
 
+
+Operator = Callable[[Tensor], Tensor | Array]
+Perturbation = Callable[[Iterate], Tensor | Array]
+
+
+class _Options(TypedDict, total=False):
+    iterations: int | None
+    tolerance: float
+    start: Tensor | ArrayLike | None
+    reference: Tensor | ArrayLike | None
+    seed: Seed
+    device: Device
+    progress: bool
+
+
+@overload
 def noisy_power_method(
-    A: Any,
+    A: Tensor, k: int, perturb: Perturbation | None = None, **options: Unpack[_Options]
+) -> PowerResult[Tensor]: ...
+@overload
+def noisy_power_method(
+    A: Table | Operator, k: int, perturb: Perturbation | None = None, **options: Unpack[_Options]
+) -> PowerResult[Array]: ...
+def noisy_power_method(
+    A: Tensor | Table | Operator,
     k: int,
-    perturb: Callable[[Iterate], Any] | None = None,
+    perturb: Perturbation | None = None,
     *,
     iterations: int | None = None,
     tolerance: float = 1e-9,
@@ -61,7 +89,7 @@ def noisy_power_method(
     seed: Seed = None,
     device: Device = None,
     progress: bool = False,
-) -> PowerResult:
+) -> PowerResult[Any]:
     """Run Y = A·X + G, X = orthonormalize(Y). This call alone is not private.
 
     Parameters

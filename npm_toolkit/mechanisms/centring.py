@@ -3,15 +3,11 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.subspaces import clip_rows
-from npm_toolkit.privacy import row_queries
-from npm_toolkit.privacy.budget import Budget
-from npm_toolkit.privacy.units import Row
+from npm_toolkit.privacy.rows import ProtectedRows
 
 _COUNT_SHARE = 0.005
 _RADIUS_SHARE = 0.015
@@ -35,45 +31,33 @@ class Centring:
     energy: float
 
 
-def private_centring(
-    rows: Rows, centre: Tensor, radius: float, budget: Budget, rng: np.random.Generator
-) -> Centring:
+def private_centring(rows: ProtectedRows, centre: Tensor, radius: float) -> Centring:
     """Shrink a public ball that holds the rows to one around their mean.
 
     A loose ball makes a noisy mean, and a wrong mean a loose ball, so the two are refined in turn.
     """
-    count = budget.release(row_queries.count(rows), _COUNT_SHARE, "row count")
-    n = max(float(count.value), 1.0)
+    n = max(float(rows.centred(centre, radius).count(_COUNT_SHARE).value), 1.0)
     mean, clip = centre, radius
-
-    def next_radius() -> float:
-        return _private_radius(
-            rows.centred_on(mean, clip), radius + float((mean - centre).norm()), clip, budget, rng
-        )
-
     for _ in range(2):
-        clip = next_radius()
-        total = budget.release(row_queries.total(Row(clip), rows.centred_on(mean, clip)), _MEAN_SHARE, "mean")
+        clip = _private_radius(rows.centred(mean, clip), radius + float((mean - centre).norm()))
+        total = rows.centred(mean, clip).total(_MEAN_SHARE)
         # Trust the step as far as it stands above its noise, and never leave the ball.
         trust = (1 - len(mean) * total.scale**2 / total.value.square().sum()).clamp(min=0)
         mean = centre + clip_rows((mean - centre + trust * total.value / n)[None], radius)[0]
-    clip = next_radius()
-    query = row_queries.energy(Row(clip), rows.centred_on(mean, clip))
-    return Centring(n, mean, clip, float(budget.release(query, _COUNT_SHARE, "total variance").value))
+    clip = _private_radius(rows.centred(mean, clip), radius + float((mean - centre).norm()))
+    return Centring(n, mean, clip, float(rows.centred(mean, clip).energy(_COUNT_SHARE).value))
 
 
-def _private_radius(
-    rows: Rows, largest: float, fallback: float, budget: Budget, rng: np.random.Generator
-) -> float:
-    """Return a radius from a noisy histogram of lengths, or `fallback` if no bin stands above the noise."""
+def _private_radius(rows: ProtectedRows, largest: float) -> float:
+    """Return a radius from a noisy histogram of lengths, or the rows' own if no bin stands out."""
     steps = torch.arange(-_OCTAVES * _RADII_PER_OCTAVE, 1, dtype=torch.float64, device=rows.device)
     # A random offset keeps rows of one length off an edge, where rounding would choose their bin.
-    edges = largest * 2 ** ((steps + rng.random()) / _RADII_PER_OCTAVE)
-    counts, scale = budget.release(row_queries.norm_histogram(rows, edges), _RADIUS_SHARE, "radius")
-    counts = counts * (counts > scale * (_SIGNIFICANT_PURE if budget.pure else _SIGNIFICANT))
+    edges = largest * 2 ** ((steps + rows.rng.random()) / _RADII_PER_OCTAVE)
+    counts, scale = rows.length_histogram(edges, _RADIUS_SHARE)
+    counts = counts * (counts > scale * (_SIGNIFICANT_PURE if rows.pure else _SIGNIFICANT))
     if not counts.any():
-        return fallback
+        return rows.unit.max_norm
     # Widening the radius adds noise as heavy as about σ√d rows, so clip that many, but never most rows.
-    affordable = min(budget.noise_scale(math.sqrt(rows.n_columns), 1), float(counts.sum()) / 2)
+    affordable = min(rows.noise_scale(math.sqrt(rows.n_columns)), float(counts.sum()) / 2)
     beyond = counts.sum() - counts.cumsum(dim=0)
     return min(float(edges[beyond <= affordable][0]), largest)

@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
 from npm_toolkit.engine.loop import Iterate, Noisy, Trace
 from npm_toolkit.mechanisms.denoising import Estimate
-from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.handle import Handle
 from npm_toolkit.runtime.progress import track
 
 # Enough for the singular values, which are far fewer numbers than the vectors.
@@ -28,8 +27,6 @@ _NEGLIGIBLE, _USUAL_NOISE = 3e-3, 4.0
 @dataclass(frozen=True)
 class Request:
     k: int
-    budget: Budget
-    rng: np.random.Generator
     refine: bool = True
     iterations: int | None = None
     progress: bool = False
@@ -64,26 +61,26 @@ class Schedule:
 
     _strengths: Tensor
 
-    def __init__(self, request: Request, steps: int, reserve: float = VALUES_SHARE) -> None:
-        self._request = request
+    def __init__(self, data: Handle, request: Request, steps: int, reserve: float = VALUES_SHARE) -> None:
+        self._data, self._request = data, request
         self._reserve = reserve
         self._fewest = self._wanted = self._steps_left = request.iterations or steps
-        self._tolerance = _NEGLIGIBLE * min(request.budget.noise_scale(1, 1) / _USUAL_NOISE, 1)
+        self._tolerance = _NEGLIGIBLE * min(data.noise_scale() / _USUAL_NOISE, 1)
         self.clarity = 0.0
         self.memory = float(request.refine)
         self._first_share = self.share = self._next_share()
 
     def observe(self, product: Noisy, estimate: Estimate, slack: float) -> None:
         """Take in a step, whose noise is `slack` times what the tightest clipping would have given."""
-        k, budget, n = self._request.k, self._request.budget, len(product.value)
+        k, data, n = self._request.k, self._data, len(product.value)
         strength, weakest = float(estimate.strengths[k - 1]), float(estimate.strengths[-1])
         ratio = strength / (product.scale * math.sqrt(n))
         denoising = float(estimate.noise_left[k - 1]) ** -0.5
         self.memory = 1 / (1 + (ratio * denoising / _CLEAR) ** 2)
-        ratio *= slack * budget.noise_scale(1, self.share) / budget.noise_scale(1, self._first_share)
+        ratio *= slack * data.noise_scale(1, self.share) / data.noise_scale(1, self._first_share)
         self.clarity = ratio * denoising
         # Noise grows with the number of pure steps, not with its root, so they must be clearer to multiply.
-        headroom = max(ratio / (_CLEAR * (4 if budget.pure else 1)), 1)
+        headroom = max(ratio / (_CLEAR * (4 if data.pure else 1)), 1)
         affordable = self._fewest + _STEPS_PER_DOUBLING * math.log2(headroom)
         self._strengths = estimate.strengths
         # Each step divides the error of a random start by the gap, and two more settle the clipping.
@@ -121,4 +118,4 @@ class Schedule:
     def _next_share(self) -> float:
         # What the pool forgets is lost to the result, so the last step gets more as memory falls.
         bonus = _LAST_STEP_BONUS * (1 - self.memory) if self._request.refine and self._steps_left > 1 else 0
-        return (self._request.budget.remaining - self._reserve) / (self._steps_left + bonus)
+        return (self._data.remaining - self._reserve) / (self._steps_left + bonus)

@@ -1,4 +1,4 @@
-"""Exact sampling of the exponential mechanism over unit vectors."""
+"""The exponential mechanism over unit vectors: exact in real arithmetic, but run in floating point."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ def sample_bingham(matrix: Tensor, gaussian: Draw, laplace: Draw) -> Tensor:
 
     This is rejection sampling from an angular central Gaussian (Kent, Ganeiber and Mardia). With the gaps
     aᵢ = λ_max − λᵢ and t = Σaᵢuᵢ², the target is e⁻ᵗ and the proposal (1 + 2t/b)^(−d/2). Their log ratio is
-    concave in t and peaks at t = (d − b)/2. Any b > 0 is exact; Σ 1/(b + 2aᵢ) = 1 accepts most often.
+    concave in t and peaks at t = (d − b)/2. Any b > 0 is valid; Σ 1/(b + 2aᵢ) = 1 accepts most often.
     """
     values, vectors = torch.linalg.eigh(matrix)
     gaps = (values[-1] - values).cpu().numpy()

@@ -1,81 +1,56 @@
 """The only code that turns a sensitive value into a plain one: charge first, then add noise."""
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from npm_toolkit.engine.loop import Noisy
-from npm_toolkit.notices import SeededRunWarning
-from npm_toolkit.privacy.accounting import check_budget, selection_threshold
+from npm_toolkit.privacy.accounting import selection_threshold
 from npm_toolkit.privacy.ledger import ROUNDING, Guarantee, Ledger
-from npm_toolkit.privacy.noise import Noise, grid_step
-from npm_toolkit.privacy.receipt import Receipt, Release
+from npm_toolkit.privacy.noise import grid_step
+from npm_toolkit.privacy.receipt import Release
+from npm_toolkit.privacy.rounding import MARGIN
+from npm_toolkit.privacy.sampler import Sampler
 from npm_toolkit.privacy.sensitive import Score, Sensitive
-from npm_toolkit.privacy.units import Unit
-from npm_toolkit.runtime.randomness import Seed
-
-# Rounds toward more noise, past the floating-point error of the accounting and of a clipped norm.
-_MARGIN = 1 + 1e-8
+from npm_toolkit.privacy.units import Neighbours
 
 
 class Budget:
-    """One call's (ε, δ), spent in shares that add up to at most 1.
+    """One handle's (ε, δ), spent in shares that add up to at most 1.
 
     A share is a part of μ² for Gaussian noise (δ > 0), and of ε for Laplace noise (δ = 0). It may be chosen
-    from earlier releases. Make the budget before touching the data: it refuses a call that the ledger cannot
-    afford. The ledger is charged at the first release, so bad input costs nothing.
+    from earlier releases. Making the budget refuses a call that the ledger cannot afford. The ledger is
+    charged at the first release, so bad input costs nothing.
     """
 
     def __init__(
-        self,
-        unit: Unit,
-        epsilon: float,
-        delta: float,
-        *,
-        seed: Seed = None,
-        ledger: Ledger | None = None,
-        selection_delta: float = 0.0,
+        self, neighbours: Neighbours, guarantee: Guarantee, sampler: Sampler, ledger: Ledger | None = None
     ) -> None:
-        self._guarantee = Guarantee(*check_budget(epsilon, delta, selection_delta))
-        self._unit = unit
-        self._seeded = seed is not None
-        self._ledger = ledger
-        self._noise = Noise(seed)
-        self._releases: list[Release] = []
-        self._selection_delta_left = self._guarantee.selection_delta
+        self.guarantee = guarantee
+        self.releases: tuple[Release, ...] = ()
+        self._neighbours, self._sampler, self._ledger = neighbours, sampler, ledger
+        self._selection_delta_left = guarantee.selection_delta
         if ledger is not None:
-            if not isinstance(ledger, Ledger):
-                raise TypeError(f"ledger must be a Ledger, not {ledger!r}.")
-            if self._seeded:
-                raise ValueError("A seeded run is not private, so a ledger refuses it. Remove the seed.")
-            ledger._check(unit, self._guarantee)
-        if self._seeded:
-            message = "A seeded run is not private: its noise can be reproduced. Remove the seed to publish."
-            warnings.warn(message, SeededRunWarning, stacklevel=3)
-
-    @property
-    def pure(self) -> bool:
-        return self._guarantee.pure
+            ledger._check(neighbours, guarantee)
 
     @property
     def remaining(self) -> float:
         """The share that is not yet spent."""
-        return 1 - math.fsum(release.share for release in self._releases)
+        return 1 - math.fsum(release.share for release in self.releases)
 
     def noise_scale(self, sensitivity: float, share: float) -> float:
         """Return the standard deviation that a release would have. This reads no data and costs nothing."""
-        return self._scale(sensitivity, share) * (math.sqrt(2) if self.pure else 1)
+        return self._scale(sensitivity, share) * (math.sqrt(2) if self.guarantee.pure else 1)
 
     def release(self, query: Sensitive, share: float, name: str) -> Noisy:
         """Spend `share` on a noisy copy of the query's value."""
-        mechanism, sensitivity = ("laplace", query.l1) if self.pure else ("gaussian", query.l2)
+        mechanism, sensitivity = ("laplace", query.l1) if self.guarantee.pure else ("gaussian", query.l2)
         if sensitivity is None:
             raise ValueError(f"Releasing {name} needs Gaussian noise. Pass a delta above 0, such as 1e-6.")
         scale = self._charge(query.value, name, mechanism, sensitivity, share)
-        value = self._noise.add(query.value, mechanism, scale, symmetric=query.symmetric)
+        value = self._sampler.add(query.value, mechanism, scale, symmetric=query.symmetric)
         return Noisy(value, self.noise_scale(sensitivity, share))
 
     def direction(self, score: Score, share: float, name: str) -> Tensor:
@@ -83,10 +58,10 @@ class Budget:
 
         The score is monotone in the data, so the usual factor 2 is not needed.
         """
-        if not self.pure:
+        if not self.guarantee.pure:
             raise RuntimeError("The exponential mechanism is charged to a pure budget only.")
         scale = self._charge(score.value, name, "exponential", score.sensitivity, share)
-        return self._noise.direction(score.value, scale)
+        return self._sampler.direction(score.value, scale)
 
     def select(
         self, counts: Sensitive, keys: Sequence[str], max_keys: int, share: float, name: str
@@ -102,30 +77,28 @@ class Budget:
         order = sorted(range(len(keys)), key=keys.__getitem__)
         values = counts.value[torch.tensor(order, dtype=torch.long, device=counts.value.device)]
         scale = self._charge(values, name, "gaussian", counts.l2, share)
-        noisy = self._noise.add(values, "gaussian", scale)
-        threshold = counts.l2 * selection_threshold(scale / counts.l2, max_keys, delta) + grid_step(scale)
+        noisy = self._sampler.add_to_counts(values, scale, [keys[i] for i in order], max_keys)
+        weight = MARGIN * counts.l2
+        threshold = weight * selection_threshold(scale / weight, max_keys, delta) + grid_step(scale)
         # A key with no weight may exist because of one user alone, and the threshold does not allow for it.
         kept = (noisy > threshold) & (values > 0)
         return [str(keys[order[i]]) for i in kept.nonzero()[:, 0].tolist()], Noisy(noisy[kept], scale)
 
-    def receipt(self, *notes: str) -> Receipt:
-        cap = self._guarantee
-        releases = tuple(self._releases)
-        return Receipt(self._unit, cap.epsilon, cap.delta, self._seeded, releases, cap.selection_delta, notes)
-
     def _scale(self, sensitivity: float, share: float) -> float:
-        cost = share * self._guarantee.cost
-        return _MARGIN * sensitivity / (cost if self.pure else math.sqrt(cost))
+        cost = share * self.guarantee.cost
+        return MARGIN * sensitivity / (cost if self.guarantee.pure else math.sqrt(cost))
 
     def _charge(self, value: Tensor, name: str, mechanism: str, sensitivity: float, share: float) -> float:
         if value.dtype != torch.float64 or not 0 < sensitivity < math.inf:
             raise RuntimeError(f"{name} is not a float64 value with a finite, positive sensitivity.")
+        if not value.isfinite().all():
+            raise ValueError(f"The sum for {name!r} is not finite. Rescale the data.")
         if not 0 < share <= self.remaining + ROUNDING:
             raise RuntimeError(
                 f"{name} asks for {share:.6g} of the budget, and {self.remaining:.6g} is left."
             )
-        if self._ledger is not None and not self._releases:
-            self._ledger._charge(self._unit, self._guarantee)
+        if self._ledger is not None and not self.releases:
+            self._ledger._charge(self._neighbours, self.guarantee)
         scale = self._scale(sensitivity, share)
-        self._releases.append(Release(name, mechanism, float(sensitivity), float(scale), float(share)))
+        self.releases += (Release(name, mechanism, float(sensitivity), float(scale), float(share)),)
         return scale

@@ -1,12 +1,13 @@
 """A cap on the combined cost of several private calls on one data set."""
 
 import math
+import os
 import threading
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from npm_toolkit.privacy.accounting import check_budget, gaussian_epsilon, gaussian_mu
-from npm_toolkit.privacy.units import Unit
+from npm_toolkit.privacy.units import Neighbours
 
 # Forgives rounding in a sum of costs. The margin on every noise scale is far larger.
 ROUNDING = 1e-12
@@ -35,8 +36,8 @@ class Guarantee:
 class Ledger:
     """Cap the combined privacy cost of the calls that are given this ledger.
 
-    A call that would pass the cap is refused before it reads any data. Copies share their state and
-    pickling fails, so cloning an estimator or running a grid search cannot reset the count.
+    A call that would pass the cap is refused before it reads any data. Copies share their state,
+    pickling fails and a forked process is refused, so no clone, grid search or pool can reset the count.
 
     Parameters
     ----------
@@ -60,8 +61,9 @@ class Ledger:
     def __init__(self, epsilon: float, delta: float, selection_delta: float = 0) -> None:
         self._cap = Guarantee(*check_budget(epsilon, delta, selection_delta))
         self._calls: list[Guarantee] = []
-        self._neighbours: str | None = None
+        self._neighbours: Neighbours | None = None
         self._lock = threading.RLock()
+        self._process = os.getpid()
 
     @property
     def epsilon(self) -> float:
@@ -81,10 +83,11 @@ class Ledger:
             else gaussian_epsilon(math.sqrt(cost), self.delta - self._cap.selection_delta)
         )
 
-    def _check(self, unit: Unit, call: Guarantee) -> None:
-        if self._neighbours not in (None, unit.neighbours):
+    def _check(self, neighbours: Neighbours, call: Guarantee) -> None:
+        self._check_process()
+        if self._neighbours not in (None, neighbours):
             raise ValueError(
-                f"This ledger protects {self._neighbours}, and this call {unit.neighbours}. "
+                f"This ledger protects {self._neighbours}, and this call {neighbours}. "
                 "Their costs do not add up: use one unit for a ledger."
             )
         if call.pure != self._cap.pure:
@@ -104,11 +107,19 @@ class Ledger:
                 f"it has spent ε = {self.spent:.4g} of {self.epsilon:g} at δ = {self.delta:g}."
             )
 
-    def _charge(self, unit: Unit, call: Guarantee) -> None:
+    def _charge(self, neighbours: Neighbours, call: Guarantee) -> None:
+        self._check_process()  # A fork copies the lock too, and may copy it held.
         with self._lock:
-            self._check(unit, call)
-            self._neighbours = unit.neighbours
+            self._check(neighbours, call)
+            self._neighbours = neighbours
             self._calls.append(call)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "This Ledger was made in another process, and a forked copy would keep its own count. "
+                "Make the private calls in that process, or on its threads."
+            )
 
     def __copy__(self) -> "Ledger":
         return self

@@ -10,49 +10,69 @@ from scipy.special import ndtri_exp
 from torch import Tensor
 
 from npm_toolkit.privacy.bingham import sample_bingham
+from npm_toolkit.privacy.exact import LAWS, RandomBytes, add_rounded
 from npm_toolkit.runtime.randomness import Seed, public_rng
 
-_CHUNK = 2**16
-# A uniform draw below 2⁻⁸ is replaced by 2⁻⁸ times a fresh one, so the tails never run out of bits.
-_REFINE_BITS = 8
+# Small enough for the sampler's temporary arrays to stay in cache.
+_CHUNK = 2**13
+# A finer grid sends more draws to the slow path: this one sends one or two in a million.
 _GRID_BITS = 24
+# In the floating-point draws, a uniform below 2⁻⁸ is replaced by 2⁻⁸ times a fresh one, so the tails never
+# run out of bits.
+_REFINE_BITS = 8
 
 
 def grid_step(scale: float) -> float:
     """Return the public power of two, far below `scale`, that a noisy value is rounded to."""
-    return 2.0 ** (math.floor(math.log2(scale)) - _GRID_BITS)
+    step = math.ldexp(0.5, math.frexp(scale)[1] - _GRID_BITS)
+    if not 0 < step < scale < math.inf:
+        raise ValueError(f"A noise scale of {scale:.3g} is out of range. Rescale the data and its bounds.")
+    return step
 
 
 class Noise:
     """Noise from the system's cryptographic generator or, in tests, from a seed."""
 
     def __init__(self, seed: Seed = None) -> None:
-        self._bytes: Callable[[int], bytes] = ssl.RAND_bytes
+        self._bytes: RandomBytes = ssl.RAND_bytes
+        self._more_bytes: RandomBytes = ssl.RAND_bytes
         if seed is not None:
             # Not the public stream of the same seed: a start must not be correlated with the noise.
-            self._bytes = np.random.default_rng([*public_rng(seed).integers(2**63, size=4), 1]).bytes
+            key = public_rng(seed).integers(2**63, size=4)
+            self._bytes = np.random.default_rng([*key, 1]).bytes
+            # Which draws need more bits depends on the values. A stream of their own keeps two runs aligned.
+            self._more_bytes = np.random.default_rng([*key, 2]).bytes
 
     def add(self, value: Tensor, mechanism: str, scale: float, *, symmetric: bool = False) -> Tensor:
         """Return `value` plus "gaussian" or "laplace" noise of this scale, rounded to a public grid.
 
-        The rounding drops the low bits in which a floating-point sum would betray `value`.
+        The result has exactly the law of the real-number sum, rounded to a multiple of `grid_step(scale)`.
+        With `symmetric`, it is then averaged with its transpose.
         """
-        draws = self.gaussian(value.numel()) if mechanism == "gaussian" else self.laplace(value.numel())
-        noisy = torch.from_numpy(draws).reshape(value.shape).to(value.device).mul_(scale).add_(value)
-        step = grid_step(scale)
-        noisy.div_(step).round_().mul_(step)
+        law, step = LAWS[mechanism], grid_step(scale)
+        result = np.array(value.numpy(force=True), dtype=np.float64, order="C")
+        flat = result.reshape(-1)
+        for start in range(0, len(flat), _CHUNK):
+            chunk = flat[start : start + _CHUNK]
+            chunk[:] = add_rounded(chunk, law, float(scale), step, self._words(len(chunk)), self._more_bytes)
+        noisy = torch.from_numpy(result).to(value.device)
         return (noisy + noisy.T).div_(2) if symmetric else noisy
 
     def direction(self, score: Tensor, scale: float) -> Tensor:
-        """Draw a unit vector u with density proportional to exp(uᵀ·score·u / scale)."""
+        """Draw a unit vector u with density proportional to exp(uᵀ·score·u / scale).
+
+        This sampler works in floating point. The rounding drops low bits, but does not make it exact.
+        """
         vector = sample_bingham(score / scale, self.gaussian, self.laplace)
         step = grid_step(1 / len(vector))
         return (vector / step).round() * step
 
     def gaussian(self, count: int) -> np.ndarray:
+        """Draw floating-point normals for `direction`. They are not safe to add to a value: use `add`."""
         return self._signed(count, lambda log_tail: ndtri_exp(log_tail - math.log(2)))
 
     def laplace(self, count: int) -> np.ndarray:
+        """Draw floating-point Laplace values, likewise for `direction` alone."""
         return self._signed(count, lambda log_tail: log_tail)
 
     def _signed(self, count: int, invert: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

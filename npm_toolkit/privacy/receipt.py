@@ -37,6 +37,8 @@ class Receipt:
     selection_delta : float
         The part of `delta` set aside for selecting items.
     notes : tuple of str
+    protected_column : str or None
+        The column that stood for the person, where a table has one.
     """
 
     unit: Unit
@@ -46,6 +48,15 @@ class Receipt:
     releases: tuple[Release, ...]
     selection_delta: float = 0.0
     notes: tuple[str, ...] = ()
+    protected_column: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<Receipt: {self.headline}, for {self.unit.neighbours}>"
+
+    @property
+    def headline(self) -> str:
+        """The guarantee in a few words."""
+        return "seeded, NOT private" if self.seeded else f"ε = {self.epsilon:g}, δ = {self.delta:g}"
 
     def __str__(self) -> str:
         shares: dict[str, float] = {}
@@ -53,12 +64,13 @@ class Receipt:
             shares[release.name] = shares.get(release.name, 0) + release.share
         counts = Counter(release.name for release in self.releases)
         spent = (f"{name}{f' ×{n}' if n > 1 else ''} {100 * shares[name]:.3g}%" for name, n in counts.items())
-        budget = f"ε = {self.epsilon:g}, δ = {self.delta:g}"
+        budget, column = f"ε = {self.epsilon:g}, δ = {self.delta:g}", self.protected_column
         lines = [
             f"NOT PRIVATE: this run was seeded. Without a seed it would have {budget}."
             if self.seeded
             else f"Differentially private with {budget}.",
             f"Protects: {self.unit.neighbours}. {self.unit.caveat}",
+            *([f"Each value of the column {column!r} stood for one person."] if column is not None else []),
             f"Budget spent on: {', '.join(spent)}.",
         ]
         return "\n".join([*lines, *self.notes])

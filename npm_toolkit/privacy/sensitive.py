@@ -1,6 +1,6 @@
 """Values computed from raw data, tagged with how far one neighbour can move them.
 
-Only the `*_queries` modules build these, and only `Budget` opens them.
+Only a handle builds these, and only its own `Budget` opens them. None leaves this package.
 """
 
 from dataclasses import dataclass, field

@@ -1,12 +1,31 @@
 """Privacy units. Each says which two inputs are neighbours, and so what a guarantee protects."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from npm_toolkit.runtime.checks import check_positive
 
 # The square of a bound, and its noise, must fit a float64.
 _BOUND_LIMIT = 1e100
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """What a ledger protects, as plain data. Only costs with equal keys add up.
+
+    A row, a group of rows and a user are all a "person" who is added or removed, whatever the clipping.
+    """
+
+    kind: Literal["person", "entry", "edge", "spectral"]
+    max_change: float | None = None
+
+    def __str__(self) -> str:
+        return {
+            "person": "one person, added or removed",
+            "entry": f"one entry, changed by up to {self.max_change}",
+            "edge": f"one edge (a mirrored pair of entries), changed by up to {self.max_change}",
+            "spectral": f"any change of spectral norm up to {self.max_change}",
+        }[self.kind]
 
 
 def _check_bound(unit: Any, name: str) -> None:
@@ -30,6 +49,10 @@ class Row:
 
     def __post_init__(self) -> None:
         _check_bound(self, "max_norm")
+
+    @property
+    def key(self) -> Neighbours:
+        return Neighbours("person")
 
     @property
     def neighbours(self) -> str:
@@ -60,9 +83,12 @@ class Entry:
         object.__setattr__(self, "symmetric", bool(self.symmetric))
 
     @property
+    def key(self) -> Neighbours:
+        return Neighbours("edge" if self.symmetric else "entry", self.max_change)
+
+    @property
     def neighbours(self) -> str:
-        cells = "one edge (a mirrored pair of entries)" if self.symmetric else "one entry"
-        return f"{cells}, changed by up to {self.max_change}"
+        return str(self.key)
 
     @property
     def caveat(self) -> str:
@@ -88,8 +114,12 @@ class Spectral:
         _check_bound(self, "max_change")
 
     @property
+    def key(self) -> Neighbours:
+        return Neighbours("spectral", self.max_change)
+
+    @property
     def neighbours(self) -> str:
-        return f"any change of spectral norm up to {self.max_change}"
+        return str(self.key)
 
     @property
     def caveat(self) -> str:
@@ -99,6 +129,10 @@ class Spectral:
 @dataclass(frozen=True)
 class User:
     """Protect a user: neighbours differ by all of one user's ratings."""
+
+    @property
+    def key(self) -> Neighbours:
+        return Neighbours("person")
 
     @property
     def neighbours(self) -> str:

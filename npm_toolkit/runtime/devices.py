@@ -26,6 +26,12 @@ def resolve_device(device: Device, data: Any = None) -> torch.device:
     return resolved
 
 
+def like_input(result: torch.Tensor, matrix: Any) -> Any:
+    """Return `result` as a tensor on the device of `matrix` if that is a tensor, or else as NumPy."""
+    result = result.contiguous()
+    return result.to(matrix.device) if isinstance(matrix, torch.Tensor) else result.cpu().numpy()
+
+
 def free_bytes(device: torch.device) -> int:
     """Return the memory that a job can still take on `device`."""
     if device.type != "cuda":

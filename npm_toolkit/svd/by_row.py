@@ -6,13 +6,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.matrix.rows import Rows
-from npm_toolkit.engine.loop import Iterate, Noisy, Trace, power_iterations
+from npm_toolkit.engine.loop import Iterate, Noisy, Trace, Tracer, power_iterations
 from npm_toolkit.engine.subspaces import orthonormalize
 from npm_toolkit.mechanisms.denoising import Estimate, Pool, blend_with_diagonal, shrink_rows
 from npm_toolkit.mechanisms.plan import VALUES_SHARE, Request, Schedule, Solution
-from npm_toolkit.privacy import row_queries
-from npm_toolkit.privacy.units import Row
+from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.runtime.checks import check_choice
 from npm_toolkit.runtime.devices import require_memory
 from npm_toolkit.runtime.progress import track
@@ -44,22 +42,16 @@ class RescaledStep:
 
     estimate: Estimate
 
-    def __init__(self, unit: Row, rows: Rows, request: Request, schedule: Schedule, count: float) -> None:
-        self._unit, self._rows, self._request, self._schedule, self._count = (
-            unit,
-            rows,
-            request,
-            schedule,
-            count,
-        )
+    def __init__(self, rows: ProtectedRows, request: Request, schedule: Schedule, count: float) -> None:
+        self._rows, self._request, self._schedule, self._count = rows, request, schedule, count
         self._pool = Pool()
-        self._threshold = unit.max_norm * (_LEAST_THRESHOLD if request.refine else 1)
+        self._threshold = rows.unit.max_norm * (_LEAST_THRESHOLD if request.refine else 1)
         self._slack = 1.0
         self._weights: Tensor | float = 1.0
 
     def __call__(self, iterate: Iterate) -> Noisy:
-        multiplier = self._rows.operand(iterate.basis * self._weights)
-        product = self._release(multiplier, self._threshold)
+        multiplier = iterate.basis * self._weights
+        product = self._rows.power_step(multiplier, self._threshold, self._schedule.share)
         pull = float(multiplier.flatten() @ product.value.flatten())
         self._pool.add(multiplier, product, self._schedule.memory)
         del multiplier
@@ -70,16 +62,12 @@ class RescaledStep:
         self._retune(pull)
         return Noisy(self.estimate.block, product.scale)
 
-    def _release(self, multiplier: Tensor, threshold: float) -> Noisy:
-        query = row_queries.weighted_product(self._unit, self._rows, multiplier, lambda z: z / threshold)
-        return self._request.budget.release(query, self._schedule.share, "power step")
-
     def _retune(self, pull: float) -> None:
         # Whitening stops the strongest directions from using up each row's unit of length.
         strengths = self.estimate.strengths
         self._weights = (strengths[self._request.k - 1] / strengths).sqrt().clamp(_LEAST_WEIGHT, 1)
         # The pull is the trace of QᵀY, or Σ‖z‖² / max(‖z‖, τ), which is solved here for a typical ‖z‖.
-        bound, mean_pull = self._unit.max_norm, max(pull, 0) / self._count
+        bound, mean_pull = self._rows.unit.max_norm, max(pull, 0) / self._count
         typical = max(mean_pull, math.sqrt(mean_pull * self._threshold))
         typical = min(max(typical, _LEAST_THRESHOLD * bound), bound)
         # Past the typical ‖z‖ little bias is left to remove, and all of a rise is added noise, so it slows.
@@ -88,18 +76,18 @@ class RescaledStep:
         self._slack = max(self._threshold / typical, 1)
 
 
-def power(unit: Row, rows: Rows, request: Request) -> Solution:
+def power(rows: ProtectedRows, request: Request) -> Solution:
     """Run the noisy power method, then release the data's small covariance within its result."""
-    k, budget, d = request.k, request.budget, rows.n_columns
+    k, d = request.k, rows.n_columns
     width = min(k + max(2, k // 5), d) if request.refine else k
-    count = budget.release(row_queries.count(rows), _COUNT_SHARE, "row count").value if request.refine else 1
-    schedule = Schedule(request, _PURE_STEPS if budget.pure else _STEPS)
-    step = RescaledStep(unit, rows, request, schedule, max(float(count), 1))
-    basis, trace = schedule.run(power_iterations(step, gaussian(request.rng, (d, width), rows.device)))
+    count = rows.count(_COUNT_SHARE).value if request.refine else 1
+    schedule = Schedule(rows, request, _PURE_STEPS if rows.pure else _STEPS)
+    step = RescaledStep(rows, request, schedule, max(float(count), 1))
+    basis, trace = schedule.run(power_iterations(step, gaussian(rows.rng, (d, width), rows.device)))
 
     estimate = step.estimate
     del step  # Frees the pool before the last pass.
-    core = budget.release(row_queries.projected_gram(unit, rows, basis), budget.remaining, "singular values")
+    core = rows.projected_gram(basis, rows.remaining)
     n_noisy = width * (width + 1) / 2
     blended = blend_with_diagonal(core, estimate.strengths, n_noisy) if request.refine else core.value
     energies, rotation = (part.flip(-1)[..., :k] for part in torch.linalg.eigh(blended))
@@ -108,10 +96,10 @@ def power(unit: Row, rows: Rows, request: Request) -> Solution:
     return _solution(basis @ rotation, Noisy(energies, core.scale), floor, mostly_noise, trace)
 
 
-def covariance(unit: Row, rows: Rows, request: Request) -> Solution:
+def covariance(rows: ProtectedRows, request: Request) -> Solution:
     """Release XᵀX once ("Analyze Gauss"), and run the engine on the release."""
-    k, budget, d = request.k, request.budget, rows.n_columns
-    matrix, scale = budget.release(row_queries.gram(unit, rows), budget.remaining, "covariance")
+    k, d = request.k, rows.n_columns
+    matrix, scale = rows.gram(rows.remaining)
     start = torch.linalg.eigh(matrix).eigenvectors.flip(1)[:, : k + 5]
     # Averaging the noise with its transpose halved its variance off the diagonal.
     variances = matrix.new_full(start.shape[1:], scale**2 / 2)
@@ -129,36 +117,27 @@ def covariance(unit: Row, rows: Rows, request: Request) -> Solution:
     return _solution(vectors, energies, floor, energies.value < floor, trace)
 
 
-def exponential(unit: Row, rows: Rows, request: Request) -> Solution:
+def exponential(rows: ProtectedRows, request: Request) -> Solution:
     """Draw the directions in turn from the exponential mechanism, each orthogonal to those before."""
-    k, budget, d = request.k, request.budget, rows.n_columns
-    score_within = row_queries.variance_score(unit, rows)
-    share = (budget.remaining - VALUES_SHARE) / k
-    temperature = budget.noise_scale(unit.max_norm**2, share) / math.sqrt(2)
-
-    def step(iterate: Iterate) -> Noisy:
-        rest = torch.linalg.qr(iterate.basis, mode="complete").Q[:, iterate.index :]
-        direction = rest @ budget.direction(score_within(rest), share, "direction")
-        return Noisy(torch.cat([iterate.basis, direction[:, None]], dim=1), temperature)
-
-    start = torch.empty(d, 0, dtype=torch.float64, device=rows.device)
-    trace = []
-    for iterate in track(islice(power_iterations(step, start), k), k, "Private directions", request.progress):
-        trace.append(iterate.record("exponential"))
-    vectors = iterate.basis
-    rough = budget.release(
-        row_queries.projected_energy(unit, rows, vectors), budget.remaining / 2, "singular values"
-    )
+    k, d = request.k, rows.n_columns
+    draw = rows.direction_sampler()
+    share = (rows.remaining - VALUES_SHARE) / k
+    temperature = rows.noise_scale(rows.unit.max_norm**2, share) / math.sqrt(2)
+    vectors = torch.empty(d, 0, dtype=torch.float64, device=rows.device)
+    tracer = Tracer(vectors)
+    for found in track(range(k), k, "Private directions", request.progress):
+        rest = torch.linalg.qr(vectors, mode="complete").Q[:, found:]
+        vectors = orthonormalize(torch.cat([vectors, rest @ draw(rest, share)[:, None]], dim=1))
+        tracer.note("exponential", vectors, temperature)
+    rough = rows.projected_energy(vectors, rows.remaining / 2)
     # Around a direction of energy λ the density is near a Gaussian of variance temperature / 2λ.
     variances = 1 / (2 * rough.value.clamp(min=0) / temperature + d)
     estimate = shrink_rows(vectors, variances)
     if request.refine:
         vectors = orthonormalize(estimate.block)
-    energies = budget.release(
-        row_queries.projected_energy(unit, rows, vectors), budget.remaining, "singular values"
-    )
+    energies = rows.projected_energy(vectors, rows.remaining)
     mostly_noise = estimate.mostly_noise | (energies.value < energies.scale)
-    return _solution(vectors, energies, 2 * energies.scale, mostly_noise, tuple(trace))
+    return _solution(vectors, energies, 2 * energies.scale, mostly_noise, tracer.trace)
 
 
 MECHANISMS = {"power": power, "covariance": covariance, "exponential": exponential}
@@ -170,10 +149,10 @@ def check_method(method: str, pure: bool) -> None:
         raise ValueError('method="exponential" needs delta=0.')
 
 
-def choose(method: str, rows: Rows, k: int, pure: bool) -> str:
+def choose(method: str, rows: ProtectedRows, k: int) -> str:
     """Settle "auto" from public quantities, which the row count is not, and check that the job fits."""
     d = rows.n_columns
-    if method == "auto" and pure:
+    if method == "auto" and rows.pure:
         method = "exponential" if d <= _MAX_EXPONENTIAL_COLUMNS else "power"
     elif method == "auto":
         method = "covariance" if d <= _MAX_COVARIANCE_COLUMNS else "power"

@@ -1,28 +1,32 @@
 """Differentially private top-k singular vectors: the entry point, and its choice of mechanism."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Literal, TypedDict, Unpack, overload
 
-from npm_toolkit.data.matrix.inputs import as_rows, like_input, require_symmetric
-from npm_toolkit.data.matrix.rows import Rows
+from torch import Tensor
+
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.engine.subspaces import fix_signs
 from npm_toolkit.mechanisms.plan import Request, Solution
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.cells import ProtectedCells
+from npm_toolkit.privacy.handle import Grant
 from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.receipt import Receipt
+from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Entry, Row, Spectral
 from npm_toolkit.runtime.checks import check_choice, check_count
-from npm_toolkit.runtime.devices import Device
-from npm_toolkit.runtime.randomness import Seed, public_rng
+from npm_toolkit.runtime.devices import Device, like_input
+from npm_toolkit.runtime.randomness import Seed
+from npm_toolkit.runtime.types import Array, Matrix, Table, Values
 from npm_toolkit.svd import by_entry, by_row
+
+Method = Literal["auto", "power", "covariance", "exponential"]
 
 
 @dataclass(frozen=True)
-class SVDResult:
+class SVDResult(Generic[Values]):
     """Released values only: all of it may be published.
 
     Attributes
@@ -41,31 +45,56 @@ class SVDResult:
     receipt : Receipt
     """
 
-    components: Any
-    singular_values: Any
-    singular_value_noise: Any
+    components: Values
+    singular_values: Values
+    singular_value_noise: Values
     noise_floor: float
-    left_vectors: Any
+    left_vectors: Values | None
     method: str
     trace: Trace
     receipt: Receipt
 
+    def __repr__(self) -> str:
+        k, d = self.components.shape
+        return f"<SVDResult: {k} components of {d:,} columns, by {self.method}; {self.receipt.headline}>"
 
+
+class _Options(TypedDict, total=False):
+    method: Method
+    refine: bool
+    iterations: int | None
+    ledger: Ledger | None
+    seed: Seed
+    device: Device
+    progress: bool
+
+
+_Unit = Row | Entry | Spectral
+
+
+@overload
 def private_svd(
-    X: Any,
+    X: Tensor, k: int, *, unit: _Unit, epsilon: float, delta: float, **options: Unpack[_Options]
+) -> SVDResult[Tensor]: ...
+@overload
+def private_svd(
+    X: Table, k: int, *, unit: _Unit, epsilon: float, delta: float, **options: Unpack[_Options]
+) -> SVDResult[Array]: ...
+def private_svd(
+    X: Matrix,
     k: int,
     *,
     unit: Row | Entry | Spectral,
     epsilon: float,
     delta: float,
-    method: str = "auto",
+    method: Method = "auto",
     refine: bool = True,
     iterations: int | None = None,
     ledger: Ledger | None = None,
     seed: Seed = None,
     device: Device = None,
     progress: bool = False,
-) -> SVDResult:
+) -> SVDResult[Any]:
     """Return the top `k` singular vectors and values of `X` under differential privacy.
 
     Parameters
@@ -102,27 +131,27 @@ def private_svd(
         raise TypeError(
             f"unit must be Row(max_norm), Entry(max_change) or Spectral(max_change), not {unit!r}."
         )
-    budget = Budget(unit, epsilon, delta, seed=seed, ledger=ledger)
+    grant = Grant(epsilon, delta, ledger, seed)
     if isinstance(unit, Row):
-        by_row.check_method(method, budget.pure)
+        by_row.check_method(method, grant.pure)
     else:
         check_choice(f"With {type(unit).__name__}, method", method, ("auto", "power"))
     if iterations is not None:
         check_choice("With iterations, method", method, ("auto", "power"))
         iterations, method = check_count("iterations", iterations), "power"
-    rows = as_rows(X, device)
 
     if isinstance(unit, Row):
+        rows = ProtectedRows(X, unit, grant, device)
         k = check_count("k", k, 1, rows.n_columns, "the number of columns")
-        method = by_row.choose(method, rows, k, budget.pure)
-        mechanism: Callable[[Any, Rows, Request], Solution] = by_row.MECHANISMS[method]
+        chosen = by_row.choose(method, rows, k)
+        solution = by_row.MECHANISMS[chosen](rows, Request(k, refine, iterations, progress))
+        receipt = rows.receipt()
     else:
-        k = check_count("k", k, 1, min(rows.n_rows, rows.n_columns), "the shorter side of the matrix")
-        if isinstance(unit, Entry) and unit.symmetric:
-            require_symmetric(rows)
-        method, mechanism = "power", by_entry.power
-    solution = mechanism(unit, rows, Request(k, budget, public_rng(seed), refine, iterations, progress))
-    warn_if_mostly_noise(solution, budget.receipt())
+        cells = ProtectedCells(X, unit, grant, device)
+        k = check_count("k", k, 1, min(cells.n_rows, cells.n_columns), "the shorter side of the matrix")
+        chosen, solution = "power", by_entry.power(cells, Request(k, refine, iterations, progress))
+        receipt = cells.receipt()
+    warn_if_mostly_noise(solution, receipt)
 
     signs = fix_signs(solution.right)
     return SVDResult(
@@ -131,9 +160,9 @@ def private_svd(
         singular_value_noise=like_input(solution.value_noise, X),
         noise_floor=solution.noise_floor,
         left_vectors=None if solution.left is None else like_input(solution.left * signs, X),
-        method=method,
+        method=chosen,
         trace=solution.trace,
-        receipt=budget.receipt(),
+        receipt=receipt,
     )
 
 

@@ -21,7 +21,6 @@ import npm_toolkit as nt
 from benchmarks.harness import data_file, in_new_process, peak_bytes, print_table, race
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.diagnostics.svd import captured_variance, coherence, principal_angles
-from npm_toolkit.privacy.row_queries import weighted_product
 
 RUNS = 5
 ROW, EDGE = nt.Row(1), nt.Entry(1, symmetric=True)
@@ -141,9 +140,9 @@ def speed(data: Path | None) -> None:
     print_table(["float32 input", "Ours", "`randomized_svd`", "Ratio", "Memory beyond the input"], rows())
 
     blocks, square = as_rows(dense_matrix(50_000)), np.ones((3000, 3000))
-    basis = torch.eye(2000, 12, dtype=torch.float64)
+    basis = blocks.operand(torch.eye(2000, 12, dtype=torch.float64))
     one_pass, product = race(
-        lambda: weighted_product(ROW, blocks, basis, lambda z: z), lambda: square @ square
+        lambda: blocks.sum(lambda block: block.transposed_times(block.times(basis))), lambda: square @ square
     )
     rate, peak = 4 * 50_000 * basis.numel() / one_pass / 1e9, 2 * 3000**3 / product / 1e9
     print(

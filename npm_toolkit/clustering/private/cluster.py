@@ -2,25 +2,30 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Literal, TypedDict, Unpack, overload
 
 import torch
+from scipy import sparse
+from torch import Tensor
 
 from npm_toolkit.clustering.bases import nearest_subspace
 from npm_toolkit.clustering.pipeline import cluster_points
 from npm_toolkit.clustering.private import points as private_points
 from npm_toolkit.clustering.private.subspaces import private_subspaces
-from npm_toolkit.data.matrix.inputs import as_rows, like_input
+from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.mechanisms.plan import Request
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.cells import ProtectedCells
+from npm_toolkit.privacy.handle import Grant
 from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.receipt import Receipt
+from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Entry, Row
 from npm_toolkit.runtime.checks import check_choice, check_count
-from npm_toolkit.runtime.devices import Device, require_memory
-from npm_toolkit.runtime.randomness import Seed, public_rng
+from npm_toolkit.runtime.devices import Device, like_input, require_memory
+from npm_toolkit.runtime.randomness import Seed
+from npm_toolkit.runtime.types import Array, Matrix, Table, Values
 
 # With no hint from the caller, the release has room for subspaces of this dimension.
 _ASSUMED_DIMENSION = 5
@@ -28,7 +33,7 @@ _FEWEST_COMPONENTS = 20
 
 
 @dataclass(frozen=True)
-class PrivateLabels:
+class PrivateLabels(Generic[Values]):
     """The result under `Entry`. All of it may be published.
 
     Attributes
@@ -44,16 +49,19 @@ class PrivateLabels:
     receipt : Receipt
     """
 
-    labels: Any
-    release: Any
-    affinity: Any
+    labels: Values
+    release: Values
+    affinity: sparse.csr_array
     projection: str
     trace: Trace
     receipt: Receipt
 
+    def __repr__(self) -> str:
+        return f"<PrivateLabels: {len(self.labels):,} points; {self.receipt.headline}>"
+
 
 @dataclass(frozen=True)
-class PrivateSubspaces:
+class PrivateSubspaces(Generic[Values]):
     """The result under `Row`. Its attributes may be published; what `predict` returns may not.
 
     Attributes
@@ -64,11 +72,21 @@ class PrivateSubspaces:
     receipt : Receipt
     """
 
-    subspaces: Any
+    subspaces: Values
     trace: Trace
     receipt: Receipt
 
-    def predict(self, X: Any, *, device: Device = None) -> Any:
+    def __repr__(self) -> str:
+        count, dimension, d = self.subspaces.shape
+        return (
+            f"<PrivateSubspaces: {count} of dimension {dimension} in {d:,} columns; {self.receipt.headline}>"
+        )
+
+    @overload
+    def predict(self, X: Tensor, *, device: Device = None) -> Tensor: ...
+    @overload
+    def predict(self, X: Table, *, device: Device = None) -> Array: ...
+    def predict(self, X: Matrix, *, device: Device = None) -> Any:
         """Return the nearest subspace of each row. A label is not private: it is for its own row alone."""
         rows = as_rows(X, device)
         bases = torch.asarray(self.subspaces, device=rows.device, copy=True)
@@ -77,8 +95,34 @@ class PrivateSubspaces:
         return like_input(rows.stack(lambda block: nearest_subspace(block, bases)), X)
 
 
+class _Options(TypedDict, total=False):
+    n_components: int | None
+    subspace_dim: int | None
+    projection: Literal["auto", "subspace", "sign"]
+    ledger: Ledger | None
+    seed: Seed
+    device: Device
+    progress: bool
+
+
+@overload
 def private_cluster(
-    X: Any,
+    X: Tensor, n_clusters: int, *, unit: Row, epsilon: float, delta: float, **options: Unpack[_Options]
+) -> PrivateSubspaces[Tensor]: ...
+@overload
+def private_cluster(
+    X: Table, n_clusters: int, *, unit: Row, epsilon: float, delta: float, **options: Unpack[_Options]
+) -> PrivateSubspaces[Array]: ...
+@overload
+def private_cluster(
+    X: Tensor, n_clusters: int, *, unit: Entry, epsilon: float, delta: float, **options: Unpack[_Options]
+) -> PrivateLabels[Tensor]: ...
+@overload
+def private_cluster(
+    X: Table, n_clusters: int, *, unit: Entry, epsilon: float, delta: float, **options: Unpack[_Options]
+) -> PrivateLabels[Array]: ...
+def private_cluster(
+    X: Matrix,
     n_clusters: int,
     *,
     unit: Entry | Row,
@@ -91,7 +135,7 @@ def private_cluster(
     seed: Seed = None,
     device: Device = None,
     progress: bool = False,
-) -> PrivateLabels | PrivateSubspaces:
+) -> PrivateLabels[Any] | PrivateSubspaces[Any]:
     """Cluster the rows of `X` by the subspace that each lies near, under differential privacy.
 
     Parameters
@@ -121,22 +165,24 @@ def private_cluster(
     ((2, 3, 20), (6000,))
     """
     _check_options(unit, n_components, subspace_dim, projection)
-    budget = Budget(unit, epsilon, delta, seed=seed, ledger=ledger)
-    rows, rng = as_rows(X, device), public_rng(seed)
+    grant = Grant(epsilon, delta, ledger, seed)
+    rows = (
+        ProtectedRows(X, unit, grant, device)
+        if isinstance(unit, Row)
+        else ProtectedCells(X, unit, grant, device)
+    )
     d = rows.n_columns
     if subspace_dim is not None:
         # At d every subspace would tie for nearest, and rounding, which other rows affect, would decide.
         subspace_dim = check_count("subspace_dim", subspace_dim, 1, d - 1, "below the number of columns")
 
-    if isinstance(unit, Row):
+    if isinstance(rows, ProtectedRows):
         assert subspace_dim is not None
-        request = Request(subspace_dim, budget, rng, progress=progress)
-        bases, mostly_noise, trace = private_subspaces(
-            unit, rows, check_count("n_clusters", n_clusters), request
-        )
+        request = Request(subspace_dim, progress=progress)
+        bases, mostly_noise, trace = private_subspaces(rows, check_count("n_clusters", n_clusters), request)
         if 2 * mostly_noise.sum() > n_clusters:
             _warn_of_noise("more rows, fewer columns or a tighter max_norm")
-        receipt = budget.receipt("The subspaces may be published. A row's label is for that row alone.")
+        receipt = rows.receipt("The subspaces may be published. A row's label is for that row alone.")
         return PrivateSubspaces(like_input(bases.mT, X), trace, receipt)
 
     n = rows.n_rows
@@ -152,19 +198,17 @@ def private_cluster(
     require_memory(
         8 * copies * (n + d) * p, f"A release of {n:,} × {p:,}", "Lower n_components.", rows.device
     )
-    release, trace = private_points.PROJECTIONS[projection](
-        unit, rows, Request(p, budget, rng, progress=progress)
-    )
+    release, trace = private_points.PROJECTIONS[projection](rows, Request(p, progress=progress))
     if release.value.square().mean() < 1.25 * release.scale**2:
         _warn_of_noise("a smaller max_change or fewer components")
-    found = cluster_points(release.value, n_clusters, rng, progress=progress)
+    found = cluster_points(release.value, n_clusters, rows.rng, progress=progress)
     return PrivateLabels(
         labels=like_input(torch.from_numpy(found.labels), X),
         release=like_input(release.value, X),
         affinity=found.affinity,
         projection=projection,
         trace=trace + found.trace,
-        receipt=budget.receipt("The labels and the release may be published."),
+        receipt=rows.receipt("The labels and the release may be published."),
     )
 
 

@@ -9,12 +9,10 @@ import math
 import torch
 
 from npm_toolkit.clustering.projections import sign_matrix
-from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.loop import Noisy, Trace, power_iterations
+from npm_toolkit.mechanisms.flattened import ProductStep
 from npm_toolkit.mechanisms.plan import Request, Schedule
-from npm_toolkit.privacy.product_queries import product, transposed_product
-from npm_toolkit.privacy.units import Entry
-from npm_toolkit.svd.by_entry import FlattenedProduct, alternate
+from npm_toolkit.privacy.cells import ProtectedCells
 
 _ROUNDS = 5
 _PURE_ROUNDS = 2
@@ -32,27 +30,25 @@ def choose_projection(n_rows: int, n_columns: int, n_components: int) -> str:
     return "subspace" if gain >= 4 and 25 * n_rows >= n_components**2 * math.log(gain) else "sign"
 
 
-def through_signs(unit: Entry, rows: Rows, request: Request) -> tuple[Noisy, Trace]:
+def through_signs(cells: ProtectedCells, request: Request) -> tuple[Noisy, Trace]:
     """Release the points times a ±1 matrix, whose equal rows waste none of the sensitivity."""
-    d, p, budget = rows.n_columns, request.k, request.budget
+    d, p = cells.n_columns, request.k
     if p == d:
-        multiplier = torch.eye(d, dtype=torch.float64, device=rows.device)
+        multiplier = torch.eye(d, dtype=torch.float64, device=cells.device)
     else:
-        multiplier = sign_matrix(d, p, request.rng, rows.device) / math.sqrt(p)
-    return budget.release(product(unit, rows, multiplier), budget.remaining, "compressed points"), ()
+        multiplier = sign_matrix(d, p, cells.rng, cells.device) / math.sqrt(p)
+    return cells.product(multiplier, cells.remaining, "compressed points"), ()
 
 
-def through_subspace(unit: Entry, rows: Rows, request: Request) -> tuple[Noisy, Trace]:
+def through_subspace(cells: ProtectedCells, request: Request) -> tuple[Noisy, Trace]:
     """Find the points' leading subspace by noisy power steps, and release their coordinates in it."""
-    p, budget = request.k, request.budget
-    schedule = Schedule(request, _PURE_ROUNDS if budget.pure else _ROUNDS, reserve=_RELEASE_SHARE)
-    forward = FlattenedProduct(product, unit, rows, request, schedule)
-    backward = FlattenedProduct(transposed_product, unit, rows, request, schedule)
-    start = sign_matrix(rows.n_columns, p, request.rng, rows.device)
-    basis, trace = schedule.run(power_iterations(alternate(forward, backward, schedule), start))
-    forward(basis, budget.remaining, "compressed points")
+    schedule = Schedule(cells, request, _PURE_ROUNDS if cells.pure else _ROUNDS, reserve=_RELEASE_SHARE)
+    step = ProductStep(cells, request, schedule)
+    start = sign_matrix(cells.n_columns, request.k, cells.rng, cells.device)
+    basis, trace = schedule.run(power_iterations(step, start))
+    step.forward(basis, cells.remaining, "compressed points")
     # The power steps measured the same points, so the pool adds their evidence to the last release.
-    points, variances = forward.pool.image(basis)
+    points, variances = step.forward.pool.image(basis)
     return Noisy(points, math.sqrt(variances.mean())), trace
 
 

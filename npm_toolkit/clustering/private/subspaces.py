@@ -5,19 +5,15 @@ pulls on one subspace only, so a whole round is one release.
 """
 
 import math
-from functools import partial
 from itertools import islice
 
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.loop import Iterate, Noisy, Record, Trace, power_iterations
-from npm_toolkit.engine.subspaces import unit_rows
 from npm_toolkit.mechanisms.denoising import shrink_rows
 from npm_toolkit.mechanisms.plan import Request
-from npm_toolkit.privacy import row_queries
-from npm_toolkit.privacy.units import Row
+from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.runtime.devices import require_memory
 from npm_toolkit.runtime.progress import track
 from npm_toolkit.runtime.randomness import gaussian
@@ -29,32 +25,35 @@ _STAGES = ((3.0, 8), (2.0, 3), (1.4, 3), (1.0, 4))
 _LAST_ROUND_WEIGHT = 3
 
 
-def private_subspaces(
-    unit: Row, rows: Rows, n_clusters: int, request: Request
-) -> tuple[Tensor, Tensor, Trace]:
+class SubspaceStep:
+    """One round for a stack of subspaces. `weights` holds the part of the budget of each round to come."""
+
+    def __init__(self, rows: ProtectedRows, n_rounds: int) -> None:
+        self._rows = rows
+        self.weights = [1] * (n_rounds - 1) + [_LAST_ROUND_WEIGHT]
+
+    def __call__(self, iterate: Iterate) -> Noisy:
+        share = self._rows.remaining * self.weights[0] / sum(self.weights)
+        del self.weights[0]
+        product, scale = self._rows.subspace_step(iterate.basis, share)
+        product = shrink_rows(product, product.new_full(product.shape[1:], scale**2)).block
+        return Noisy(product.unflatten(1, (len(iterate.basis), -1)).transpose(0, 1), scale)
+
+
+def private_subspaces(rows: ProtectedRows, n_clusters: int, request: Request) -> tuple[Tensor, Tensor, Trace]:
     """Return orthonormal bases, shaped (n_clusters, d, k), which of them are mostly noise, and the trace."""
-    budget, d, dimension = request.budget, rows.n_columns, request.k
-    most = math.ceil(_STAGES[0][0] * n_clusters)
+    d, dimension, most = rows.n_columns, request.k, math.ceil(_STAGES[0][0] * n_clusters)
     what = f"Iterating on {most:,} subspaces of {d:,} × {dimension}"
     require_memory(
         8 * most * dimension * (12 * d + 2 * most * dimension), what, "Ask for fewer.", rows.device
     )
-    weights = [1] * (sum(rounds for _, rounds in _STAGES) - 1) + [_LAST_ROUND_WEIGHT]
-
-    def step(iterate: Iterate) -> Noisy:
-        side_by_side = iterate.basis.transpose(0, 1).flatten(1)
-        query = row_queries.weighted_product(unit, rows, side_by_side, partial(_nearest_direction, dimension))
-        share = budget.remaining * weights[len(trace)] / sum(weights[len(trace) :])
-        product, scale = budget.release(query, share, "subspace step")
-        product = shrink_rows(product, product.new_full(product.shape[1:], scale**2)).block
-        return Noisy(product.unflatten(1, (-1, dimension)).transpose(0, 1), scale)
-
+    step = SubspaceStep(rows, sum(rounds for _, rounds in _STAGES))
     trace: list[Record] = []
     iterate = None
     for per_cluster, rounds in track(_STAGES, len(_STAGES), "Private subspaces", request.progress):
         count = math.ceil(per_cluster * n_clusters)
         start = (
-            gaussian(request.rng, (count, d, dimension), rows.device)
+            gaussian(rows.rng, (count, d, dimension), rows.device)
             if iterate is None
             else _most_useful(iterate, count)
         )
@@ -63,14 +62,6 @@ def private_subspaces(
     assert iterate is not None
     mostly_noise = iterate.block.square().mean(dim=(1, 2)) < iterate.noise_scale**2
     return iterate.basis, mostly_noise, tuple(trace)
-
-
-def _nearest_direction(dimension: int, coordinates: Tensor) -> Tensor:
-    """Keep each row's coordinates in its nearest subspace, at unit length, and zero the rest."""
-    grouped = coordinates.unflatten(1, (-1, dimension))
-    nearest = grouped.norm(dim=2).argmax(dim=1, keepdim=True)
-    kept = torch.arange(grouped.shape[1], device=grouped.device) == nearest
-    return unit_rows((grouped * kept[:, :, None]).flatten(1))
 
 
 def _most_useful(iterate: Iterate, count: int) -> Tensor:

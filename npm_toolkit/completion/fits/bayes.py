@@ -5,7 +5,6 @@ both priors and the noise. A direction that the data do not support shrinks away
 """
 
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from npm_toolkit.completion.model.state import Fit, Scale
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.data.ratings.triples import Ratings, root_mean_square
 from npm_toolkit.engine.half_step import Side
-from npm_toolkit.engine.loop import Iterate, power_iterations
+from npm_toolkit.engine.loop import Tracer
 from npm_toolkit.engine.subspaces import unit_rows
 from npm_toolkit.engine.systems import unpack
 from npm_toolkit.runtime.progress import track
@@ -53,20 +52,16 @@ def fit_bayes(
     items.side = Side.certain(start)
     noises = [START_NOISE]
 
-    def sweep(_: Iterate) -> Tensor:
-        # A ridge needs the block's lengths and covariances, which the learners keep, and not its basis.
+    tracer = Tracer(start)
+    for sweep in track(range(1, max_sweeps + 1), None, "Fitting", show):
         users.solve(items.side, noises[-1])
         users.refit_prior()
         items.solve(users.side, noises[-1])
         error = _expected_squared_error(items, users, noises[-1])
         noises.append(max((error + START_NOISE) / (len(ratings) + 1), MIN_NOISE))
         items.refit_prior()
-        return items.side.factors
-
-    trace = []
-    for iterate in track(islice(power_iterations(sweep, start), max_sweeps), None, "Fitting", show):
-        trace.append(iterate.record("sweep"))
-        if iterate.index >= MIN_SWEEPS and noises[-1] > SETTLED_NOISE_RATIO * noises[-2]:
+        tracer.note("sweep", items.side.factors)
+        if sweep >= MIN_SWEEPS and noises[-1] > SETTLED_NOISE_RATIO * noises[-2]:
             break
 
     # A rating of an unknown item says nothing about who rates what.
@@ -79,7 +74,7 @@ def fit_bayes(
         prior,
         noises[-1],
         scale,
-        tuple(trace),
+        tracer.trace,
     )
 
 

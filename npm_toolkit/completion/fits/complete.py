@@ -1,29 +1,31 @@
 """Matrix completion without privacy."""
 
-from typing import Any
+from typing import Literal
 
 import torch
 
 from npm_toolkit.completion.fits import altmin, bayes
-from npm_toolkit.completion.model.rating_model import Model
+from npm_toolkit.completion.model.rating_model import RatingModel
 from npm_toolkit.data.ratings.triples import Ratings, as_ratings
 from npm_toolkit.runtime.checks import check_choice, check_count, check_positive
 from npm_toolkit.runtime.devices import Device, require_memory, resolve_device
 from npm_toolkit.runtime.randomness import Seed, public_rng
+from npm_toolkit.runtime.types import Columns, RatingData
 
 
 def complete(
-    ratings: Any,
+    ratings: RatingData | Ratings,
     rank: int | None = None,
-    method: str = "auto",
+    method: Literal["auto", "altmin"] = "auto",
     *,
+    columns: Columns = None,
     ridge: bool = True,
     max_coherence: float | None = None,
     max_sweeps: int | None = None,
     seed: Seed = None,
     device: Device = None,
     progress: bool = False,
-) -> Model:
+) -> RatingModel:
     """Fit a low-rank model to the known cells of a matrix. The result is not private.
 
     Parameters
@@ -37,6 +39,8 @@ def complete(
     method : {"auto", "altmin"}
         ``"auto"`` suits noisy ratings on any scale, and has nothing to tune. ``"altmin"`` recovers an exactly
         low-rank matrix, and gives a `ConvergenceWarning` when it has not.
+    columns : (user, item, rating), optional
+        A data frame's columns for these roles. By default they are found by name, or else by position.
     ridge : bool
         For ``"altmin"``: a ridge that decays with the residual. An ill-conditioned matrix needs it.
     max_coherence : float, optional
@@ -52,7 +56,7 @@ def complete(
 
     Returns
     -------
-    Model
+    RatingModel
         It knows every user and item in `ratings`.
 
     Examples
@@ -69,7 +73,7 @@ def complete(
         check_count("max_sweeps", max_sweeps)
     if method == "auto" and (not ridge or max_coherence is not None):
         raise ValueError('ridge and max_coherence belong to method="altmin". Pass that, or remove them.')
-    ratings = as_ratings(ratings)
+    ratings = as_ratings(ratings, columns)
 
     if method == "altmin":
         rank = check_altmin(ratings, rank, max_coherence, device)
@@ -80,7 +84,7 @@ def complete(
             rank = min(bayes.DEFAULT_RANK, len(ratings.user_ids), len(ratings.item_ids))
         rank = _check_size(ratings, rank, 0, torch.float32, device)
         fit = bayes.fit_bayes(ratings, rank, max_sweeps or bayes.MAX_SWEEPS, rng, device, progress)
-    return Model(fit).fold_in(ratings, device=device)
+    return RatingModel(fit).fold_in(ratings, device=device)
 
 
 def check_altmin(

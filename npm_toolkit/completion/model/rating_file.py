@@ -19,7 +19,7 @@ from npm_toolkit.engine.loop import Record
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.runtime.atomic import atomic_path
 
-FORMAT, VERSION = "npm-toolkit model", 1
+FORMAT, VERSION = "npm-toolkit model", 2
 
 
 def write_model(path: str | os.PathLike[str], fit: Fit, users: KnownUsers) -> None:

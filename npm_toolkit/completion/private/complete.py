@@ -2,43 +2,45 @@
 
 import math
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
-from npm_toolkit.completion.model.rating_model import Model
+from npm_toolkit.completion.model.prior import Prior
+from npm_toolkit.completion.model.rating_model import RatingModel
 from npm_toolkit.completion.model.state import Fit, Scale
-from npm_toolkit.completion.private.census import release_mean, release_user_count, standardize, take_census
+from npm_toolkit.completion.private.census import (
+    NUMBER_SHARE,
+    mean_of,
+    release_user_count,
+    standardize,
+    take_census,
+)
 from npm_toolkit.completion.private.items import MAX_POWER_RANK, fit_items
-from npm_toolkit.completion.private.per_user import NOISE_VARIANCE, held_out_excess, user_prior
 from npm_toolkit.data.ratings.ids import Ids, encode
-from npm_toolkit.data.ratings.observed import Observed
-from npm_toolkit.data.ratings.triples import Ratings, as_ratings, matrix_columns
-from npm_toolkit.data.ratings.user_blocks import UserBlocks, capped
+from npm_toolkit.data.ratings.triples import Ratings, matrix_columns
 from npm_toolkit.engine.half_step import Side
-from npm_toolkit.engine.loop import Noisy, Record
+from npm_toolkit.engine.loop import Record
 from npm_toolkit.engine.systems import pack
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.privacy import user_queries
-from npm_toolkit.privacy.accounting import check_budget
-from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.handle import Grant
 from npm_toolkit.privacy.ledger import Ledger
-from npm_toolkit.privacy.units import User
+from npm_toolkit.privacy.ratings import ProtectedRatings
+from npm_toolkit.privacy.user_terms import NOISE_VARIANCE, prior_variances
 from npm_toolkit.runtime.checks import check_count
 from npm_toolkit.runtime.devices import Device, require_memory, resolve_device
-from npm_toolkit.runtime.distributed import is_dask
-from npm_toolkit.runtime.randomness import Seed, public_rng
+from npm_toolkit.runtime.randomness import Seed
+from npm_toolkit.runtime.types import Columns, RatingData
 
 # Clipping bounds a user's effect, not this cap, and the selection threshold grows only with its logarithm.
 MAX_ITEMS_PER_USER = 1000
 # The threshold is computed for every count up to the cap.
 LARGEST_CAP = 10**7
-# Without a catalogue, selection takes this share of the budget and this part of δ.
-SELECTION_SHARE, SELECTION_DELTA_PART = 0.3, 0.5
+# Without a catalogue, selection takes this share of the budget.
+SELECTION_SHARE = 0.3
 # Few users' held-out squared errors lie further than this from the usual one.
 ERROR_CAP = 2.0
 MIN_NOISE = 0.05
@@ -46,19 +48,20 @@ CATALOGUE_ADVICE = "A public catalogue of items would help: it keeps every item 
 
 
 def private_complete(
-    ratings: Any,
+    ratings: RatingData | Ratings,
     *,
     rating_range: tuple[float, float] | None = None,
     epsilon: float,
     delta: float,
-    items: Any = None,
+    items: Iterable[Any] | None = None,
+    columns: Columns = None,
     rank: int | None = None,
     max_items_per_user: int = MAX_ITEMS_PER_USER,
     ledger: Ledger | None = None,
     seed: Seed = None,
     device: Device = None,
     progress: bool = False,
-) -> Model:
+) -> RatingModel:
     """Fit a model that may be published: it hides whether any one user's ratings took part.
 
     The model holds only the item side. Call `fold_in` with a user's own ratings to predict for that user.
@@ -74,6 +77,9 @@ def private_complete(
     items : sequence, optional
         The public catalogue; other items' ratings are ignored. A matrix's columns are its catalogue.
         Otherwise items are selected privately, which keeps only popular ones and takes half of `delta`.
+    columns : (user, item, rating), optional
+        A data frame's columns for these roles. By default they are found by name. If the names do not say
+        which is the user, it is taken by position, with a `GuessedColumnWarning`.
     rank : int, optional
         The number of factors, 0 for biases only. By default it is chosen from released values.
     max_items_per_user : int
@@ -89,7 +95,7 @@ def private_complete(
 
     Returns
     -------
-    Model
+    RatingModel
         With a `receipt`, and no users.
 
     Examples
@@ -101,49 +107,40 @@ def private_complete(
     >>> len(mine.recommend("me", 3))
     3
     """
-    scale = _range_scale(rating_range)
-    if check_budget(epsilon, delta)[1] == 0:
-        raise ValueError("private_complete uses Gaussian noise, so delta must be above 0, such as 1e-6.")
-    rng, device = public_rng(seed), resolve_device(device, ratings)
+    scale, grant = _range_scale(rating_range), Grant(epsilon, delta, ledger, seed)
+    device = resolve_device(device, ratings)
     cap = check_count("max_items_per_user", max_items_per_user, 1, LARGEST_CAP)
     if items is not None and not pd.api.types.is_list_like(items):
         raise TypeError(f"items must be a sequence of item ids, not {items!r}.")
     catalogue = matrix_columns(ratings) if items is None else encode(items, "items")[0]
     _check_size(catalogue, rank, device)
-    selection_delta = SELECTION_DELTA_PART * delta if catalogue is None else 0.0
-    budget = Budget(User(), epsilon, delta, seed=seed, ledger=ledger, selection_delta=selection_delta)
 
-    users = (
-        UserBlocks.shuffle(ratings, device)
-        if is_dask(ratings)
-        else UserBlocks.split(as_ratings(ratings), device)
-    )
-    listed = users.item_ids() if catalogue is None else catalogue
-    users = users.map(partial(_lay_out, listed, cap, scale, device))
-    n_users = release_user_count(users, budget)
-    users, mean, spread = standardize(users, budget, n_users)
+    users = ProtectedRatings(ratings, columns, catalogue, cap, grant, device)
+    users = users.rescaled(scale.offset, scale.unit, (scale.low, scale.high))
+    n_users = release_user_count(users)
+    users, mean, spread = standardize(users, n_users)
     counts, note = None, "The columns are public." if items is None else "The catalogue is public."
     if catalogue is None:
-        users, catalogue, counts = _select_items(users, budget, listed, cap)
+        users, counts = users.select_items(SELECTION_SHARE)
+        catalogue = users.catalogue
         note = f"{len(catalogue):,} items were selected privately. {CATALOGUE_ADVICE}"
     trace: list[Record] = []
     if len(catalogue):
-        census = take_census(users, budget, n_users, counts)
-        method, side, trace = fit_items(users, budget, census, rank, rng, progress)
+        method, side, trace = fit_items(users, take_census(users, n_users, counts), rank, progress)
     else:
         message = f"No item had enough raters to be selected. {CATALOGUE_ADVICE}"
         warnings.warn(message, MostlyNoiseWarning, stacklevel=2)
         method, side = "biases", Side.certain(torch.zeros(1, 0, dtype=torch.float64, device=device))
-    excess = partial(held_out_excess, items=side[:-1])
-    noise = NOISE_VARIANCE + release_mean(users, budget, n_users, excess, ERROR_CAP, "prediction error")
+    noise = NOISE_VARIANCE + mean_of(users.errors(side[:-1], ERROR_CAP, NUMBER_SHARE), n_users, ERROR_CAP)
 
-    prior = user_prior(side)
+    variances = prior_variances(side)
+    prior = Prior.constant(torch.zeros_like(variances), variances.diag(), len(side.means))
     unknown_user = Side(prior.weights[:1], pack(prior.covariance)[None])
     scale = replace(scale, offset=scale.offset + scale.unit * mean, unit=scale.unit * spread)
-    receipt = budget.receipt(
+    receipt = users.receipt(
         note, f"Ratings were clipped to [{scale.low:g}, {scale.high:g}], at most {cap:,} for a user."
     )
-    return Model(
+    return RatingModel(
         Fit(method, catalogue, side, unknown_user, prior, max(noise, MIN_NOISE), scale, tuple(trace), receipt)
     )
 
@@ -170,22 +167,3 @@ def _check_size(catalogue: Ids | None, rank: int | None, device: torch.device) -
     # The items' packed covariances, twice. A selection has at least as many items as it has factors.
     n_bytes = 8 * (n_items or width) * (width + 1) * (width + 2)
     require_memory(n_bytes, f"A private model of rank {width}", "Lower the rank.", device)
-
-
-def _select_items(users: UserBlocks, budget: Budget, seen: Ids, cap: int) -> tuple[UserBlocks, Ids, Noisy]:
-    """Release the items whose noisy counts pass a threshold. Return their ratings, ids and counts."""
-    query = user_queries.item_counts(users)
-    names, counts = budget.select(query, seen.text.tolist(), cap, SELECTION_SHARE, "item selection")
-    selected = Ids.from_text(names)
-    positions = torch.as_tensor(selected.find(seen), dtype=torch.int32, device=users.device)
-
-    def renumbered(block: Observed) -> Observed:
-        columns = block.of_columns(positions)
-        return replace(block, columns=columns, n_columns=len(names)).take(columns >= 0)
-
-    return users.map(renumbered), selected, counts
-
-
-def _lay_out(catalogue: Ids, cap: int, scale: Scale, device: torch.device, ratings: Ratings) -> Observed:
-    ratings = capped(ratings.within(catalogue), cap)
-    return Observed.by_user(ratings, scale.to_values(np.clip(ratings.values, scale.low, scale.high)), device)

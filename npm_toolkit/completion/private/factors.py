@@ -2,24 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from npm_toolkit.completion.private.census import Census
-from npm_toolkit.completion.private.per_user import solve_users, unbiased_values, unit_length
-from npm_toolkit.data.ratings.observed import Observed
-from npm_toolkit.data.ratings.user_blocks import UserBlocks
 from npm_toolkit.engine.half_step import Side
 from npm_toolkit.engine.loop import Iterate, Noisy, Record, power_iterations
-from npm_toolkit.engine.subspaces import fix_signs, rayleigh_ritz, unit_rows
-from npm_toolkit.engine.systems import packed_indices
-from npm_toolkit.privacy import user_queries
-from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.engine.subspaces import fix_signs, rayleigh_ritz
+from npm_toolkit.privacy.ratings import ProtectedRatings
 from npm_toolkit.runtime.randomness import gaussian
 
 POWER_STEPS = 10
@@ -45,51 +37,46 @@ DENOMINATOR_FLOOR = 3
 EXTRA_WIDTH, EIGEN_STEPS = 10, 30
 
 
-def power_steps(
-    users: UserBlocks, budget: Budget, census: Census, biases: Tensor, start: Tensor, share: float
-) -> Iterator[Iterate]:
-    """Yield item factors, spending `share` on each step: solve the users exactly, release the item side."""
-    rank = start.shape[1]
-    average, weight, squared_weight = torch.zeros_like(start), 0.0, 0.0
-    leave_out = census.signal * census.mean_weight >= LEAVE_OUT_RATIO * budget.noise_scale(1, 1)
+class FactorStep:
+    """One noisy power step, at a cost of `share`: solve the users exactly, and release the item side."""
 
-    def step(iterate: Iterate) -> Noisy:
-        nonlocal average, weight, squared_weight
-        items = Side.certain(iterate.block, biases)
-        solved = users.map(partial(_Solved.of, items))
-        query = user_queries.user_gram(solved, lambda block: unit_rows(block.users.factors))
-        whitening = _inverse_root(budget.release(query, share * WHITENING_PART, "user factors' covariance"))
-        query = user_queries.item_products(
-            solved, partial(_step_parts, census, items, whitening, leave_out), CLIP
-        )
-        sums = budget.release(query, share * (1 - WHITENING_PART), "item factors")
+    def __init__(self, users: ProtectedRatings, census: Census, biases: Tensor, share: float) -> None:
+        self._users, self._census, self._biases, self._share = users, census, biases, share
+        self._leave_out = census.signal * census.mean_weight >= LEAVE_OUT_RATIO * users.noise_scale()
+        # The running average of the steps' estimates, and the sums of its weights and of their squares.
+        self._average, self._weight, self._squared_weight = biases.new_zeros(()), 0.0, 0.0
+
+    def __call__(self, iterate: Iterate) -> Noisy:
+        census, rank = self._census, iterate.block.shape[1]
+        solved = self._users.solved(Side.certain(iterate.block, self._biases))
+        whitening = _inverse_root(solved.factor_gram(self._share * WHITENING_PART))
+        share = self._share * (1 - WHITENING_PART)
+        sums = solved.factor_products(census.item_weights, whitening, self._leave_out, CLIP, share)
 
         # A whitened user of length 1 is their factors over √rank.
         estimate = math.sqrt(rank) * sums.value / census.weight_sums[:, None]
-        weight, squared_weight = DECAY * weight + 1, DECAY**2 * squared_weight + 1
-        average = average.lerp(estimate, 1 / weight)
-        noise = census.variances(rank * sums.scale**2 * squared_weight / weight**2, CLIP**2)
+        self._weight, self._squared_weight = DECAY * self._weight + 1, DECAY**2 * self._squared_weight + 1
+        self._average = self._average.lerp(estimate, 1 / self._weight)
+        noise = census.variances(rank * sums.scale**2 * self._squared_weight / self._weight**2, CLIP**2)
         floor = DORMANT_DEVIATION if iterate.index + 1 < POWER_STEPS else 0
-        return Noisy(_shrunk(average, noise[:, None], floor), sums.scale)
+        return Noisy(_shrunk(self._average, noise[:, None], floor), sums.scale)
 
-    return power_iterations(step, DORMANT_DEVIATION * start)
+
+def power_steps(
+    users: ProtectedRatings, census: Census, biases: Tensor, rank: int, share: float
+) -> Iterator[Iterate]:
+    """Yield item factors from a random start, spending `share` on each step."""
+    start = DORMANT_DEVIATION * gaussian(users.rng, (len(biases), rank), users.device)
+    return power_iterations(FactorStep(users, census, biases, share), start)
 
 
 def item_item_factors(
-    users: UserBlocks,
-    budget: Budget,
-    census: Census,
-    biases: Tensor,
-    rank: int,
-    share: float,
-    rng: np.random.Generator,
+    users: ProtectedRatings, census: Census, biases: Tensor, rank: int, share: float
 ) -> tuple[Tensor, list[Record]]:
     """Release the items' correlations once, and return the factors of those that stand above the noise."""
     items = Side.certain(biases.new_zeros(len(biases), 0), biases)
-    query = user_queries.item_gram(users, partial(_unit_residuals, census, items))
-    products = budget.release(query, share * RESIDUALS_PART, "item-item residuals")
-    query = user_queries.item_gram(users, census.weights)
-    weights = budget.release(query, share * (1 - RESIDUALS_PART), "item-item weights")
+    products = users.residual_gram(census.item_weights, items, share * RESIDUALS_PART)
+    weights = users.weight_gram(census.item_weights, share * (1 - RESIDUALS_PART))
 
     # Symmetric noise has half the variance off the diagonal.
     denominators = weights.value.clamp(min=DENOMINATOR_FLOOR * weights.scale / math.sqrt(2))
@@ -104,7 +91,7 @@ def item_item_factors(
         # The shift keeps the noise's negative eigenvalues from competing.
         return matrix @ iterate.basis + noise_edge * iterate.basis
 
-    start = gaussian(rng, (len(biases), min(rank + EXTRA_WIDTH, len(biases))), biases.device)
+    start = gaussian(users.rng, (len(biases), min(rank + EXTRA_WIDTH, len(biases))), biases.device)
     iterates = list(islice(power_iterations(step, start), EIGEN_STEPS))
     basis = iterates[-1].basis
     values, rotation = rayleigh_ritz(basis, matrix @ basis)
@@ -113,50 +100,6 @@ def item_item_factors(
     vectors = basis @ rotation[:, :rank]
     factors = vectors * fix_signs(vectors) * values.sqrt() / trust[:, None]
     return factors, [iterate.record("item-item") for iterate in iterates]
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Solved(Observed):
-    """A block with its users' solutions and their factors' variances, which both releases of a step use."""
-
-    users: Side
-    variances: Tensor
-
-    @classmethod
-    def of(cls, items: Side, block: Observed) -> "_Solved":
-        users = solve_users(block, items)
-        first, second = packed_indices(users.means.shape[1], users.means.device)
-        variances = users.covariances[:, first == second][:, 1:]
-        cells = block.offsets, block.columns, block.values, block.n_columns
-        return cls(*cells, users=Side.certain(users.factors, users.biases), variances=variances)
-
-
-def _step_parts(
-    census: Census, items: Side, whitening: Tensor, leave_out: bool, block: _Solved
-) -> tuple[Tensor, Tensor]:
-    """Return for each rating its weighted residual, and its user's whitened direction."""
-    values = unbiased_values(block, block.users, items)
-    residuals, rows = census.weights(block) * values, block.rows.long()
-    if not leave_out:
-        return residuals, _as_columns(unit_rows(block.users.factors @ whitening), rows).T
-    # Undo, to first order, each rating's own pull on its user.
-    factors, rated = _as_columns(block.users.factors, rows), _as_columns(items.factors, block.columns.long())
-    errors = values - (factors * rated).sum(dim=0)
-    factors.addcmul_(rated.mul_(errors), _as_columns(block.variances, rows), value=-1)
-    directions = torch.mm(whitening.T, factors, out=rated)
-    lengths = torch.square(directions, out=factors).sum(dim=0).sqrt_()
-    return residuals, directions.div_(torch.where(lengths > 0, lengths, 1.0)).T
-
-
-def _as_columns(table: Tensor, positions: Tensor) -> Tensor:
-    """Return `table[positions].T`, contiguous: torch is slow along a short last dimension."""
-    return table.T.contiguous().gather(1, positions.expand(table.shape[1], -1))
-
-
-def _unit_residuals(census: Census, items: Side, block: Observed) -> Tensor:
-    return unit_length(
-        block, census.weights(block) * unbiased_values(block, solve_users(block, items), items)
-    )
 
 
 def _inverse_root(gram: Noisy) -> Tensor:

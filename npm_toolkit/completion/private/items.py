@@ -2,26 +2,20 @@
 
 import math
 import warnings
-from functools import partial
 from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from npm_toolkit.completion.model.prior import newcomer
 from npm_toolkit.completion.private.biases import BIAS_DEVIATION, BiasFit
-from npm_toolkit.completion.private.census import NUMBER_SHARE, Census, release_mean
+from npm_toolkit.completion.private.census import NUMBER_SHARE, Census, mean_of
 from npm_toolkit.completion.private.factors import POWER_STEPS, item_item_factors, power_steps
-from npm_toolkit.completion.private.per_user import held_out_excess
-from npm_toolkit.data.ratings.observed import Observed
-from npm_toolkit.data.ratings.user_blocks import UserBlocks
 from npm_toolkit.engine.half_step import Side
 from npm_toolkit.engine.loop import Record
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.ratings import ProtectedRatings
 from npm_toolkit.runtime.progress import track
-from npm_toolkit.runtime.randomness import gaussian
 
 # Later rounds start from better user biases, so they get more of the biases' budget.
 BIAS_ROUNDS = (1 / 6, 2 / 6, 3 / 6)
@@ -41,39 +35,35 @@ GAIN_CAP = 0.25
 
 
 def fit_items(
-    users: UserBlocks, budget: Budget, census: Census, rank: int | None, rng: np.random.Generator, show: bool
+    users: ProtectedRatings, census: Census, rank: int | None, show: bool
 ) -> tuple[str, Side, list[Record]]:
     """Spend all of the budget but one number's share. Return the method used, the items and the trace."""
     n_items = len(census.popularity)
-    available = budget.remaining - NUMBER_SHARE
+    available = users.remaining - NUMBER_SHARE
     method = _choose_method(census, rank)
-    fit = BiasFit(users, budget, census)
+    fit = BiasFit(users, census)
     bias_share = available * (1 if method == "biases" else BIAS_PART)
-    trace = fit.refine([bias_share * part for part in BIAS_ROUNDS])
+    trace = list(fit.refine([bias_share * part for part in BIAS_ROUNDS]))
     factors = no_factors = fit.biases.new_zeros(n_items, 0)
 
     if method == "item-item":
         rank = min(rank or ITEM_ITEM_RANK, n_items)
-        factors, records = item_item_factors(
-            users, budget, census, fit.biases, rank, available - bias_share, rng
-        )
+        factors, records = item_item_factors(users, census, fit.biases, rank, available - bias_share)
         trace += records
     elif method == "power":
         on_trial = rank is None
         # Each further factor thins the signal of all, so their number grows slowly with it.
         rank = min(rank or min(round(math.sqrt(census.signal)), MAX_POWER_RANK), n_items)
         share = (available - bias_share - on_trial * NUMBER_SHARE) / POWER_STEPS
-        steps = power_steps(
-            users, budget, census, fit.biases, gaussian(rng, (n_items, rank), users.device), share
-        )
+        steps = power_steps(users, census, fit.biases, rank, share)
         for iterate in track(islice(steps, POWER_STEPS), POWER_STEPS, "Fitting", show):
             trace.append(iterate.record("factors"))
             factors = iterate.block
             if on_trial and iterate.index == TRIAL_STEPS:
-                gain = partial(_held_out_gain, Side.certain(factors, fit.biases))
-                if release_mean(users, budget, census.n_users, gain, GAIN_CAP, "gain from factors") <= 0:
+                gain = users.gains(Side.certain(factors, fit.biases), GAIN_CAP, NUMBER_SHARE)
+                if mean_of(gain, census.n_users, GAIN_CAP) <= 0:
                     method, factors = "biases", no_factors
-                    trace += fit.refine([budget.remaining - NUMBER_SHARE])
+                    trace += fit.refine([users.remaining - NUMBER_SHARE])
                     break
     return method, _with_unknown_item(factors, fit, census), trace
 
@@ -89,12 +79,6 @@ def _choose_method(census: Census, rank: int | None) -> str:
     if rank == 0 or (rank is None and census.signal < MIN_FACTOR_SIGNAL):
         return "biases"
     return "item-item" if len(census.popularity) <= min(census.signal, MAX_ITEM_ITEM_ITEMS) else "power"
-
-
-def _held_out_gain(items: Side, block: Observed) -> Tensor:
-    return held_out_excess(block, Side(items.means[:, :1], items.covariances[:, :1])) - held_out_excess(
-        block, items
-    )
 
 
 def _with_unknown_item(factors: Tensor, fit: BiasFit, census: Census) -> Side:

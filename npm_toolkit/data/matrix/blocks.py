@@ -12,9 +12,6 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-# Sums over an implicit centre cancel, and lose digits as it lies more radii from the origin. A few digits
-# are harmless; many would let one row move a sum by more than its sensitivity.
-_IMPLICIT_RADII = 10
 # While a sparse product's dense side is this small, SciPy is fast enough, and nothing need be compiled.
 _CACHED_BYTES = 2**21
 # The dense kernel beats BLAS on rows at least this long, times a matrix at most this wide.
@@ -42,8 +39,12 @@ class Block(Protocol):
     def dense(self) -> Tensor:
         """Return X itself."""
 
-    def minus(self, centre: Tensor, radius: float = math.inf) -> "Block":
-        """Return the block with `centre` taken from every row, with rounding errors small beside `radius`."""
+    def minus(self, centre: Tensor, implicit: float = math.inf) -> "Block":
+        """Return the block with `centre` taken from every row.
+
+        Sparse rows stay sparse by keeping a part of the centre, up to `implicit` in length, out of the cells.
+        Sums over that part cancel, and lose digits as it grows beside the rows' distance from the centre.
+        """
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class DenseBlock:
             self._widened.append(widen(self.stored, self.norms.device))
         return self._widened[0]
 
-    def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
+    def minus(self, centre: Tensor, implicit: float = math.inf) -> Block:
         # In row-major float64 a row's norm is rounded the same way wherever and however the row is stored.
         # With an implicit centre it would not be, and adding one row could move the norms of others.
         if isinstance(self.stored, np.ndarray) and centre.is_cpu:
@@ -117,9 +118,9 @@ class SparseBlock:
     def dense(self) -> Tensor:
         return torch.from_numpy(self.matrix.toarray()).to(self.norms.device)
 
-    def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
+    def minus(self, centre: Tensor, implicit: float = math.inf) -> Block:
         sizes, order = centre.abs().sort()
-        far = order[sizes.square().cumsum(dim=0).sqrt() > _IMPLICIT_RADII * radius]
+        far = order[sizes.square().cumsum(dim=0).sqrt() > implicit]
         if not len(far):
             return CentredBlock(self, centre)
         # Rows near the centre fill those columns anyway, so subtracting there adds few entries.
@@ -128,6 +129,11 @@ class SparseBlock:
         matrix = self.matrix - sparse.csr_array(np.ones((self.matrix.shape[0], 1))) @ shift
         shifted = SparseBlock(self.rows, sparse_norms(matrix, centre.device), matrix)
         return CentredBlock(shifted.made_resident() if self.resident else shifted, near)
+
+    def take(self, start: int, stop: int) -> "SparseBlock":
+        norms, first = self.norms[start:stop], self.rows.start + start
+        block = SparseBlock(slice(first, first + len(norms)), norms, self.matrix[start:stop])
+        return block.made_resident() if self.resident else block
 
     def made_resident(self) -> "SparseBlock":
         device = self.norms.device
@@ -150,10 +156,7 @@ class CentredBlock:
     @property
     def norms(self) -> Tensor:
         squares = self.block.norms**2 + self.centre @ self.centre
-        # The difference cancels for a row near a far centre. Adding its worst rounding error means that
-        # no norm is understated, which clipping relies on.
-        rounding = 2 * (len(self.centre) + 4) * np.finfo(np.float64).eps * squares
-        return (squares - 2 * self.block.times(self.centre[:, None])[:, 0] + rounding).sqrt()
+        return (squares - 2 * self.block.times(self.centre[:, None])[:, 0]).clamp(min=0).sqrt()
 
     def times(self, right: Tensor) -> Tensor:
         return self.block.times(right) - self.centre @ right
@@ -169,8 +172,8 @@ class CentredBlock:
     def dense(self) -> Tensor:
         return self.block.dense() - self.centre
 
-    def minus(self, centre: Tensor, radius: float = math.inf) -> Block:
-        return self.block.minus(self.centre + centre, radius)
+    def minus(self, centre: Tensor, implicit: float = math.inf) -> Block:
+        return self.block.minus(self.centre + centre, implicit)
 
 
 def suits_kernel(stored: np.ndarray | Tensor, device: torch.device) -> bool:

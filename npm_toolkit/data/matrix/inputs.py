@@ -16,7 +16,7 @@ from npm_toolkit.data.matrix.blocks import widen
 from npm_toolkit.data.matrix.parts import DensePart, Part, SparsePart
 from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.runtime.devices import Device, batch_bytes, free_bytes, resolve_device
-from npm_toolkit.runtime.distributed import is_dask
+from npm_toolkit.runtime.executor import Executor, is_dask
 from npm_toolkit.runtime.randomness import gaussian
 
 # Parts are large enough to outweigh adding up their results, and many enough to keep every thread busy.
@@ -26,7 +26,14 @@ _SYMMETRY_TOLERANCE = 1e-10
 
 
 def as_rows(matrix: Any, device: Device = None) -> Rows:
-    """Check a matrix, in one pass, and return its rows.
+    """Check a matrix, in one pass, and return its rows."""
+    rows = open_rows(matrix, device)
+    rows.survey()
+    return rows
+
+
+def open_rows(matrix: Any, device: Device = None) -> Rows:
+    """Return a matrix's rows without reading them. Their first pass checks the values.
 
     It may be NumPy, SciPy sparse, torch, a data frame, a memory map, a Dask array, a pyarrow data set of
     Parquet files, or the path of a ``.npy`` file or of Parquet data. What lies on disk is streamed.
@@ -35,14 +42,11 @@ def as_rows(matrix: Any, device: Device = None) -> Rows:
     if isinstance(matrix, str | os.PathLike):
         matrix = _open(Path(matrix))
     if is_dask(matrix):
-        rows = _dask_rows(matrix, resolved)
-    elif hasattr(matrix, "get_fragments"):
-        rows = _parquet_rows(matrix, resolved)
-    else:
-        matrix = as_matrix(matrix)
-        rows = Rows(_parts(matrix, 0, resolved), matrix.shape[0], matrix.shape[1], resolved)
-    rows.sum(lambda block: block.norms.sum())  # A part refuses NaN and infinity when it takes its norms.
-    return rows
+        return _dask_rows(matrix, resolved)
+    if hasattr(matrix, "get_fragments"):
+        return _parquet_rows(matrix, resolved)
+    matrix = as_matrix(matrix)
+    return Rows(Executor(_parts(matrix, 0, resolved), resolved), matrix.shape[0], matrix.shape[1])
 
 
 def as_matrix(matrix: Any) -> np.ndarray | Tensor | sparse.csr_array:
@@ -74,12 +78,6 @@ def as_matrix(matrix: Any) -> np.ndarray | Tensor | sparse.csr_array:
             ) from None
     _check_form(array.shape, array.dtype.kind)
     return array
-
-
-def like_input(result: Tensor, matrix: Any) -> Any:
-    """Return `result` as a tensor on the device of `matrix` if that is a tensor, or else as NumPy."""
-    result = result.contiguous()
-    return result.to(matrix.device) if isinstance(matrix, Tensor) else result.cpu().numpy()
 
 
 def require_symmetric(rows: Rows, tolerance: float = _SYMMETRY_TOLERANCE) -> None:
@@ -165,8 +163,9 @@ def _parquet_rows(data: Any, device: torch.device) -> Rows:
     stretches = parquet.stretches(data, list(columns))
     shape = sum(stretch.n_rows for stretch in stretches), len(columns)
     if len(stretches) == 1:
-        return Rows(load(stretches[0]), *shape, device)
-    return Rows([partial(load, stretch) for stretch in stretches], *shape, device, loaded_in_turn=True)
+        return Rows(Executor(load(stretches[0]), device), *shape)
+    loaders = [partial(load, stretch) for stretch in stretches]
+    return Rows(Executor(loaders, device, loaded_in_turn=True), *shape)
 
 
 def _dask_rows(data: Any, device: torch.device) -> Rows:
@@ -184,7 +183,7 @@ def _dask_rows(data: Any, device: torch.device) -> Rows:
         dask.delayed(_chunk_part)(chunk, first, device)
         for chunk, first in zip(chunks, first_rows, strict=False)
     ]
-    return Rows(parts, data.shape[0], data.shape[1], device, distributed=True)
+    return Rows(Executor(parts, device, distributed=True), int(data.shape[0]), int(data.shape[1]))
 
 
 def _chunk_part(chunk: Any, first_row: int, device: torch.device) -> Part:

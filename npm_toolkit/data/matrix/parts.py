@@ -26,7 +26,7 @@ _LONGEST_ROW = 1e140
 
 
 class Part(Protocol):
-    def blocks(self, min_rows: int) -> Iterator[Block]:
+    def blocks(self, min_rows: int, max_rows: int) -> Iterator[Block]:
         """Yield the blocks in order: at least one, which may be empty."""
 
 
@@ -37,12 +37,12 @@ class DensePart:
     device: torch.device
     _norms: Tensor | None = None
 
-    def blocks(self, min_rows: int) -> Iterator[Block]:
+    def blocks(self, min_rows: int, max_rows: int) -> Iterator[Block]:
         n_rows, n_columns = self.array.shape
         in_kernel = suits_kernel(self.array, self.device)
         # The kernel makes no float64 copy, and is fast enough that Python's time per block would show.
         n_bytes = batch_bytes(self.device, _BLOCK_BYTES * (4 if in_kernel else 1))
-        height = max(n_bytes // (8 * n_columns), min_rows)
+        height = min(max(n_bytes // (8 * n_columns), min_rows), max_rows)
         found = []
         for start in range(0, max(n_rows, 1), height):
             rows, first = self.array[start : start + height], self.first_row + start
@@ -57,7 +57,7 @@ class DensePart:
 
 @dataclass
 class SparsePart:
-    """The `rows` of a canonical CSR matrix, as one block."""
+    """The `rows` of a canonical CSR matrix, as one block where that may be so tall."""
 
     matrix: sparse.csr_array
     rows: slice
@@ -66,8 +66,12 @@ class SparsePart:
     _norms: Tensor | None = None
     _resident: SparseBlock | None = None
 
-    def blocks(self, min_rows: int) -> Iterator[Block]:
-        yield self._resident or self._block()
+    def blocks(self, min_rows: int, max_rows: int) -> Iterator[Block]:
+        block = self._resident or self._block()
+        if len(block.norms) <= max_rows:
+            yield block
+        else:
+            yield from (block.take(start, start + max_rows) for start in range(0, len(block.norms), max_rows))
 
     def _block(self) -> SparseBlock:
         matrix = self._slice()

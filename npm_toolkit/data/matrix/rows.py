@@ -1,53 +1,66 @@
 """Sum a function over blocks of rows. Every pass over a matrix goes through here."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from operator import methodcaller
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.matrix.blocks import Block
+from npm_toolkit.data.matrix.blocks import Block, SparseBlock
 from npm_toolkit.data.matrix.parts import DensePart, Part
-from npm_toolkit.runtime.distributed import collect, sum_over
-from npm_toolkit.runtime.threads import map_on_threads
+from npm_toolkit.runtime.executor import Executor, add_up
 
-BlockFunction = Callable[[Block], Tensor]
-Ball = tuple[Tensor, float]
+Result = TypeVar("Result")
+# From a block to another with the same rows, each of which depends on its own row alone.
+RowMap = Callable[[Block], Block]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How much a matrix stores: its tallest block, its longest row, its cells, and their summed squares."""
+
+    tallest: int
+    longest: int
+    cells: int
+    squares: float
+    sparse: bool
+
+    def __add__(self, other: "Extent") -> "Extent":
+        tallest, longest = max(self.tallest, other.tallest), max(self.longest, other.longest)
+        cells, squares = self.cells + other.cells, self.squares + other.squares
+        return Extent(tallest, longest, cells, squares, self.sparse or other.sparse)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A matrix in memory, on disk or on a Dask cluster.
+    """A matrix in memory, on disk or on a Dask cluster, seen through `maps`, in blocks of `max_height`."""
 
-    A function given to `sum` or `stack` may run on any worker and more than once, so it draws no noise.
-    Under `Row` privacy `n_rows` is private, and only the query that counts rows reads it.
-    If `loaded_in_turn`, each of `parts` is a function that loads several, for one pass.
-    """
-
-    parts: Sequence[Any]
+    executor: Executor
     n_rows: int
     n_columns: int
-    device: torch.device
-    distributed: bool = False
-    loaded_in_turn: bool = False
-    ball: Ball | None = None
+    maps: tuple[RowMap, ...] = ()
+    max_height: int = 2**62
 
-    def sum(self, function: BlockFunction, *, min_rows: int = 1) -> Tensor:
+    @property
+    def device(self) -> torch.device:
+        return self.executor.device
+
+    def sum(self, function: Callable[[Block], Result], *, min_rows: int = 1) -> Result:
         """Add up `function` of every block. Raise `min_rows` when each result is large."""
-        on_part = partial(_reduce, _total, function, self.ball, min_rows)
-        if self.distributed:
-            return sum_over(self.parts, on_part)
-        return _total(self._on_threads(on_part))
+        return self.executor.sum(partial(_reduce, add_up, function, self.maps, min_rows, self.max_height))
 
-    def stack(self, function: BlockFunction) -> Tensor:
+    def stack(self, function: Callable[[Block], Tensor]) -> Tensor:
         """Join `function` of every block, in the order of the rows."""
-        on_part = partial(_reduce, _joined, function, self.ball, 1)
-        if self.distributed:
-            return _joined(collect(self.parts, on_part))
-        return _joined(self._on_threads(on_part))
+        on_part = partial(_reduce, _joined, function, self.maps, 1, self.max_height)
+        return _joined(self.executor.collect(on_part))
+
+    def survey(self) -> Extent:
+        """Measure what is stored. This pass also refuses NaN and infinity, as a part takes its norms."""
+        return self.sum(partial(_extent, self.n_columns))
 
     def times(self, right: Tensor) -> Tensor:
         """Return X·right."""
@@ -60,35 +73,36 @@ class Rows:
 
     def operand(self, right: Tensor) -> Tensor:
         """Return `right` in the layout that the blocks multiply fastest: by rows if they are sparse."""
-        return right.T.contiguous().T if isinstance(self.parts[0], DensePart) else right.contiguous()
+        return right.T.contiguous().T if isinstance(self.executor.parts[0], DensePart) else right.contiguous()
 
-    def centred_on(self, centre: Tensor, radius: float = math.inf) -> "Rows":
-        """Return the stored rows less `centre`, ready to be clipped to `radius`. Sparse rows stay sparse."""
-        return replace(self, ball=(centre, radius))
+    def mapped(self, row_map: RowMap, n_columns: int | None = None) -> "Rows":
+        """Return these rows as `row_map` changes them on every pass. Nothing is stored."""
+        return replace(self, maps=(*self.maps, row_map), n_columns=n_columns or self.n_columns)
 
-    def _on_threads(self, on_part: Callable[[Part], Tensor]) -> Iterator[Tensor]:
-        for load in self.parts if self.loaded_in_turn else [lambda: self.parts]:
-            yield from map_on_threads(on_part, load(), self.device)
+    def centred_on(self, centre: Tensor, implicit: float = math.inf) -> "Rows":
+        """Return the rows less `centre`. See `Block.minus`."""
+        return self.mapped(methodcaller("minus", centre, implicit))
 
 
 def _reduce(
-    combine: Callable[[Iterable[Tensor]], Tensor],
-    function: BlockFunction,
-    ball: Ball | None,
+    combine: Callable[[Iterable[Any]], Any],
+    function: Callable[[Block], Any],
+    maps: tuple[RowMap, ...],
     min_rows: int,
+    max_rows: int,
     part: Part,
-) -> Tensor:
-    blocks = part.blocks(min_rows)
-    return combine(function(block if ball is None else block.minus(*ball)) for block in blocks)
+) -> Any:
+    blocks = part.blocks(min_rows, max_rows)
+    return combine(function(reduce(lambda block, row_map: row_map(block), maps, block)) for block in blocks)
 
 
-def _total(terms: Iterable[Tensor]) -> Tensor:
-    terms = iter(terms)
-    total = next(terms)
-    for index, term in enumerate(terms):
-        # The first term may share memory with the input.
-        total = total.add_(term) if index else total + term
-    return total
+def _extent(n_columns: int, block: Block) -> Extent:
+    height, squares = len(block.norms), float(block.norms @ block.norms)
+    if not isinstance(block, SparseBlock):
+        return Extent(height, n_columns, height * n_columns, squares, sparse=False)
+    offsets = block.matrix.indptr
+    longest = int((offsets[1:] - offsets[:-1]).max(initial=0))
+    return Extent(height, longest, int(block.matrix.nnz), squares, sparse=True)
 
 
 def _joined(pieces: Iterable[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """Ratings in any accepted form, checked and brought to one form."""
 
 import warnings
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,8 @@ import scipy.sparse
 import torch
 
 from npm_toolkit.data.ratings.ids import Ids, encode
+from npm_toolkit.data.roles import rating_roles
 
-# Column names that say which column is which, in lower case and without punctuation.
-COLUMN_NAMES = {
-    "user": {"user", "users", "userid", "uid", "customer", "customerid"},
-    "item": {"item", "items", "itemid", "iid", "movie", "movieid", "product", "productid"},
-    "rating": {"rating", "ratings", "value", "values", "score", "stars"},
-}
 # Sums of ratings this large still fit a float64.
 LARGEST_RATING = 1e250
 
@@ -57,12 +53,16 @@ class Ratings:
         return Ratings(self.user_ids, catalogue, self.users, items, self.values).take(items >= 0)
 
 
-def as_ratings(ratings: Any) -> Ratings:
+def as_ratings(ratings: Any, columns: Sequence[Hashable] | None = None) -> Ratings:
     """Read (users, items, values), a long data frame, a sparse matrix, or an array with NaN holes."""
+    if isinstance(ratings, pd.DataFrame):
+        return _from_triples(*frame_triples(ratings, columns))
+    if columns is not None:
+        raise ValueError(
+            f"columns= is for a data frame, and ratings is a {type(ratings).__name__}. Remove it."
+        )
     if isinstance(ratings, Ratings):
         return ratings
-    if isinstance(ratings, pd.DataFrame):
-        return _from_triples(*frame_triples(ratings))
     if isinstance(ratings, tuple):
         if len(ratings) != 3:
             raise ValueError(f"ratings is a tuple of {len(ratings)}. Pass (users, items, values).")
@@ -89,21 +89,8 @@ def matrix_columns(ratings: Any) -> Ids | None:
     return encode(np.arange(ratings.shape[1]), "columns")[0]
 
 
-def frame_triples(frame: pd.DataFrame) -> list[pd.Series]:
-    return [frame.iloc[:, column] for column in rating_columns(frame.columns)]
-
-
-def rating_columns(columns: pd.Index) -> list[int]:
-    """Return the positions of the user, item and rating columns: by name, or else in that order."""
-    names = ["".join(filter(str.isalnum, str(column).lower())) for column in columns]
-    matches = [[at for at, name in enumerate(names) if name in known] for known in COLUMN_NAMES.values()]
-    unnamed = [at for at in range(len(names)) if not any(at in match for match in matches)]
-    if any(len(match) > 1 for match in matches) or (len(names) != 3 and not all(matches)):
-        raise ValueError(
-            f"Cannot tell the user, item and rating among the columns {list(columns)[:8]} of ratings. "
-            "Pass frame[[user, item, rating]], or frame.to_numpy() for a wide table."
-        )
-    return [match[0] if match else unnamed.pop(0) for match in matches]
+def frame_triples(frame: pd.DataFrame, columns: Sequence[Hashable] | None = None) -> list[pd.Series]:
+    return [frame.iloc[:, at] for at in rating_roles(frame.columns, columns).positions]
 
 
 def root_mean_square(values: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from npm_toolkit.privacy.product_queries import sensitivity
 from scipy import sparse
 
 import npm_toolkit as nt
@@ -8,7 +9,6 @@ from npm_toolkit.clustering.private.points import choose_projection
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.accounting import gaussian_epsilon, gaussian_mu
-from npm_toolkit.privacy.product_queries import sensitivity
 
 WIDE, WIDE_LABELS = nt.datasets.union_of_subspaces(600, 600, 3, 3, seed=0)
 TALL, TALL_LABELS = nt.datasets.union_of_subspaces(9000, 40, 3, 4, 0.3, seed=0)

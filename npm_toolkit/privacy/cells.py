@@ -1,0 +1,69 @@
+"""The handle for `Entry` and `Spectral`: products of the matrix with a public multiplier Q.
+
+Neighbours differ by a matrix E, so their products differ by EQ. Nothing is clipped or normalized.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from npm_toolkit.data.matrix.inputs import open_rows, require_symmetric
+from npm_toolkit.engine.loop import Noisy
+from npm_toolkit.privacy import rounding
+from npm_toolkit.privacy.handle import Grant, Handle
+from npm_toolkit.privacy.sensitive import Sensitive
+from npm_toolkit.privacy.units import Entry, Spectral
+from npm_toolkit.runtime.devices import Device
+from npm_toolkit.runtime.types import Matrix
+
+# Taller blocks would be no faster, and would narrow the limit on the size of the entries.
+_MAX_HEIGHT = 2**15
+
+
+class ProtectedCells(Handle[Entry | Spectral]):
+    """A matrix whose shape is public, and whose entries are not."""
+
+    def __init__(self, X: Matrix, unit: Entry | Spectral, grant: Grant, device: Device = None) -> None:
+        super().__init__(unit, grant)
+        rows = replace(open_rows(X, device), max_height=_MAX_HEIGHT)
+        extent = rows.survey()
+        rounding.check_unclipped(extent, (rows.n_rows, rows.n_columns), unit.max_change, grant.pure)
+        self._rows = replace(rows, max_height=max(extent.tallest, 1))
+        self.n_rows, self.n_columns, self.device = rows.n_rows, rows.n_columns, rows.device
+        if self.symmetric:
+            require_symmetric(self._rows)
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether the unit says so. The data is never asked."""
+        return isinstance(self.unit, Entry) and self.unit.symmetric
+
+    def product(self, multiplier: Tensor, share: float, name: str, *, transposed: bool = False) -> Noisy:
+        """AQ, or AᵀQ."""
+        value = self._rows.transposed_times(multiplier) if transposed else self._rows.times(multiplier)
+        if isinstance(self.unit, Spectral):
+            # Column j of EQ has length at most Δ‖qⱼ‖, and so summed magnitude at most √n times that.
+            lengths = multiplier.norm(dim=0)
+            l2, l1 = lengths.norm(), math.sqrt(len(value)) * lengths.sum()
+        else:
+            # Cell (i, j) moves row i of the product by Δ times row j of Q. Its mirror does so for (j, i).
+            moved = min(2 if self.symmetric else 1, len(multiplier))
+            l2 = multiplier.norm(dim=1).topk(moved).values.norm()
+            l1 = multiplier.abs().sum(dim=1).topk(moved).values.sum()
+        change = self.unit.max_change
+        return self._budget.release(Sensitive(value, change * float(l2), change * float(l1)), share, name)
+
+    def two_sided_product(self, left: Tensor, right: Tensor, share: float) -> Noisy:
+        """UᵀAV, a small matrix."""
+        value = self._rows.sum(lambda block: left[block.rows].T @ block.times(right))
+        if isinstance(self.unit, Spectral):
+            l2 = float(torch.linalg.matrix_norm(left, 2) * right.norm())
+            l1 = l2 * math.sqrt(value.numel())
+        else:
+            # Cell (i, j) moves it by Δ times the outer product of row i of U and row j of V.
+            cells = 2 if self.symmetric else 1
+            l2, l1 = (cells * float(left.norm(p, dim=1).max() * right.norm(p, dim=1).max()) for p in (2, 1))
+        change = self.unit.max_change * rounding.WHOLE_SUM_MARGIN
+        return self._budget.release(Sensitive(value, change * l2, change * l1), share, "singular values")

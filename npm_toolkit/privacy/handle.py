@@ -1,0 +1,101 @@
+"""What a caller grants, and the base of the handles that bind it to data and to a unit."""
+
+import copy
+import warnings
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+import torch
+
+from npm_toolkit.notices import SeededRunWarning
+from npm_toolkit.privacy.accounting import check_budget
+from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.ledger import Guarantee, Ledger
+from npm_toolkit.privacy.receipt import Receipt
+from npm_toolkit.privacy.sampler import Sampler
+from npm_toolkit.privacy.units import Unit
+from npm_toolkit.runtime.randomness import Seed
+
+BoundUnit = TypeVar("BoundUnit", bound=Unit)
+
+
+@dataclass(frozen=True)
+class Grant:
+    """The privacy arguments of one call, checked."""
+
+    epsilon: float
+    delta: float
+    ledger: Ledger | None = None
+    seed: Seed | Sampler = None
+
+    def __post_init__(self) -> None:
+        check_budget(self.epsilon, self.delta)
+        if not isinstance(self.ledger, Ledger | None):
+            raise TypeError(f"ledger must be a Ledger, not {self.ledger!r}.")
+        if self.seed is not None:
+            if self.ledger is not None:
+                raise ValueError("A seeded run is not private, so a ledger refuses it. Remove the seed.")
+            message = "A seeded run is not private: its noise can be reproduced. Remove the seed to publish."
+            warnings.warn(message, SeededRunWarning, stacklevel=4)
+
+    @property
+    def pure(self) -> bool:
+        return self.delta == 0
+
+
+class Handle(Generic[BoundUnit]):
+    """Data, its unit and its budget, bound together. It shows public shape, and gives released values.
+
+    A handle makes its own budget, before it touches the data, and takes each sensitivity from its own unit.
+    Its methods take public tensors and numbers, and never a function, so no caller's code sees a row.
+    A view, such as the rows about a new centre, has the same neighbours and spends the same budget.
+    """
+
+    device: torch.device
+
+    def __init__(self, unit: BoundUnit, grant: Grant, selection_delta: float = 0.0) -> None:
+        self._unit = unit
+        self._column: str | None = None
+        sampler = grant.seed if isinstance(grant.seed, Sampler) else Sampler(grant.seed)
+        guarantee = Guarantee(*check_budget(grant.epsilon, grant.delta, selection_delta))
+        self._budget = Budget(unit.key, guarantee, sampler, grant.ledger)
+        self._seeded = grant.seed is not None
+        self.rng: np.random.Generator = sampler.public
+
+    @property
+    def unit(self) -> BoundUnit:
+        return self._unit
+
+    @property
+    def pure(self) -> bool:
+        """Whether δ is 0, so that the noise is Laplace's."""
+        return self._budget.guarantee.pure
+
+    @property
+    def remaining(self) -> float:
+        """The share of the budget that is not yet spent."""
+        return self._budget.remaining
+
+    def noise_scale(self, sensitivity: float = 1.0, share: float = 1.0) -> float:
+        """Return the standard deviation that a release would have. This reads no data and costs nothing."""
+        return self._budget.noise_scale(sensitivity, share)
+
+    def receipt(self, *notes: str) -> Receipt:
+        """Return the guarantee, and every release that this handle or a view of it has made."""
+        cap, releases = self._budget.guarantee, self._budget.releases
+        return Receipt(
+            self._unit,
+            cap.epsilon,
+            cap.delta,
+            self._seeded,
+            releases,
+            cap.selection_delta,
+            notes,
+            self._column,
+        )
+
+    def _view(self, **changes: Any) -> Self:
+        view = copy.copy(self)
+        vars(view).update(changes)
+        return view

@@ -1,0 +1,68 @@
+"""Bound the rounding in sums, and refuse input past the limits that the bound needs.
+
+A float64 sum in which no term passes through more than h additions is off by at most about h·2⁻⁵³ times the
+summed sizes of its terms, in whatever order they are added. Both neighbours' sums are rounded, so the
+computed values differ by up to twice that beyond the sensitivity. Each limit here keeps that within `MARGIN`.
+"""
+
+import math
+
+from npm_toolkit.data.matrix.rows import Extent
+from npm_toolkit.runtime.executor import CHAIN
+
+# Every noise scale is this many times what the real-number sensitivity needs.
+MARGIN = 1 + 2**-9
+# The most that additions × summed sizes may be, in sensitivities: 2 · 2⁴¹ · 2⁻⁵³ is a quarter of the margin.
+_ROOM = 2**41
+# Blocks' results are added within a part and then over the parts, each in at most 8 levels of chains.
+_ADDITIONS_ABOVE_A_BLOCK = 2 * 8 * CHAIN
+# With blocks at least this tall, those additions count for at most half as much as a block's own.
+_LEAST_HEIGHT = 2 * _ADDITIONS_ABOVE_A_BLOCK
+
+# Sparse rows keep a centre c implicit while ‖c‖ is at most this many clipping radii B. Then a clipped row is
+# at most 3B long before the subtraction, and the parts of its outer product at most (3B + 2B)² in all.
+IMPLICIT_RADII = 2
+IMPLICIT_GROWTH = (2 * IMPLICIT_RADII + 1) ** 2
+
+# UᵀAV adds up every cell. It takes little of the budget, so it pays this much noise for 2⁷ times the room.
+WHOLE_SUM_MARGIN, _WHOLE_SUM_ROOM = 1 + 2**-3, 2**48
+
+
+def block_height(n_terms: int, what: str, growth: int = 1) -> int:
+    """Return the most terms that one block may add, where each is up to `growth` sensitivities in size."""
+    most = _ROOM // (_LEAST_HEIGHT * growth)
+    if n_terms > most:
+        raise ValueError(
+            f"There are {n_terms:,} {what}, and rounding is proved harmless for up to {most:,}. "
+            "Use a random sample: that many need little noise."
+        )
+    return _ROOM // (max(n_terms, 1) * growth)
+
+
+def check_cells(extent: Extent) -> None:
+    """Refuse so many cells that the rounding of the rows' lengths, one for each cell, could add up."""
+    if extent.cells > _ROOM:
+        raise ValueError(
+            f"The matrix stores {extent.cells:,} cells, and rounding is proved harmless for up to {_ROOM:,}. "
+            "Use a random sample of the rows."
+        )
+
+
+def check_unclipped(extent: Extent, shape: tuple[int, int], max_change: float, pure: bool) -> None:
+    """Refuse a matrix whose entries are so large, beside `max_change`, that rounding could show a change.
+
+    In sensitivities, the sizes of a product's terms come to at most ‖A‖_F / `max_change` times a spread: the
+    root of the longer side in L2, and the root of the number of cells in L1 or when all are added up.
+    """
+    additions = extent.longest + min(extent.tallest + _ADDITIONS_ABOVE_A_BLOCK, shape[0]) + 2
+    size = additions * math.sqrt(extent.squares) / max_change
+    whole = math.sqrt(max(extent.cells, *shape))
+    spread = whole if pure else math.sqrt(max(shape))
+    # A product has no clipping to round, so it may take twice the room.
+    excess = size * max(spread / (2 * _ROOM), whole / _WHOLE_SUM_ROOM)
+    if not excess <= 1:
+        raise ValueError(
+            f"The entries are too large beside max_change={max_change:g}: rounding in their sums could show "
+            f"a change that small. The matrix is {excess:.2g} times over the limit. Raise max_change, or "
+            "take a public offset from the entries, or clip them to a public range."
+        )

@@ -1,0 +1,126 @@
+"""What each user computes from their own ratings and public values alone.
+
+A block holds many users. Each operation here goes cell by cell, gathers from a public table, or adds up or
+solves within one user's row, so nothing passes between users. The constants are for ratings of spread 1.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from npm_toolkit.data.ratings.observed import Observed
+from npm_toolkit.engine.half_step import Side, half_step
+from npm_toolkit.engine.subspaces import unit_rows
+from npm_toolkit.engine.systems import packed_indices
+
+# What public rating data suggest: users' biases and the rating noise have about these variances.
+USER_BIAS_VARIANCE, NOISE_VARIANCE = 0.25, 0.7
+# One in this many of a user's ratings is held out when a model is checked.
+HOLD_OUT_EVERY = 5
+
+
+def prior_variances(items: Side) -> Tensor:
+    """Return those of a user's bias and factors. Factors have variance 1, so the items' carry the scale."""
+    return items.means.new_tensor([USER_BIAS_VARIANCE] + [1.0] * items.factors.shape[1])
+
+
+def even_weights(block: Observed) -> Tensor:
+    """Return 1/√t for each of a user's t items."""
+    return block.of_rows(block.counts.double().rsqrt())
+
+
+def weights(item_weights: Tensor, block: Observed) -> Tensor:
+    """Return the weight of each rating. A user's weights have length 1."""
+    return _unit_length(block, block.of_columns(item_weights))
+
+
+def means(block: Observed, cells: Tensor) -> Tensor:
+    return block.totals(cells) / block.counts.clamp(min=1)
+
+
+def excess_spread(mean: float, block: Observed) -> Tensor:
+    return means(block, (block.values - mean).square()).sqrt() - 1
+
+
+def residuals(item_weights: Tensor, items: Side, block: Observed) -> Tensor:
+    return weights(item_weights, block) * _unbiased(block, _solve(block, items), items)
+
+
+def unit_residuals(item_weights: Tensor, items: Side, block: Observed) -> Tensor:
+    return _unit_length(block, residuals(item_weights, items, block))
+
+
+def held_out_excess(items: Side, block: Observed) -> Tensor:
+    """Return by how much each user's mean squared error exceeds `NOISE_VARIANCE`.
+
+    It is measured on a few of the user's ratings, predicted from the others.
+    """
+    places = torch.arange(len(block.values), device=block.values.device) - block.of_rows(block.offsets)
+    is_held = places % HOLD_OUT_EVERY == 1
+    held, users = block.take(is_held), _solve(block.take(~is_held), items)
+    errors = _unbiased(held, users, items) - held.products(users.factors, items.factors)
+    return means(held, errors.square() - NOISE_VARIANCE)
+
+
+def held_out_gain(items: Side, block: Observed) -> Tensor:
+    biases = Side(items.means[:, :1], items.covariances[:, :1])
+    return held_out_excess(biases, block) - held_out_excess(items, block)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Solved(Observed):
+    """A block with its users' solutions for some `items`, and their factors' variances."""
+
+    items: Side
+    users: Side
+    variances: Tensor
+
+    @classmethod
+    def of(cls, items: Side, block: Observed) -> "Solved":
+        users = _solve(block, items)
+        first, second = packed_indices(users.means.shape[1], users.means.device)
+        variances = users.covariances[:, first == second][:, 1:]
+        cells = block.offsets, block.columns, block.values, block.n_columns
+        return cls(*cells, items=items, users=Side.certain(users.factors, users.biases), variances=variances)
+
+    def directions(self) -> Tensor:
+        return unit_rows(self.users.factors)
+
+
+def step_parts(
+    item_weights: Tensor, whitening: Tensor, leave_out: bool, block: Solved
+) -> tuple[Tensor, Tensor]:
+    """Return for each rating its weighted residual, and its user's whitened direction."""
+    values = _unbiased(block, block.users, block.items)
+    weighted, rows = weights(item_weights, block) * values, block.rows.long()
+    if not leave_out:
+        return weighted, _as_columns(unit_rows(block.users.factors @ whitening), rows).T
+    # Undo, to first order, each rating's own pull on its user.
+    factors = _as_columns(block.users.factors, rows)
+    rated = _as_columns(block.items.factors, block.columns.long())
+    errors = values - (factors * rated).sum(dim=0)
+    factors.addcmul_(rated.mul_(errors), _as_columns(block.variances, rows), value=-1)
+    directions = torch.mm(whitening.T, factors, out=rated)
+    lengths = torch.square(directions, out=factors).sum(dim=0).sqrt_()
+    return weighted, directions.div_(torch.where(lengths > 0, lengths, 1.0)).T
+
+
+def _solve(block: Observed, items: Side) -> Side:
+    return half_step(block, items, (NOISE_VARIANCE / prior_variances(items)).diag())
+
+
+def _unbiased(block: Observed, users: Side, items: Side) -> Tensor:
+    """Return each rating less its user's and its item's bias."""
+    return block.values - block.of_rows(users.biases) - block.of_columns(items.biases)
+
+
+def _unit_length(block: Observed, cells: Tensor) -> Tensor:
+    """Scale each user's `cells` to length 1. Zeros stay zero."""
+    norms = block.totals(cells.square()).sqrt()
+    return cells / block.of_rows(torch.where(norms > 0, norms, 1.0))
+
+
+def _as_columns(table: Tensor, positions: Tensor) -> Tensor:
+    """Return `table[positions].T`, contiguous: torch is slow along a short last dimension."""
+    return table.T.contiguous().gather(1, positions.expand(table.shape[1], -1))

@@ -1,0 +1,111 @@
+"""The handle for `User`, with the queries that ask only who has which item.
+
+Every query is a clipped sum from `user_sums` of a term from `user_terms`.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from npm_toolkit.data.ratings import user_blocks
+from npm_toolkit.data.ratings.ids import Ids
+from npm_toolkit.data.ratings.observed import Observed
+from npm_toolkit.data.ratings.triples import Ratings
+from npm_toolkit.data.roles import rating_roles
+from npm_toolkit.engine.loop import Noisy
+from npm_toolkit.privacy import rounding, user_sums, user_terms
+from npm_toolkit.privacy.handle import Grant, Handle
+from npm_toolkit.privacy.units import User
+from npm_toolkit.privacy.user_cap import capped
+from npm_toolkit.runtime.executor import Executor, is_dask
+from npm_toolkit.runtime.types import Columns
+
+# Without a catalogue, selecting items takes this part of δ.
+SELECTION_DELTA_PART = 0.5
+
+
+class ProtectedUsers(Handle[User]):
+    """Users, each with at most `max_items` items. Without a `catalogue`, the items are private too."""
+
+    def __init__(
+        self,
+        ratings: Any,
+        columns: Columns,
+        catalogue: Ids | None,
+        max_items: int,
+        grant: Grant,
+        device: torch.device,
+    ) -> None:
+        if grant.pure:
+            raise ValueError("Protecting users takes Gaussian noise, so delta must be above 0, such as 1e-6.")
+        super().__init__(User(), grant, SELECTION_DELTA_PART * grant.delta if catalogue is None else 0.0)
+        if isinstance(ratings, pd.DataFrame) or (is_dask(ratings) and hasattr(ratings, "columns")):
+            roles = rating_roles(ratings.columns, columns)
+            roles.warn_if_guessed(stacklevel=3)
+            self._column = roles.names[0]
+        blocks = user_blocks.by_user(ratings, columns, device)
+        self._catalogue, self._max_items, self.device = catalogue, max_items, blocks.device
+        self._listed = user_blocks.item_ids(blocks) if catalogue is None else catalogue
+        self._blocks = blocks.map(partial(_lay_out, self._listed, max_items, self.device))
+        heights = self._blocks.collect(lambda block: block.n_rows)
+        if max(heights) > (most := rounding.block_height(sum(heights), "users")):
+            raise ValueError(
+                f"A partition holds {max(heights):,} users, and among {sum(heights):,} rounding is proved "
+                f"harmless for {most:,} in each. Pass a Dask data frame in more partitions."
+            )
+
+    @property
+    def catalogue(self) -> Ids:
+        """The items, in the order of every release. They were given, or have been selected."""
+        if self._catalogue is None:
+            raise RuntimeError("The items are private until they are selected.")
+        return self._catalogue
+
+    def count(self, share: float) -> Noisy:
+        """The number of users."""
+        query = user_sums.user_total(self._blocks, lambda block: block.values.new_ones(block.n_rows), 1.0)
+        return self._budget.release(query, share, "user count")
+
+    def select_items(self, share: float) -> tuple[Self, Noisy]:
+        """Return a view with just the items whose noisy `item_counts` pass a threshold, and those counts."""
+        query = user_sums.item_sums(self._blocks, user_terms.even_weights, 1.0)
+        seen = self._listed.text.tolist()
+        names, counts = self._budget.select(query, seen, self._max_items, share, "item selection")
+        selected = Ids.from_text(names)
+        positions = torch.as_tensor(selected.find(self._listed), dtype=torch.int32, device=self.device)
+
+        def renumbered(block: Observed) -> Observed:
+            columns = block.of_columns(positions)
+            return replace(block, columns=columns, n_columns=len(names)).take(columns >= 0)
+
+        return self._view(_blocks=self._blocks.map(renumbered), _catalogue=selected, _listed=selected), counts
+
+    def item_counts(self, share: float) -> Noisy:
+        """For each item, Σ 1/√t over its users, where t is how many items the user has."""
+        query = user_sums.item_sums(self._by_item, user_terms.even_weights, 1.0)
+        return self._budget.release(query, share, "item counts")
+
+    def weight_sums(self, item_weights: Tensor, share: float) -> Noisy:
+        """Σ x, where x holds the public weights of a user's items, scaled to length 1."""
+        query = user_sums.item_sums(self._by_item, partial(user_terms.weights, item_weights), 1.0)
+        return self._budget.release(query, share, "item weights")
+
+    def weight_gram(self, item_weights: Tensor, share: float) -> Noisy:
+        """Σ xxᵀ for the x of `weight_sums`."""
+        query = user_sums.item_gram(self._by_item, partial(user_terms.weights, item_weights))
+        return self._budget.release(query, share, "item-item weights")
+
+    @property
+    def _by_item(self) -> Executor:
+        """The blocks, for a query that names items by position. Even their number is private until then."""
+        _ = self.catalogue
+        return self._blocks
+
+
+def _lay_out(catalogue: Ids, max_items: int, device: torch.device, ratings: Ratings) -> Observed:
+    ratings = capped(ratings.within(catalogue), max_items)
+    return Observed.by_user(ratings, ratings.values, device)
