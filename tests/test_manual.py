@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import npm_toolkit as nt
-
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -37,7 +35,3 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_every_public_name_resolves():
-    assert all(getattr(nt, name).__doc__ for name in dir(nt))

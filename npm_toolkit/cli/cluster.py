@@ -74,9 +74,8 @@ def cluster(
     matrix = read_matrix(matrix_file, layout, key=key)
     settings: dict[str, Any] = {"n_components": components, "device": device, "progress": on_terminal()}
     if out is None:
-        model = nt.SubspaceClustering(
-            clusters, projection, affine=affine, penalty=penalty, random_state=seed, **settings
-        ).fit(matrix.values)
+        settings |= {"projection": projection, "affine": affine, "penalty": penalty, "random_state": seed}
+        model = nt.SubspaceClustering(clusters, **settings).fit(matrix.values)
         labels = model.labels_
         if plot:
             nt.plots.save(nt.plots.affinity(model.affinity_matrix_, labels), plot)

@@ -1,6 +1,6 @@
 """Subspace clustering as a scikit-learn estimator."""
 
-from typing import Any
+from typing import Any, Self, overload
 
 import numpy as np
 import torch
@@ -13,13 +13,14 @@ from npm_toolkit.clustering.bases import fit_basis, nearest_subspace
 from npm_toolkit.clustering.lasso.codes import checked_penalty
 from npm_toolkit.clustering.pipeline import LANDMARKS, cluster_points
 from npm_toolkit.clustering.points import Points, as_points, dense_rows, leading_axes, lifted, unit_points
-from npm_toolkit.clustering.projections import project
+from npm_toolkit.clustering.projections import RandomProjection, Subspace, project
 from npm_toolkit.clustering.refinement import held_out_fit
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.engine.subspaces import unit_rows
 from npm_toolkit.runtime.checks import check_count
 from npm_toolkit.runtime.devices import Device, like_input, resolve_device
 from npm_toolkit.runtime.randomness import Seed, public_rng
+from npm_toolkit.runtime.types import Array, Matrix, Table
 
 # Whitening decomposes a d × d matrix, so wider points are first reduced to their leading directions.
 _MAX_COLUMNS = 2048
@@ -80,7 +81,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
     def __init__(
         self,
         n_clusters: int | None = None,
-        projection: Any = None,
+        projection: RandomProjection | Subspace | None = None,
         n_components: int | None = None,
         affine: bool = False,
         *,
@@ -104,7 +105,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         self.device = device
         self.progress = progress
 
-    def fit(self, X: Any, y: None = None) -> "SubspaceClustering":
+    def fit(self, X: Matrix, y: object = None) -> Self:
         """Cluster the rows of `X`. `y` is ignored."""
         device, rng = resolve_device(self.device, X), public_rng(self.random_state)
         lasso = checked_penalty(self.penalty, self.max_nonzeros)
@@ -134,7 +135,11 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         self.affinity_matrix_, self.trace_ = found.affinity, found.trace
         return self
 
-    def predict(self, X: Any) -> Any:
+    @overload
+    def predict(self, X: Tensor) -> Tensor: ...
+    @overload
+    def predict(self, X: Table) -> Array: ...
+    def predict(self, X: Matrix) -> Any:
         """Return the cluster whose subspace is nearest to each row of `X`."""
         check_is_fitted(self)
         rows = as_rows(self._checked(X, reset=False), resolve_device(self.device, X))

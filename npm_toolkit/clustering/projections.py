@@ -1,7 +1,7 @@
 """Maps from d columns to p that nearly keep inner products."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -11,7 +11,21 @@ from torch import Tensor
 
 from npm_toolkit.clustering.points import Points, as_points, to_dense
 from npm_toolkit.runtime.checks import check_choice, check_count
+from npm_toolkit.runtime.types import Array
 
+
+class Decomposition(Protocol):
+    @property
+    def components(self) -> Any: ...
+
+
+class FittedTransformer(Protocol):
+    @property
+    def components_(self) -> Any: ...
+
+
+RandomProjection = Literal["gaussian", "sign", "sample", "fjlt", "sketch"]
+Subspace: TypeAlias = Array | Tensor | Decomposition | FittedTransformer
 Projection = Callable[[Points], Points]
 
 # One non-zero per column lets two heavy coordinates collide and cancel. A few make that unlikely.

@@ -1,21 +1,21 @@
 """How good a clustering, a set of codes or a projection is. Nothing here is private."""
 
-from typing import Any
-
 import numpy as np
 import scipy.sparse as sp
+from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from npm_toolkit.clustering.points import as_points, to_dense, unit_points
-from npm_toolkit.clustering.projections import project
+from npm_toolkit.clustering.projections import RandomProjection, Subspace, project
 from npm_toolkit.runtime.randomness import Seed, public_rng
+from npm_toolkit.runtime.types import Matrix
 
 # Distortion compares all pairs of at most this many points.
 _MAX_POINTS = 2000
 
 
-def accuracy(true_labels: Any, labels: Any) -> float:
+def accuracy(true_labels: ArrayLike, labels: ArrayLike) -> float:
     """Return the share of points labelled right under the best one-to-one matching of clusters.
 
     Examples
@@ -29,7 +29,7 @@ def accuracy(true_labels: Any, labels: Any) -> float:
     return float(counts[linear_sum_assignment(counts, maximize=True)].sum() / len(truth))
 
 
-def relative_violation(codes: Any, true_labels: Any) -> float:
+def relative_violation(codes: Matrix, true_labels: ArrayLike) -> float:
     """Return Σ|C| across clusters over Σ|C| within them; infinity if there is nothing within.
 
     `codes` is an N × N matrix of codes or affinities.
@@ -44,7 +44,7 @@ def relative_violation(codes: Any, true_labels: Any) -> float:
     return float(cells.data[~within].sum() / inside) if inside else np.inf
 
 
-def detects_subspaces(codes: Any, true_labels: Any) -> bool:
+def detects_subspaces(codes: Matrix, true_labels: ArrayLike) -> bool:
     """Check the subspace detection property: every point has a code, and it uses only its own cluster.
 
     Examples
@@ -56,7 +56,7 @@ def detects_subspaces(codes: Any, true_labels: Any) -> bool:
     return bool(within.all()) and len(np.unique(cells.row)) == cells.shape[0]
 
 
-def spikiness(X: Any) -> float:
+def spikiness(X: Matrix) -> float:
     """Return the largest d·‖x‖∞²/‖x‖₂² of a point: 1 if all are flat, d if one lies on an axis.
 
     This is the column spikiness μ₀ of a paper that keeps its points in columns. Zero rows are left out.
@@ -70,7 +70,9 @@ def spikiness(X: Any) -> float:
     return max(1.0, points.shape[1] * float(abs(points).max()) ** 2) if points.shape[0] else 1.0
 
 
-def distortion(X: Any, projection: Any, n_components: int | None = None, *, seed: Seed = None) -> float:
+def distortion(
+    X: Matrix, projection: RandomProjection | Subspace, n_components: int | None = None, *, seed: Seed = None
+) -> float:
     """Return the largest change that a projection makes to an inner product of unit points.
 
     The arguments are those of `SubspaceClustering`, and `seed` draws the projection that its `random_state`
@@ -88,7 +90,7 @@ def distortion(X: Any, projection: Any, n_components: int | None = None, *, seed
     return float(abs(to_dense(points @ points.T) - compressed @ compressed.T).max(initial=0))
 
 
-def numbered_labels(name: str, labels: Any, n_points: int | None = None) -> np.ndarray:
+def numbered_labels(name: str, labels: ArrayLike, n_points: int | None = None) -> np.ndarray:
     """Check one label per point, of any kind, and number the clusters from 0."""
     array = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
     if array.ndim != 1 or not len(array):
@@ -100,7 +102,7 @@ def numbered_labels(name: str, labels: Any, n_points: int | None = None) -> np.n
     return np.unique(array, return_inverse=True)[1]
 
 
-def _cells(codes: Any, true_labels: Any) -> tuple[sp.coo_array, np.ndarray]:
+def _cells(codes: Matrix, true_labels: ArrayLike) -> tuple[sp.coo_array, np.ndarray]:
     """Return the non-zero |codes|, and which of them stay within a cluster."""
     cells = sp.coo_array(abs(as_points(codes)))
     if cells.shape[0] != cells.shape[1]:

@@ -1,10 +1,10 @@
 """The geometry that decides whether Lasso-SSC succeeds. Nothing here is private."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.spatial import ConvexHull
 
 from npm_toolkit.clustering.lasso.coding import Penalty, code_points
@@ -12,6 +12,7 @@ from npm_toolkit.clustering.points import as_points, principal_axes, to_dense, u
 from npm_toolkit.diagnostics.clustering import numbered_labels
 from npm_toolkit.runtime.checks import check_count, check_positive
 from npm_toolkit.runtime.randomness import Seed, public_rng
+from npm_toolkit.runtime.types import Matrix
 
 # A hull's facets grow exponentially with its dimension, so larger subspaces are searched instead.
 _MAX_EXACT_DIMENSION = 6
@@ -44,7 +45,7 @@ class Margin:
 
 
 def subspace_margin(
-    X: Any, true_labels: Any, penalty: float, *, subspace_dim: int | None = None, seed: Seed = None
+    X: Matrix, true_labels: ArrayLike, penalty: float, *, subspace_dim: int | None = None, seed: Seed = None
 ) -> Margin:
     """Measure the margin under which Lasso-SSC provably detects the subspaces of noiseless unit points.
 

@@ -1,7 +1,5 @@
 """How near a set of components comes to the exact SVD. These figures are not private."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
@@ -9,12 +7,13 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine import subspaces
+from npm_toolkit.runtime.types import Matrix
 
 # Up to here the d × d Gram matrix is cheaper than iterating.
 _MAX_GRAM_COLUMNS = 2000
 
 
-def captured_variance(X: Any, components: Any) -> float:
+def captured_variance(X: Matrix, components: Matrix) -> float:
     """Return ‖X·componentsᵀ‖² over the most that as many orthonormal rows could capture.
 
     Examples
@@ -29,7 +28,7 @@ def captured_variance(X: Any, components: Any) -> float:
     return float(rows.sum(lambda block: block.times(basis).square().sum())) / best if best else 1.0
 
 
-def principal_angles(reference: Any, components: Any) -> subspaces.Angles:
+def principal_angles(reference: Matrix, components: Matrix) -> subspaces.Angles:
     """Return cos, sin and tan of the largest principal angle between the spans of two sets of rows."""
     first, second = _basis(reference), _basis(components)
     if len(first) != len(second):
@@ -37,12 +36,12 @@ def principal_angles(reference: Any, components: Any) -> subspaces.Angles:
     return subspaces.principal_angles(first, second)
 
 
-def coherence(components: Any) -> float:
+def coherence(components: Matrix) -> float:
     """Return the coherence of the span of k rows of length n: from 1 (spread evenly) to n/k."""
     return subspaces.coherence(_basis(components))
 
 
-def _basis(components: Any) -> torch.Tensor:
+def _basis(components: Matrix) -> torch.Tensor:
     return subspaces.orthonormalize(as_rows(components, "cpu").stack(lambda block: block.dense()).T)
 
 

@@ -1,4 +1,6 @@
 import copy
+import multiprocessing
+import os
 import pickle
 
 import dp_accounting
@@ -81,3 +83,18 @@ def test_a_grid_search_cannot_reset_it():
     search = GridSearchCV(make_pipeline(pca, Ridge()), {"ridge__alpha": [1, 2]}, cv=2, error_score="raise")
     with pytest.raises(ValueError, match="cap"):
         search.fit(X, X[:, 0])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_process_is_refused():
+    ledger = nt.Ledger(2, 1e-6)
+
+    def child():
+        with pytest.raises(RuntimeError, match="another process"):
+            call(ledger, data=Untouchable())
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(30)
+    assert process.exitcode == 0

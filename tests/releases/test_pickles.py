@@ -37,7 +37,7 @@ def test_it_answers_prints_and_pickles_again(name):
     stored = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
     for result in stored, pickle.loads(pickle.dumps(stored)):
         np.testing.assert_allclose(ANSWERS[name](result), EXPECTED[name], rtol=1e-5)
-        assert len(repr(result)) < 200 or name in ("svd", "subspaces", "labels", "power")
+        assert len(repr(result)) < 200
         if receipt := getattr(result, "receipt", getattr(result, "receipt_", None)):
             assert "ε = 100" in str(receipt)
             assert receipt.from_dict(receipt.to_dict()) == receipt

@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import npm_toolkit as nt
 from npm_toolkit.diagnostics.svd import captured_variance
-from npm_toolkit.privacy import row_queries
+from npm_toolkit.privacy.rows import ProtectedRows
 
 DIGITS, LABELS = load_digits(return_X_y=True)
 
@@ -57,7 +57,9 @@ def test_the_radius_follows_the_data_however_loose_the_bounds(shift, scale, opti
 
 
 def test_no_histogram_edge_lies_where_rounding_would_choose_the_bin_of_unit_rows():
-    with patch.object(row_queries, "norm_histogram", wraps=row_queries.norm_histogram) as histogram:
+    with patch.object(
+        ProtectedRows, "length_histogram", autospec=True, side_effect=ProtectedRows.length_histogram
+    ) as histogram:
         pca(1, bounds=None, max_norm=2).fit(np.eye(4))
     edges = np.concatenate([call.args[1] for call in histogram.call_args_list])
     assert abs(edges - 1).min() > 1e-9

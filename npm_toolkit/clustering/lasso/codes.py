@@ -1,7 +1,5 @@
 """Write each point as a sparse combination of the others."""
 
-from typing import Any
-
 import numpy as np
 import scipy.sparse as sp
 
@@ -10,10 +8,11 @@ from npm_toolkit.clustering.points import as_points, row_norms
 from npm_toolkit.runtime.checks import check_count, check_positive
 from npm_toolkit.runtime.devices import Device, resolve_device
 from npm_toolkit.runtime.randomness import Seed
+from npm_toolkit.runtime.types import Matrix
 
 
 def sparse_codes(
-    X: Any,
+    X: Matrix,
     penalty: float | None = None,
     *,
     max_nonzeros: int | None = None,

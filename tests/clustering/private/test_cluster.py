@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from npm_toolkit.privacy.product_queries import sensitivity
 from scipy import sparse
 
 import npm_toolkit as nt
@@ -9,6 +8,8 @@ from npm_toolkit.clustering.private.points import choose_projection
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.accounting import gaussian_epsilon, gaussian_mu
+from npm_toolkit.privacy.cells import ProtectedCells
+from npm_toolkit.privacy.handle import Grant
 
 WIDE, WIDE_LABELS = nt.datasets.union_of_subspaces(600, 600, 3, 3, seed=0)
 TALL, TALL_LABELS = nt.datasets.union_of_subspaces(9000, 40, 3, 4, 0.3, seed=0)
@@ -92,8 +93,9 @@ def test_normalizing_before_the_release_would_break_the_guarantee():
     assert claimed < 0.1
     assert apart == pytest.approx(2)
     assert gaussian_epsilon(gaussian_mu(1, 1e-6) * apart / claimed, 1e-6) > 20
-    ours, _ = sensitivity(nt.Entry(2 / np.sqrt(d)), torch.tensor(projection.T), 1)
-    assert np.linalg.norm(first - second) <= ours
+    cells = ProtectedCells(point[None], nt.Entry(2 / np.sqrt(d)), Grant(1, 1e-6))
+    cells.product(torch.tensor(projection.T), 1, "points")
+    assert np.linalg.norm(first - second) <= cells.receipt().releases[0].sensitivity
 
 
 @pytest.mark.parametrize(

@@ -121,10 +121,12 @@ def test_a_centred_norm_depends_on_its_own_row_alone(order, dtype, n_rows, monke
     assert rows.stack(lambda block: block.norms).tolist() == [float((row - centre).norm())] * n_rows
 
 
-def test_a_far_centre_never_understates_a_sparse_norm():
+def test_a_far_centre_costs_a_sparse_norm_no_digits():
     points = 1e9 + np.random.default_rng(0).standard_normal((200, 5))
-    rows = as_rows(sparse.csr_array(points)).centred_on(torch.full((5,), 1e9, dtype=torch.float64), 1e9)
-    assert (rows.stack(lambda block: block.norms).numpy() >= np.linalg.norm(points - 1e9, axis=1)).all()
+    rows = as_rows(sparse.csr_array(points)).centred_on(torch.full((5,), 1e9, dtype=torch.float64), 4)
+    np.testing.assert_allclose(
+        rows.stack(lambda block: block.norms), np.linalg.norm(points - 1e9, axis=1), 1e-14
+    )
 
 
 def test_one_row_moves_a_sparse_gram_by_its_own_term_however_far_the_centre():

@@ -1,0 +1,47 @@
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import npm_toolkit as nt
+from npm_toolkit.data.matrix.rows import Extent
+from npm_toolkit.privacy import rounding
+from npm_toolkit.runtime.executor import CHAIN, add_up
+
+
+class Depth:
+    """A term that counts the most additions that any of its parts has passed through."""
+
+    def __init__(self, depth=0):
+        self.depth = depth
+
+    def __add__(self, other):
+        return Depth(max(self.depth, other.depth) + 1)
+
+
+@pytest.mark.parametrize("count", [1, CHAIN, CHAIN + 1, CHAIN**2, 40_000])
+def test_a_term_passes_through_few_additions(count):
+    levels = math.floor(math.log(count, CHAIN)) + 1
+    assert add_up(Depth() for _ in range(count)).depth <= levels * CHAIN
+
+
+@pytest.mark.parametrize("n_rows", [0, 1, 10**6, 10**9, 2**31])
+def test_blocks_are_short_enough_for_the_margin(n_rows):
+    additions = min(rounding.block_height(n_rows, "rows"), n_rows) + 16 * CHAIN
+    assert 2 * additions * n_rows * Fraction(1, 2**53) < (rounding.MARGIN - 1) / 2
+
+
+def test_too_many_rows_or_cells_are_refused():
+    with pytest.raises(ValueError, match="random sample"):
+        rounding.block_height(2**31 + 1, "rows")
+    with pytest.raises(ValueError, match="random sample"):
+        rounding.check_cells(Extent(1, 1, 2**42, 1.0, sparse=False))
+
+
+@pytest.mark.parametrize("unit", [nt.Entry(1), nt.Spectral(1)])
+def test_entries_that_would_round_a_change_away_are_refused_and_cost_nothing(unit):
+    ledger = nt.Ledger(1, 1e-6)
+    with pytest.raises(ValueError, match="too large beside max_change"):
+        nt.private_svd(np.full((5, 4), 1e15), 1, unit=unit, epsilon=1, delta=1e-6, ledger=ledger)
+    assert ledger.spent == 0
