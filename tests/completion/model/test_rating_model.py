@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import npm_toolkit as nt
+from npm_toolkit.completion.model.rating_file import VERSION
 from npm_toolkit.engine.systems import unpack
 
 USERS, ITEMS, STARS = RATINGS = nt.datasets.ratings(200, 60, 4000, seed=0)
@@ -109,10 +110,14 @@ def test_a_saved_model_is_the_same_model(kind, request, tmp_path):
         np.testing.assert_array_equal(first.recommend(5), second.recommend(5))
 
 
-@pytest.mark.parametrize("name", ["public", "private"])
-def test_version_1_files_still_predict_the_same(name):
-    expected = json.loads((FIXTURES / "version-1.json").read_text())[name]
-    loaded = nt.load_model(FIXTURES / f"version-1-{name}.npz").fold_in((["me", "me"], ["001", "002"], [5, 2]))
+@pytest.mark.parametrize(
+    ("version", "name", "column"), [(1, "public", None), (1, "private", None), (2, "private", "reviewerID")]
+)
+def test_saved_files_still_predict_the_same(version, name, column):
+    expected = json.loads((FIXTURES / f"version-{version}.json").read_text())[name]
+    loaded = nt.load_model(FIXTURES / f"version-{version}-{name}.npz")
+    assert (loaded.receipt and loaded.receipt.protected_column) == column
+    loaded = loaded.fold_in((["me", "me"], ["001", "002"], [5, 2]))
     table = loaded.predict_interval(["me", "u1", "new"], ["003", "003", "new"])
     np.testing.assert_allclose(table[["prediction", "std"]], expected, atol=1e-4)
     assert (loaded.receipt is not None) == (name == "private")
@@ -126,8 +131,8 @@ def rewritten(path, header=None, **changes):
 
 
 def test_a_newer_file_asks_for_an_upgrade(tmp_path):
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
-        nt.load_model(rewritten(tmp_path / "m.npz", {"version": 2}))
+    with pytest.raises(ValueError, match=rf"version {VERSION + 1}.*Upgrade"):
+        nt.load_model(rewritten(tmp_path / "m.npz", {"version": VERSION + 1}))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ import npm_toolkit as nt
 from npm_toolkit.data.ratings import user_blocks
 from npm_toolkit.data.ratings.triples import as_ratings
 from npm_toolkit.diagnostics.completion import prediction_errors
-from npm_toolkit.notices import MostlyNoiseWarning
+from npm_toolkit.notices import GuessedColumnWarning, MostlyNoiseWarning
 from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.user_cap import capped
 
 
 def frame(*size, **settings):
@@ -146,7 +147,7 @@ pairs = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), min_size=1)
 @given(pairs, st.integers(1, 4))
 def test_the_cap_depends_on_a_users_own_ratings(pairs, cap):
     def kept(pairs, user):
-        ratings = user_blocks.capped(as_ratings((*zip(*pairs, strict=True), [3] * len(pairs))), cap)
+        ratings = capped(as_ratings((*zip(*pairs, strict=True), [3] * len(pairs))), cap)
         return list(ratings.item_ids.text[ratings.items[ratings.user_ids.text[ratings.users] == str(user)]])
 
     own = [pair for pair in pairs if pair[0] == pairs[0][0]]
@@ -166,7 +167,20 @@ def test_a_matrixs_columns_are_its_catalogue():
     model = fit(matrix)
     assert_close(model, fit(SMALL, items=range(25)))
     assert "columns are public" in str(model.receipt)
-    assert replace(model.receipt, notes=()) == replace(fit(SMALL, items=range(25)).receipt, notes=())
+    assert model.receipt.protected_column is None
+    same = replace(model.receipt, notes=(), protected_column="user")
+    assert same == replace(fit(SMALL, items=range(25)).receipt, notes=())
+
+
+def test_people_are_protected_wherever_their_column_stands():
+    expected, swapped = fit(SMALL, **PATHS["biases"]), SMALL[["item", "user", "rating"]]
+    named = fit(swapped.set_axis(["asin", "reviewerID", "overall"], axis=1), **PATHS["biases"])
+    pinned = fit(swapped.set_axis(list("abc"), axis=1), columns=("b", "a", "c"), **PATHS["biases"])
+    with pytest.warns(GuessedColumnWarning, match='"a" is protected.*columns='):
+        guessed = fit(SMALL.set_axis(list("abc"), axis=1), **PATHS["biases"])
+    for model, column in (named, "reviewerID"), (pinned, "b"), (guessed, "a"):
+        assert_close(model, expected)
+        assert model.receipt.protected_column == column
 
 
 @pytest.mark.parametrize("items", [None, range(50)])
