@@ -78,13 +78,15 @@ def complete(
     from npm_toolkit.io.write import write_table
 
     catalogue = list(read_id_list(items, "item", layout.encoding).categories) if items else None
-    ratings, grid = read_ratings(ratings_file, layout)
-    held_out = read_ratings(test, layout)[0] if test else None
+    file = read_ratings(ratings_file, layout)
+    ratings, grid = file.ratings, file.grid
+    held_out = read_ratings(test, layout).ratings if test else None
 
     settings: dict[str, Any] = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}
     if epsilon is None or delta is None:
         model = nt.complete(ratings, method=method, **settings)
     else:
+        file.roles.warn_if_guessed(stacklevel=1, option="--columns USER,ITEM,RATING")
         if catalogue is None and grid:
             # The columns of a wide table are public.
             catalogue = list(ratings["item"].cat.categories)
@@ -93,7 +95,9 @@ def complete(
         if rating_range and (n_clipped := (~ratings["rating"].between(*rating_range)).sum()):
             tell_curator(f"{n_clipped:,} ratings lie outside --rating-range, and are clipped to it.")
         settings |= {"max_items_per_user": max_items_per_user} if max_items_per_user else {}
-        with on_cluster(ratings, scheduler) as data:
+        named = file.under_own_name()
+        settings["columns"] = tuple(named.columns)
+        with on_cluster(named, scheduler) as data:
             model = nt.private_complete(
                 data, rating_range=rating_range, epsilon=epsilon, delta=delta, items=catalogue, **settings
             )

@@ -22,7 +22,7 @@ def evaluate(
     device: options.Device = None,
 ) -> None:
     """Print RMSE and MAE beside those of each user's mean rating. The figures are not private."""
-    held_out, _ = read_ratings(test, layout)
+    held_out = read_ratings(test, layout).ratings
     model, _ = open_model(model_file, history, layout, device)
     scores = score(model, held_out)
     if json:

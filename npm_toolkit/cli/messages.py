@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from npm_toolkit.notices import MostlyNoiseWarning, SeededRunWarning
+from npm_toolkit.notices import GuessedColumnWarning, MostlyNoiseWarning, SeededRunWarning
 
 _CURATOR_ONLY = "[curator only]"
 # Any other warning, such as one from Dask about a task's size, may describe the raw data.
@@ -43,7 +43,7 @@ def messages_on_stderr() -> Iterator[None]:
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            for notice in _PUBLISHABLE:
+            for notice in (*_PUBLISHABLE, GuessedColumnWarning):
                 warnings.simplefilter("default", notice)
             warnings.showwarning = _show_warning
             yield

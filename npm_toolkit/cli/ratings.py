@@ -1,6 +1,6 @@
 """What the commands about ratings share."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,20 +12,39 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from npm_toolkit.completion.model.rating_model import RatingModel
+    from npm_toolkit.data.roles import Roles
     from npm_toolkit.io.wide import Grid
 
 
-def read_ratings(path: Path, layout: Layout) -> "tuple[pd.DataFrame, Grid | None]":
-    """Return a file's ratings in long form, and its grid if it is wide."""
+@dataclass(frozen=True)
+class RatingsFile:
+    """A file's ratings as user, item and rating; what the file calls these; and its grid if it is wide."""
+
+    ratings: "pd.DataFrame"
+    roles: "Roles"
+    grid: "Grid | None" = None
+
+    def under_own_name(self) -> "pd.DataFrame":
+        """Return the ratings with the file's name for the user column, which a receipt takes from a frame."""
+        user = self.roles.names[0]
+        # A file may give two columns one name, and a Dask data frame may not.
+        return self.ratings.set_axis([user, f"item of {user}", f"rating of {user}"], axis=1)
+
+
+def read_ratings(path: Path, layout: Layout) -> RatingsFile:
+    from npm_toolkit.data.roles import Roles
     from npm_toolkit.io.long import read_long
     from npm_toolkit.io.wide import read_wide
 
     if not layout.wide and (layout.id_column or layout.skip_columns):
         raise ValueError("--id-column and --skip-columns need --wide. For a long table, pass --columns.")
-    grid = read_wide(path, layout) if layout.wide else None
-    ratings = grid.to_long() if grid else read_long(path, layout)
-    _report_repeats(ratings)
-    return ratings, grid
+    if layout.wide:
+        grid = read_wide(path, layout)
+        file = RatingsFile(grid.to_long(), Roles((0, 1, 2), (grid.row_key, "item", "rating")), grid)
+    else:
+        file = RatingsFile(*read_long(path, layout))
+    _report_repeats(file.ratings)
+    return file
 
 
 def _report_repeats(ratings: "pd.DataFrame") -> None:
@@ -48,7 +67,7 @@ def open_model(
         if model.receipt:
             say("Warning: A private model knows no users. Pass their own ratings with --history.")
         return model, None
-    ratings, _ = read_ratings(history, layout)
+    ratings = read_ratings(history, layout).ratings
     return model.fold_in(ratings, device=device), ratings
 
 

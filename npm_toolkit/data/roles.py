@@ -29,6 +29,8 @@ WHOLE_NAMES = {
     "node": _set("node vertex", "id", "name") | {"name"},
     "label": _set("label cluster class group", "id", "name"),
 }
+# Whole names for the column that labels the rows of a grid.
+ROW_ID_NAMES = WHOLE_NAMES["user"] | {"id", "name", "index", "row", "unnamed0", "indexlevel0"}
 # The commonest names, which outrank all others.
 _USUAL_NAMES = {
     "user": _set("user customer", "id") | {"users", "uid"},

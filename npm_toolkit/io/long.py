@@ -7,33 +7,19 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from npm_toolkit.data.roles import RATING_ROLES, WHOLE_NAMES, Roles, find_roles, meaning, simplify
 from npm_toolkit.io.layout import Layout
-from npm_toolkit.io.table import Table, heads_numbers, is_number, is_word, read_table, simplify
+from npm_toolkit.io.table import Table, heads_numbers, is_number, is_word, read_table
 from npm_toolkit.io.values import read_ids, read_numbers
 
-
-def _with_id(words: str) -> frozenset[str]:
-    return frozenset(word + suffix for word in words.split() for suffix in ("", "id", "name"))
-
-
-# The column names that are recognized for each role, after `simplify`.
-ALIASES = {
-    "user": _with_id("user customer person member reviewer rater respondent") | {"uid"},
-    "item": _with_id("item movie film product book joke song article") | {"iid", "isbn", "asin"},
-    "rating": frozenset({"rating", "ratings", "score", "stars", "value", "bookrating"}),
-    "source": _with_id("source from fromnode src") | {"node1", "id1"},
-    "target": _with_id("target to tonode dst") | {"node2", "id2"},
-    "node": _with_id("node vertex") | {"name"},
-    "label": _with_id("label cluster class group"),
-}
-_TIME_NAMES = ("timestamp", "time", "date", "datetime")
 # With no names to go by, only a timestamp or a weight may follow the columns that are wanted.
 _MAX_UNNAMED_COLUMNS = 4
 
 
-def read_long(path: Path, layout: Layout) -> pd.DataFrame:
-    """Return the columns user, item and rating, the ids as categories of strings."""
-    table, columns = _read_roles(path, layout, ("user", "item", "rating"))
+def read_long(path: Path, layout: Layout) -> tuple[pd.DataFrame, Roles]:
+    """Return the columns user, item and rating (ids as categories of strings), and which the file's were."""
+    table, found = _read_roles(path, layout, RATING_ROLES)
+    columns = list(found.positions)
     values = read_numbers(table, columns[2:], (), "Fix it, or pass --missing {} to skip such rows.")[:, 0]
     known = ~np.isnan(values)
     if not known.any():
@@ -43,7 +29,7 @@ def read_long(path: Path, layout: Layout) -> pd.DataFrame:
         table, values = replace(table, rows=table.rows.rows(known)), values[known]
     users, items = read_ids(table, columns[0], "user"), read_ids(table, columns[1], "item")
     table.report([describe_ratings(values, len(users.categories), len(items.categories))])
-    return pd.DataFrame({"user": users, "item": items, "rating": values})
+    return pd.DataFrame({"user": users, "item": items, "rating": values}), found
 
 
 def describe_ratings(values: np.ndarray, n_users: int, n_items: int) -> str:
@@ -55,21 +41,22 @@ def describe_ratings(values: np.ndarray, n_users: int, n_items: int) -> str:
 
 def read_pairs(path: Path, layout: Layout) -> pd.DataFrame:
     """Return the columns user and item."""
-    table, (users, items) = _read_roles(path, layout, ("user", "item"))
+    table, found = _read_roles(path, layout, ("user", "item"))
+    users, items = found.positions
     table.report([f"{len(table.rows):,} pairs"])
     return pd.DataFrame({"user": read_ids(table, users, "user"), "item": read_ids(table, items, "item")})
 
 
 def read_id_list(path: Path, role: str, encoding: str | None) -> pd.Categorical:
     """Return the ids in the column named for `role`, or else in the first."""
-    aliases = ALIASES[role] | {"id"}
+    aliases = WHOLE_NAMES[role] | {"id"}
 
     def is_header(row: list[str], below: list[list[str]]) -> bool:
         all_numbers = all(is_number(other[0]) for other in below) and len(below) > 1
         return any(simplify(cell) in aliases for cell in row) or (all_numbers and is_word(row[0]))
 
     table = read_table(path, Layout(encoding=encoding), is_header, one_column_is_fine=True)
-    column = (table.named(ALIASES[role]) or table.named(aliases) or table.columns_in_use())[0]
+    column = (table.named(WHOLE_NAMES[role]) or table.named(aliases) or table.columns_in_use())[0]
     ids = read_ids(table, column, role)
     table.report([f"{len(ids.categories):,} distinct {role}s in column {table.label(column)}"])
     return ids
@@ -77,9 +64,9 @@ def read_id_list(path: Path, role: str, encoding: str | None) -> pd.Categorical:
 
 def read_edges(path: Path, layout: Layout, nodes: pd.Index) -> scipy.sparse.csr_array:
     """Return the symmetric 0/1 adjacency matrix on the caller's nodes."""
-    table, columns = _read_roles(path, layout, ("source", "target"))
+    table, found = _read_roles(path, layout, ("source", "target"))
     ends = []
-    for column in columns:
+    for column in found.positions:
         ids = read_ids(table, column, "node")
         positions = nodes.get_indexer(ids.categories)[ids.codes]
         if (positions < 0).any():
@@ -97,44 +84,49 @@ def read_edges(path: Path, layout: Layout, nodes: pd.Index) -> scipy.sparse.csr_
     return adjacency
 
 
-def _read_roles(path: Path, layout: Layout, roles: tuple[str, ...]) -> tuple[Table, list[int]]:
+def _read_roles(path: Path, layout: Layout, roles: tuple[str, ...]) -> tuple[Table, Roles]:
     given = layout.columns[: len(roles)]
     if given and len(given) < len(roles):
         raise ValueError(f"--columns needs {len(roles)} columns for {path}: {','.join(roles)}.")
     given_names = {simplify(name) for name in given if not name.isdecimal()}
-    known = given_names.union(*(ALIASES[role] for role in roles))
+    known = given_names.union(*(WHOLE_NAMES[role] for role in roles))
 
     def is_header(row: list[str], below: list[list[str]]) -> bool:
         if sum(simplify(cell) in known for cell in row) >= 2:
             return True
+        # Many nouns suggest a role, so a record such as "Critic,Beer,4" must not pass for names.
+        if len({meaning(cell, roles).role for cell in row} & {*roles}) >= 2 and all(
+            map(is_word, filter(None, row))
+        ):
+            return True
         # A first record such as "ann,Heat,good" is all words too, but its ids come again.
         recurs = any(cell and cell == other[column] for other in below for column, cell in enumerate(row))
-        return heads_numbers(row, below) and not recurs
+        # Nor is a record whose rating is missing a header: its user's id would be named in a receipt.
+        return heads_numbers(row, below) and not recurs and sum(map(bool, row)) >= len(roles)
 
     table = read_table(path, layout, is_header)
-    columns = [table.column(name, "--columns") for name in given] or _find_columns(table, roles)
+    pinned = [table.column(name, "--columns") for name in given]
+    columns, guessed = (pinned, False) if pinned else _find_columns(table, roles)
     if len(set(columns)) < len(columns):
         raise ValueError(f"--columns {','.join(given)} names one column twice.")
     table.notes.append(
         ", ".join(f"{role} = column {table.label(c)}" for role, c in zip(roles, columns, strict=True))
     )
-    return table, columns
+    return table, Roles(tuple(columns), tuple(map(table.name, columns)), guessed)
 
 
-def _find_columns(table: Table, roles: tuple[str, ...]) -> list[int]:
-    """Go by name, and by order only where no other reading is likely."""
-    matches = [table.named(ALIASES[role]) for role in roles]
-    if all(len(found) == 1 for found in matches):
-        return [found[0] for found in matches]
+def _find_columns(table: Table, roles: tuple[str, ...]) -> tuple[list[int], bool]:
+    """Return the columns, and whether the user's is a guess. The cells may speak against going by order."""
     in_use = table.columns_in_use()
-    taken = {*table.named(_TIME_NAMES), *(column for found in matches for column in found)}
-    spare = [column for column in in_use if column not in taken]
-    n_unnamed = sum(not found for found in matches)
-    room = n_unnamed if table.names else _MAX_UNNAMED_COLUMNS
-    if all(len(found) <= 1 for found in matches) and n_unnamed <= len(spare) <= room:
-        columns = [found[0] if found else spare.pop(0) for found in matches]
-        if columns == sorted(columns) and _is_plausible(table, columns, spare):
-            return columns
+    if table.names is None:
+        columns, spare = in_use[: len(roles)], in_use[len(roles) :]
+        if len(roles) <= len(in_use) <= _MAX_UNNAMED_COLUMNS and _is_plausible(table, columns, spare):
+            return columns, "user" in roles
+    elif found := find_roles([table.names[column] for column in in_use], roles):
+        columns = [in_use[at] for at in found.positions]
+        all_named = tuple(meaning(name, roles).role for name in found.names) == roles
+        if all_named or _is_plausible(table, columns, []):
+            return columns, found.guessed
     shown = ", ".join(table.label(column) for column in in_use[:8]) + (", ..." if len(in_use) > 8 else "")
     wide = ", or --wide if each item has a column" if "rating" in roles else ""
     raise ValueError(
@@ -152,7 +144,7 @@ def _is_plausible(table: Table, columns: list[int], spare: list[int]) -> bool:
 
     if any((numbers(column) % 1 > 0).any() for column in columns[:2]):
         return False
-    if len(columns) == 3 and table.names and not table.named(ALIASES["item"] | ALIASES["rating"]):
+    if len(columns) == 3 and table.names and not table.named(WHOLE_NAMES["item"] | WHOLE_NAMES["rating"]):
         # With a line for each user and numbers in both other columns, this is a wide table of two items.
         one_line_each = len(table.rows.block(columns[:1]).unique()) == len(table.rows)
         if one_line_each and len(numbers(columns[1])):

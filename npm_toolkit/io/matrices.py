@@ -12,10 +12,10 @@ import pyarrow.dataset
 import scipy.io
 import scipy.sparse
 
+from npm_toolkit.data.roles import ROW_ID_NAMES, simplify
 from npm_toolkit.io.cells import ARRAY_SUFFIXES, is_parquet
 from npm_toolkit.io.layout import Layout
-from npm_toolkit.io.table import simplify
-from npm_toolkit.io.wide import ID_NAMES, read_grid
+from npm_toolkit.io.wide import read_grid
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def _open_parquet(path: Path, layout: Layout) -> Matrix:
     except pa.ArrowException as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
     names = dataset.schema.names
-    id_names = [name for name in names if simplify(name) in ID_NAMES][:1]
+    id_names = [name for name in names if simplify(name) in ROW_ID_NAMES][:1]
     if layout.id_column:
         id_names = [] if layout.id_column == "none" else [layout.id_column]
     if unknown := {*id_names, *layout.skip_columns} - set(names):

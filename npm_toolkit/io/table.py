@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from npm_toolkit.data.roles import simplify
 from npm_toolkit.io.cells import COMMENT_MARKS, SAMPLE_ROWS, Cells, is_parquet, read_cells
 from npm_toolkit.io.layout import Layout
 
@@ -39,6 +40,9 @@ class Table:
 
     def label(self, column: int) -> str:
         return f'"{self.names[column]}"' if self.names and self.names[column] else f"{column + 1}"
+
+    def name(self, column: int) -> str:
+        return (self.names and self.names[column]) or f"column {column + 1}"
 
     def sample(self, column: int) -> list[str]:
         return self.rows.rows(slice(SAMPLE_ROWS)).block([column]).to_pylist()
@@ -72,11 +76,6 @@ class Table:
         log.info("Read %s: %s.", self.path, "; ".join([*self.notes, *findings]))
 
 
-def simplify(name: str) -> str:
-    """Fold a column name, so that "User ID", "userId" and "user_id" agree."""
-    return re.sub(r"[\W_]+", "", name.casefold())
-
-
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
@@ -87,8 +86,8 @@ def is_word(cell: str) -> bool:
 
 
 def heads_numbers(row: list[str], below: list[list[str]]) -> bool:
-    """Say whether a row is all words, while some column below it is mostly numbers."""
-    columns = ([cell for cell in column if cell] for column in zip(*below, strict=True))
+    """Say whether a row is all words, and one of them stands above mostly numbers."""
+    columns = ([other[at] for other in below if other[at]] for at, cell in enumerate(row) if cell)
     return all(is_word(cell) for cell in row if cell) and any(
         2 * sum(map(is_number, column)) > len(column) for column in columns
     )

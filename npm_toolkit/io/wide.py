@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from npm_toolkit.data.roles import ROW_ID_NAMES, simplify
 from npm_toolkit.io.layout import Layout
-from npm_toolkit.io.long import ALIASES, describe_ratings
-from npm_toolkit.io.table import Table, is_number, is_word, read_table, simplify
+from npm_toolkit.io.long import describe_ratings
+from npm_toolkit.io.table import Table, is_number, is_word, read_table
 from npm_toolkit.io.values import read_ids, read_numbers, to_id
 
-ID_NAMES = ALIASES["user"] | {"id", "name", "index", "row", "unnamed0", "indexlevel0"}
 # What spreadsheets, NumPy and R write for a hole.
 _HOLES = ("", "nan", "NaN", "NA")
 _SENTINELS = (99, -99, 999, -999, 9999, -9999)
@@ -26,6 +26,8 @@ class Grid:
     row_ids: list[str] | None
     column_ids: list[str] | None
     id_name: str
+    # What tells the rows apart, as a receipt names it.
+    row_key: str
 
     def labelled(self) -> pd.DataFrame:
         """Return the grid as a frame. Rows and columns with no ids are numbered from 1."""
@@ -111,7 +113,7 @@ def _is_header(row: list[str], below: list[list[str]]) -> bool | None:
     corner, names = row[0], [cell for cell in row[1:] if cell]
     if not names:
         return False
-    if any(simplify(cell) in ID_NAMES for cell in row):
+    if any(simplify(cell) in ROW_ID_NAMES for cell in row):
         return True
     if not any(map(is_number, names)):
         return any(map(is_word, names))
@@ -145,7 +147,7 @@ def _find_id_column(table: Table, columns: list[int]) -> int | None:
     first = columns[0]
     if table.names and not table.names[first]:
         return first
-    if named := [column for column in table.named(ID_NAMES) if column in columns]:
+    if named := [column for column in table.named(ROW_ID_NAMES) if column in columns]:
         return named[0]
     cells = table.sample(first)
     if 2 * sum(is_word(cell) and cell not in table.layout.missing for cell in cells) > len(cells):
@@ -190,8 +192,9 @@ def _grid(table: Table, id_column: int | None, columns: list[int], values: np.nd
             f'{table.where(-1)}: "{row_ids[-1]}" looks like a summary of the rows above. '
             "Delete the line, or move it up if it is data."
         )
+    row_key = "row number" if id_column is None else table.name(id_column)
     if table.names is None:
-        return Grid(values, row_ids, None, "id")
+        return Grid(values, row_ids, None, "id", row_key)
     column_ids = [to_id(table.names[column]) for column in columns]
     faulty = pd.Index(column_ids).duplicated() | (pd.Index(column_ids) == "")
     if faulty.any():
@@ -199,4 +202,5 @@ def _grid(table: Table, id_column: int | None, columns: list[int], values: np.nd
             f"{table.path}: column {columns[faulty.argmax()] + 1} has no name of its own in the header. "
             "Name it, leave it out with --skip-columns, or pass --skip-lines if the header is lower down."
         )
-    return Grid(values, row_ids, column_ids, "id" if id_column is None else table.names[id_column] or "id")
+    id_name = "id" if id_column is None else table.names[id_column] or "id"
+    return Grid(values, row_ids, column_ids, id_name, row_key)

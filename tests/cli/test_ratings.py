@@ -80,6 +80,47 @@ def test_a_private_model_holds_no_user_and_folds_them_in(cli, split):
     assert "--history" in cli("recommend m.npz", fails=True).err
 
 
+@pytest.mark.parametrize(
+    ("order", "header", "flags", "protected", "guessed"),
+    [
+        ([1, 0, 2], ["item_id:token", "user_id:token", "rating:float"], "", "user_id:token", False),
+        ([1, 0, 2], ["asin", "who", "overall"], "", "who", True),
+        ([0, 1, 2], ["a", "b", "c"], "", "a", True),
+        ([0, 1, 2], False, "", "column 1", True),
+        ([1, 0, 2], False, "--columns 2,1,3", "column 2", False),
+        ([1, 0, 2], ["user", "item", "rating"], "--columns item,user,rating", "item", False),
+    ],
+)
+def test_the_receipt_names_the_files_user_column(cli, split, order, header, flags, protected, guessed):
+    split[0].iloc[:, order].to_csv("r.csv", index=False, header=header)
+    outcome = cli(f"complete r.csv --model m.npz {PRIVATE} --rank 0 {flags}")
+    model = nt.load_model("m.npz")
+    assert model.receipt.protected_column == protected
+    assert protected in outcome.out
+    assert {"i0"} <= set(model.item_ids) <= set(split[0]["item"])
+    assert (f'"{protected}" is protected' in outcome.err) == ("--columns" in outcome.err) == guessed
+
+
+def test_a_plain_fit_protects_nobody_and_does_not_warn(cli):
+    Path("r.csv").write_text("ann,Heat,1\nbo,Heat,4\nann,Up,2\n")
+    assert "protected" not in cli("complete r.csv --model m.npz --rank 1").err
+
+
+@pytest.mark.parametrize(
+    ("content", "protected"),
+    [
+        ("Respondent,Heat,Up\nann,1,2\nbo,4,\n", "Respondent"),
+        ("ann,1,2\nbo,4,\n", "column 1"),
+        ("Heat,Up\n1,2\n4,\n", "row number"),
+    ],
+)
+def test_the_receipt_names_what_tells_a_wide_files_rows_apart(cli, content, protected):
+    Path("w.csv").write_text(content)
+    outcome = cli(f"complete w.csv --wide --model m.npz {PRIVATE} --rank 0 --json")
+    assert outcome.json()["receipt"]["protected_column"] == protected
+    assert "--columns" not in outcome.err
+
+
 def test_a_seeded_run_says_that_it_is_not_private(cli, split):
     outcome = cli(f"complete train.csv --model m.npz {PRIVATE} --items items.txt --seed 1")
     assert "NOT PRIVATE" in outcome.out

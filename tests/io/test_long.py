@@ -26,7 +26,7 @@ def write(tmp_path):
 
 
 def records(path, **flags):
-    return list(read_long(path, Layout(**flags)).itertuples(index=False, name=None))
+    return list(read_long(path, Layout(**flags))[0].itertuples(index=False, name=None))
 
 
 def each_line(template):
@@ -46,6 +46,13 @@ SPELLINGS = {
     "all quoted": each_line('"{}", "{}", "{}"'),
     "other names": "Customer ID,MOVIE_ID,Stars\n" + BODY,
     "unknown names": "wer,was,Note\n" + BODY,
+    "names of several words": each_line("{1},{2},{0}").replace(
+        "item,rating,user", "track_id,overall,listener_user_id"
+    ),
+    "typed names": each_line("{1},{0},{2}").replace(
+        "item,user,rating", "item_id:token,user_id:token,rating:float"
+    ),
+    "one known name, out of order": each_line("{1},{0},{2}").replace("item,user,rating", "was,user,Note"),
     "another order": each_line("{2},{0},{1}"),
     "extra and empty columns": each_line(",{},,{},x,{},,"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
@@ -64,6 +71,12 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_every_spelling_gives_the_clean_result(write, name):
     assert records(write(SPELLINGS[name])) == RECORDS
+
+
+@pytest.mark.parametrize("first", ["Critic,Beer,4", "bo,Up,n/a"])
+def test_a_first_record_is_not_taken_for_names(write, first):
+    _, roles = read_long(write(f"{first}\n{BODY}"), Layout(missing=("n/a",)))
+    assert roles.names == ("column 1", "column 2", "column 3")
 
 
 def test_containers_give_the_clean_result(write, tmp_path):
@@ -166,7 +179,13 @@ def test_the_log_accounts_for_every_line(write, caplog):
 
 
 @pytest.mark.parametrize(
-    "content", ["ann,Heat\nbo,Up\n", "item,user\nHeat,ann\nUp,bo\n", "ann,Heat,3\nbo,Up,4\n"]
+    "content",
+    [
+        "ann,Heat\nbo,Up\n",
+        "item,user\nHeat,ann\nUp,bo\n",
+        "track_id,listener_id\nHeat,ann\nUp,bo\n",
+        "ann,Heat,3\nbo,Up,4\n",
+    ],
 )
 def test_pairs(write, content):
     assert read_pairs(write(content), Layout()).to_numpy().tolist() == [["ann", "Heat"], ["bo", "Up"]]

@@ -19,7 +19,7 @@ def test_ids_stay_text_and_read_back(tmp_path_factory, ids):
     path = tmp_path_factory.mktemp("ids") / "out.csv"
     frame = pd.DataFrame({"user": ids, "item": ids[::-1], "rating": -0.1})
     write_table([frame[:1], frame[1:]], path)
-    assert read_long(path, Layout()).to_numpy().tolist() == frame.to_numpy().tolist()
+    assert read_long(path, Layout())[0].to_numpy().tolist() == frame.to_numpy().tolist()
     with path.open(encoding="utf-8", newline="") as stream:
         for cell in (cell for row in csv.reader(stream) for cell in row):
             assert cell[0] not in "=+-@" or float(cell.replace(",", ".")) <= 0
