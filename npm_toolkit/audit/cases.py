@@ -1,12 +1,13 @@
 """Every mechanism that the library ships, called as a user would call it. A new mechanism gets a row here."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from typing import Any
 
 from npm_toolkit.audit import neighbours
+from npm_toolkit.audit.forms import SHORT, Form, matrix_forms, rating_forms
 from npm_toolkit.audit.neighbours import Pair
 from npm_toolkit.clustering.private.cluster import private_cluster
 from npm_toolkit.completion.private.complete import private_complete
@@ -20,15 +21,22 @@ DELTA = 1e-6
 # The fewer items lead completion to the item-item method, and the more to the power method.
 _FEW_ITEMS, _MANY_ITEMS = 6, 40
 
+# A case's `pairs` and `stored`.
+Inputs = tuple[dict[str, Pair], dict[Form, Pair]]
+
 
 @dataclass(frozen=True)
 class Case:
-    """A private `function` of (data, epsilon=, delta=, seed=), and the neighbours to try it on."""
+    """A private `function` of (data, epsilon=, delta=, seed=), and the neighbours to try it on.
+
+    `pairs` are passed as they are. Each of `stored` is first put into its form.
+    """
 
     name: str
     function: Callable[..., Any]
     delta: float
     pairs: dict[str, Pair]
+    stored: dict[Form, Pair] = field(default_factory=dict)
     epsilon: float = EPSILON
 
 
@@ -36,32 +44,51 @@ def all_cases() -> list[Case]:
     return [*_svd_cases(), *_pca_cases(), *_completion_cases(), *_clustering_cases()]
 
 
+def _rows() -> Inputs:
+    return neighbours.row_pairs(), matrix_forms(neighbours.stored_rows)
+
+
+def _entries(symmetric: bool) -> Inputs:
+    stored = partial(neighbours.stored_entries, symmetric=symmetric)
+    return neighbours.entry_pairs(symmetric), matrix_forms(stored)
+
+
 def _svd_cases() -> Iterator[Case]:
-    rows = neighbours.row_pairs()
-    settings: list[tuple[str, Any, str, dict[str, Pair]]] = [
+    rows = _rows()
+    spectral = neighbours.spectral_pairs(), matrix_forms(neighbours.stored_spectral)
+    settings: list[tuple[str, Any, str, Inputs]] = [
         ("Row, power", Row(1), "power", rows),
         ("Row, covariance", Row(1), "covariance", rows),
         ("Row, exponential", Row(1), "exponential", rows),
-        ("Entry", Entry(1), "power", neighbours.entry_pairs(symmetric=False)),
-        ("symmetric Entry", Entry(1, symmetric=True), "power", neighbours.entry_pairs(symmetric=True)),
-        ("Spectral", Spectral(1), "power", neighbours.spectral_pairs()),
+        ("Entry", Entry(1), "power", _entries(symmetric=False)),
+        ("symmetric Entry", Entry(1, symmetric=True), "power", _entries(symmetric=True)),
+        ("Spectral", Spectral(1), "power", spectral),
     ]
-    for (name, unit, method, pairs), refine, delta in product(settings, (True, False), (DELTA, 0.0)):
+    for (name, unit, method, (pairs, stored)), refine, delta in product(
+        settings, (True, False), (DELTA, 0.0)
+    ):
         if method != "exponential" or not delta:
             function = partial(private_svd, k=2, unit=unit, method=method, refine=refine)
-            yield Case(f"SVD, {name}{'' if refine else ', unrefined'}", function, delta, pairs)
+            if refine:
+                yield Case(f"SVD, {name}", function, delta, pairs, stored)
+            else:
+                # It makes the same queries, so its forms would reach nothing more.
+                yield Case(f"SVD, {name}, unrefined", function, delta, pairs)
 
 
 def _pca_cases() -> Iterator[Case]:
     def fit(X: Any, seed: int, **options: Any) -> PrivatePCA:
         return PrivatePCA(2, random_state=seed, **options).fit(X)
 
-    dense = neighbours.row_pairs()
+    dense, stored = _rows()
     sparse = neighbours.as_sparse(dense)
     for delta in (DELTA, 0.0):
-        yield Case("PCA, dense", partial(fit, bounds=(-1, 2)), delta, dense)
+        yield Case("PCA, dense", partial(fit, bounds=(-1, 2)), delta, dense, stored)
         yield Case("PCA, sparse", partial(fit, bounds=(-1, 2)), delta, sparse)
-        yield Case("PCA, sparse, power", partial(fit, max_norm=1, method="power"), delta, sparse)
+        yield Case("PCA, sparse, power", partial(fit, max_norm=1, method="power"), delta, sparse, stored)
+    far = partial(fit, bounds=(neighbours.FAR - 1, neighbours.FAR + 1))
+    pairs = {"rows far from the origin": neighbours.far_rows(SHORT)}
+    yield Case("PCA, far from the origin", far, DELTA, pairs, matrix_forms(neighbours.far_rows))
 
 
 def _completion_cases() -> Iterator[Case]:
@@ -76,18 +103,18 @@ def _completion_cases() -> Iterator[Case]:
         ("power", 2, _MANY_ITEMS),
         ("chosen rank", None, _MANY_ITEMS),
     ):
-        pairs = neighbours.user_pairs(n_items)
+        inputs = neighbours.user_pairs(n_items), rating_forms(neighbours.stored_users(n_items))
         yield Case(
-            f"completion, {name}, catalogue", partial(fit, rank=rank, items=range(n_items)), DELTA, pairs
+            f"completion, {name}, catalogue", partial(fit, rank=rank, items=range(n_items)), DELTA, *inputs
         )
-        yield Case(f"completion, {name}, selection", partial(fit, rank=rank), DELTA, pairs)
+        yield Case(f"completion, {name}, selection", partial(fit, rank=rank), DELTA, *inputs)
 
 
 def _clustering_cases() -> Iterator[Case]:
     fit = partial(private_cluster, n_clusters=2)
-    rows, entries = neighbours.row_pairs(), neighbours.entry_pairs(symmetric=False)
+    rows, entries = _rows(), _entries(symmetric=False)
     for delta in (DELTA, 0.0):
         for projection in ("sign", "subspace"):
             function = partial(fit, unit=Entry(1), n_components=3, projection=projection)
-            yield Case(f"clustering, Entry, {projection}", function, delta, entries)
-        yield Case("clustering, Row", partial(fit, unit=Row(1), subspace_dim=1), delta, rows)
+            yield Case(f"clustering, Entry, {projection}", function, delta, *entries)
+        yield Case("clustering, Row", partial(fit, unit=Row(1), subspace_dim=1), delta, *rows)

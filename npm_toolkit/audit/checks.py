@@ -13,7 +13,7 @@ from npm_toolkit.audit.neighbours import CANARY
 from npm_toolkit.audit.runs import Run
 from npm_toolkit.audit.tape import Draw, aligned
 
-# Floating-point error. The budget adds this much to the noise.
+# Floating-point error on inputs this small. The budget allows for far more, which would hide small faults.
 _ROUNDING = 1e-8
 
 

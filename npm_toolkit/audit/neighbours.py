@@ -18,6 +18,8 @@ CANARY = "canary-7f3a9c1e5b2d8046-held-by-one-user-only"
 RATING_RANGE = (1, 5)
 # Low enough that a user who rated everything is capped.
 MAX_ITEMS_PER_USER = 30
+# Beside this, a spread of 1 is lost to cancellation in a sum of squares, yet float32 still holds it.
+FAR = 2.0**20
 
 
 def with_row(rows: np.ndarray, row: Any, at: int = 0) -> Pair:
@@ -82,11 +84,46 @@ def spectral_pairs() -> dict[str, Pair]:
     }
 
 
+def _coarse(shape: tuple[int, int]) -> np.ndarray:
+    """Return normal values that float32 holds exactly, also after a change of the bound is added."""
+    return np.round(np.random.default_rng(0).normal(size=shape) * 2**12) / 2**12
+
+
+def stored_rows(n_columns: int) -> Pair:
+    """Rows on both sides of the bound. A long one is added inside a late block, and moves those after it."""
+    lengths = 2.0 ** (np.arange(200) % 5 - 2 - round(np.log2(n_columns) / 2))
+    return with_row(_coarse((200, n_columns)) * lengths[:, None], 2.0**20, 101)
+
+
+def far_rows(n_columns: int) -> Pair:
+    """Rows within 1 of `FAR` in every column, and one in a corner of that box."""
+    return with_row(FAR + np.round(2 * _coarse((200, n_columns))).clip(-8, 8) / 8, FAR + 1, 101)
+
+
+def stored_entries(n_columns: int, symmetric: bool) -> Pair:
+    """The leading vectors sit on the changed cell, which is in the last block and the last column."""
+    matrix = _coarse((n_columns if symmetric else 14, n_columns))
+    matrix[-2, -1] = 1000
+    return with_change(matrix + matrix.T if symmetric else matrix, -2, -1, symmetric)
+
+
+def stored_spectral(n_columns: int) -> Pair:
+    matrix = 16 * _coarse((14, n_columns))
+    return matrix, matrix + np.eye(14, n_columns)[::-1, ::-1]
+
+
 def with_user(ratings: tuple[Any, Any, Any], items: Any, values: Any) -> Pair:
     """Add the canary user's ratings, ahead of all others."""
     added = [f"user {CANARY}"] * len(items), items, values
     columns = zip(added, ratings, strict=True)
     return ratings, tuple(np.concatenate([np.array(new, dtype=object), old]) for new, old in columns)
+
+
+def stored_users(n_items: int) -> Pair:
+    """One user gives every item the most extreme rating, three times over."""
+    ratings = datasets.ratings(1200, n_items, 1200 * min(n_items // 2, 8), seed=0)
+    items = np.arange(n_items).repeat(3).tolist()
+    return with_user(ratings, items, [1e9 * (-1) ** item for item in items])
 
 
 def user_pairs(n_items: int) -> dict[str, Pair]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from npm_toolkit.audit.cases import EPSILON, Case, all_cases
 from npm_toolkit.audit.checks import find_faults, movement
+from npm_toolkit.audit.neighbours import Pair
 from npm_toolkit.audit.runs import Run, run_and_replay
 from npm_toolkit.audit.single_releases import SINGLE_RELEASES, SingleRelease
 from npm_toolkit.audit.statistics import epsilon_lower_bound, log_likelihood_ratio
@@ -33,6 +34,8 @@ class Finding:
         A 95% lower bound on ε, from `runs` runs on each neighbour. None if there were no such runs.
     reached : float or None
         For a mechanism: the largest ε of any one run, from how far the neighbour really moved each release.
+    forms, skipped : tuple of str
+        The forms of storage that the mechanism was replayed in, and those that need a missing package.
     faults : dict
         For each check that failed, "noise", "receipt", "sensitivity" or "leak", the first thing it found.
     """
@@ -44,6 +47,8 @@ class Finding:
     lower_bound: float | None
     reached: float | None
     faults: dict[str, str]
+    forms: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
 
 
 def run_audit(runs: int, copies: int, seed: int | None, *, progress: bool = False) -> Iterator[Finding]:
@@ -65,32 +70,39 @@ def audit_release(release: SingleRelease, copies: int, seed: int | None) -> Find
 
 
 def audit_case(case: Case, runs: int, seed: int | None) -> Finding:
-    """Replay every pair of neighbours once, and the first pair `runs` times more in each direction."""
+    """Replay every pair and every form once, and the first pair `runs` times more in each direction."""
     rng = np.random.default_rng(seed)
     faults: dict[str, str] = {}
     reached = []
 
-    def compare(pair: str, present: bool) -> float:
-        data, neighbour = case.pairs[pair][present], case.pairs[pair][not present]
+    def compare(name: str, pair: Pair, present: bool = True) -> float:
+        data, neighbour = pair[present], pair[not present]
         recorded, replayed = run_and_replay(case, data, neighbour, int(rng.integers(2**32)))
         found = find_faults(case, recorded, replayed)
         for check, sentences in found.items():
-            faults.setdefault(check, f"With {pair}: {sentences[0]}")
+            faults.setdefault(check, f"With {name}: {sentences[0]}")
         if not found.keys() - {"sensitivity"}:
             reached.append(_epsilon_reached(recorded, replayed))
         return log_likelihood_ratio(recorded, replayed) * (1 if present else -1)
 
-    for pair in case.pairs:
-        compare(pair, True)
+    for name, pair in case.pairs.items():
+        compare(name, pair)
+    for form, pair in case.stored.items():
+        if form.available:
+            with form.store(pair) as stored:
+                compare(form.name, stored)
     bound = None
     if runs:
-        worst = next(iter(case.pairs))
+        worst = next(iter(case.pairs.items()))
         without, within = (
-            np.array([compare(worst, present) for _ in range(runs)]) for present in (False, True)
+            np.array([compare(*worst, present) for _ in range(runs)]) for present in (False, True)
         )
         bound = epsilon_lower_bound(without, within, case.delta)
         faults |= _noise_faults(bound, case.epsilon)
-    return Finding(case.name, case.epsilon, case.delta, runs, bound, max(reached, default=None), faults)
+    forms = tuple(form.name for form in case.stored if form.available)
+    skipped = tuple(form.name for form in case.stored if not form.available)
+    furthest = max(reached, default=None)
+    return Finding(case.name, case.epsilon, case.delta, runs, bound, furthest, faults, forms, skipped)
 
 
 def _noise_faults(bound: float, epsilon: float) -> dict[str, str]:

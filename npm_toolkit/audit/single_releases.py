@@ -18,8 +18,8 @@ from npm_toolkit.privacy.sensitive import Score, Sensitive
 
 # The exponential mechanism draws one direction at a time, so it gets this many times fewer.
 _COPIES_PER_DIRECTION = 100
-# A selection takes its keys as Python strings, so it gets fewer too.
-_COPIES_PER_KEY = 4
+# A selection takes its keys as Python strings, so it gets fewer too. Fewer still could miss a low threshold.
+_COPIES_PER_KEY = 2
 # Far above the threshold of a selection.
 _POPULAR = 1000.0
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from npm_toolkit.privacy.sampler import Sampler
@@ -40,6 +42,7 @@ class Tape(Sampler):
         super().__init__(seed)
         self.draws: list[Draw] = []
         self._replay = replay
+        self._sampling = False
 
     def add(self, value: Tensor, mechanism: str, scale: float, *, symmetric: bool = False) -> Tensor:
         sample = partial(super().add, value, mechanism, scale, symmetric=symmetric)
@@ -51,6 +54,19 @@ class Tape(Sampler):
     def add_to_counts(self, counts: Tensor, scale: float, keys: Sequence[str], max_keys: int) -> Tensor:
         sample = partial(super().add, counts, "gaussian", scale)
         return self._draw(sample, "gaussian", scale, counts, tuple(keys), max_keys)
+
+    def gaussian(self, count: int) -> np.ndarray:
+        return self._bare("gaussian", super().gaussian(count))
+
+    def laplace(self, count: int) -> np.ndarray:
+        return self._bare("laplace", super().laplace(count))
+
+    def _bare(self, mechanism: str, values: np.ndarray) -> np.ndarray:
+        """Noise that is drawn outside a release has no line on the receipt, so that check will fail."""
+        if not self._sampling:
+            noisy = torch.tensor(values, device="cpu")
+            self.draws.append(Draw(mechanism, 1.0, torch.zeros_like(noisy), noisy))
+        return values
 
     def _draw(
         self,
@@ -67,7 +83,9 @@ class Tape(Sampler):
         elif recorded and (recorded.mechanism, recorded.exact.shape) == (mechanism, exact.shape):
             noisy = recorded.noisy
         else:
+            self._sampling = True
             noisy = sample()
+            self._sampling = False
         # Copies, because the mechanism may go on to change either in place.
         self.draws.append(Draw(mechanism, scale, exact.clone(), noisy, keys, max_keys))
         return noisy.clone()

@@ -52,6 +52,8 @@ def audit(
             for finding in findings
         ]
         print_rows([("mechanism", "δ", "claimed ε", "95% lower bound", "ε reached", "runs", "checks"), *rows])
+    if skipped := sorted({form for finding in findings for form in finding.skipped}):
+        say(f"Not tried: {' and '.join(skipped)}. To audit Dask input too, install the dask extra.")
     for finding in failed:
         for check, sentence in finding.faults.items():
             say(f"{finding.name}, δ = {finding.delta:g}, failed the {check} check. {sentence}")

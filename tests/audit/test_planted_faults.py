@@ -10,15 +10,14 @@ import torch
 from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.audit.report import QUICK_COPIES, audit_case, audit_release
 from npm_toolkit.audit.single_releases import SINGLE_RELEASES
-from npm_toolkit.completion.model.rating_model import Model
-from npm_toolkit.completion.private import complete as private_completion
+from npm_toolkit.completion.model.rating_model import RatingModel
 from npm_toolkit.data.matrix import inputs
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.privacy import budget, row_queries, user_queries
+from npm_toolkit.privacy import budget, rows, user_sums, users
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.noise import Noise
 
-CASES = {(case.name, case.delta > 0): case for case in all_cases()}
+CASES = {(case.name, case.delta > 0): replace(case, stored={}) for case in all_cases()}
 POWER = CASES["SVD, Row, power", True]
 COVARIANCE = CASES["SVD, Row, covariance, unrefined", True]
 SELECTION = CASES["completion, biases, selection", True]
@@ -62,14 +61,30 @@ def test_half_of_the_selection_threshold(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "draw", [lambda: Noise().add(torch.zeros(3).double(), "gaussian", 1.0), lambda: Noise().laplace(3)]
+    "draw",
+    [
+        lambda tape: tape.add(torch.zeros(3).double(), "gaussian", 1.0),
+        lambda tape: tape.add(torch.zeros(3).double(), "laplace", 1.0),
+        lambda tape: tape.direction(torch.eye(3).double(), 1.0),
+        lambda tape: tape.add_to_counts(torch.ones(1).double(), 1.0, ["key"], 1),
+        lambda tape: tape.laplace(3),
+        lambda tape: tape.gaussian(3),
+    ],
 )
 def test_an_uncharged_release(draw):
-    def and_draw(result, data):
-        draw()
+    def and_draw(data, seed, **options):
+        result = COVARIANCE.function(data, seed=seed, **options)
+        draw(seed)
         return result
 
-    assert "no line for it" in faults(followed_by(COVARIANCE, and_draw))["receipt"]
+    assert "no line for it" in faults(replace(COVARIANCE, function=and_draw))["receipt"]
+
+
+def test_noise_that_bypasses_the_tape():
+    def untaped(data, seed, **options):
+        return COVARIANCE.function(data, seed=0, **options)
+
+    assert "Draw 1 is missing" in faults(replace(COVARIANCE, function=untaped))["receipt"]
 
 
 @pytest.mark.parametrize("gaussian", [True, False])
@@ -87,7 +102,7 @@ def test_a_receipt_that_overstates_the_noise(monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "case"),
-    [(row_queries, POWER), (row_queries, CASES["SVD, Row, exponential", False]), (user_queries, SELECTION)],
+    [(rows, POWER), (rows, CASES["SVD, Row, exponential", False]), (user_sums, SELECTION)],
 )
 def test_skipped_clipping(module, case, monkeypatch):
     monkeypatch.setattr(module, "clip_factors", lambda norms, cap: torch.ones_like(norms))
@@ -100,7 +115,7 @@ def test_repeated_coordinates_left_unsummed(monkeypatch):
 
 
 def test_a_skipped_cap_on_a_users_items(monkeypatch):
-    monkeypatch.setattr(private_completion, "capped", lambda ratings, cap: ratings)
+    monkeypatch.setattr(users, "capped", lambda ratings, cap: ratings)
     assert "keys of one user" in faults(SELECTION)["sensitivity"]
 
 
@@ -111,7 +126,7 @@ def test_a_leaked_id(monkeypatch):
 
 def test_an_id_that_leaks_only_as_the_width_of_a_saved_array():
     def leaky(model, data):
-        class Leaky(Model):
+        class Leaky(RatingModel):
             def save(self, path):
                 np.savez(path, items=np.array(data[1], dtype=str)[-1:])
 

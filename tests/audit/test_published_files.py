@@ -1,14 +1,17 @@
 """Given the same releases, a command writes the same files and pictures for two neighbours, byte for byte."""
 
 import shutil
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from npm_toolkit.audit import neighbours
-from npm_toolkit.audit.tape import taped
+from npm_toolkit.audit.tape import Tape
 from npm_toolkit.cli import main
+from npm_toolkit.privacy.handle import Handle
 
 ROWS = [pd.DataFrame(rows).add_prefix("x") for rows in neighbours.row_pairs()["a huge row"]]
 ENTRIES = [pd.DataFrame(rows).add_prefix("x") for rows in neighbours.entry_pairs(False)["a huge row"]]
@@ -30,19 +33,30 @@ RATINGS = [
 )
 def test_files_hold_only_released_values(line, tables, prints_labels, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    bind = Handle.__init__
 
     def publish(table, replay=()):
         table.to_csv("data.csv", index=False)
         Path("out").mkdir()
-        with taped(replay) as draws, pytest.raises(SystemExit) as stop:
+        tape = Tape(0, replay)
+
+        # A command line can pass only a number as the seed.
+        def bind_to_tape(self, unit, grant, *args, **options):
+            with warnings.catch_warnings(action="ignore"):
+                grant = replace(grant, seed=tape)
+            bind(self, unit, grant, *args, **options)
+
+        monkeypatch.setattr(Handle, "__init__", bind_to_tape)
+        with pytest.raises(SystemExit) as stop:
             main(f"{line} data.csv --plot out/plot.png --epsilon 1 --delta 1e-6 --seed 0".split())
         out, err = capsys.readouterr()
         assert not stop.value.code, err
         files = {path.name: path.read_bytes() for path in Path("out").iterdir()}
         shutil.rmtree("out")
-        return files if prints_labels else files | {"stdout": out}, draws
+        return files if prints_labels else files | {"stdout": out}, tape.draws
 
     recorded, draws = publish(tables[1])
     replayed, _ = publish(tables[0], draws)
+    assert draws
     assert len(recorded) > 2
     assert [name for name in recorded | replayed if recorded.get(name) != replayed.get(name)] == []

@@ -1,21 +1,27 @@
 """The audit as a whole: it passes, it leaves nothing out, and the command reports a failure."""
 
 import ast
+import inspect
 import json
+import pkgutil
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import npm_toolkit
-from npm_toolkit.audit import report
+from npm_toolkit import privacy
+from npm_toolkit.audit import forms, report
 from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.cli import main
-from npm_toolkit.privacy import row_queries
+from npm_toolkit.privacy import rows
 from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.handle import Grant, Handle
 from npm_toolkit.privacy.sensitive import Score, Sensitive
 
 PACKAGE = Path(npm_toolkit.__file__).parent
+CASES = {case.name: case for case in all_cases() if case.delta}
 
 
 def command(capsys, *flags):
@@ -24,57 +30,92 @@ def command(capsys, *flags):
     return stop.value.code or 0, *capsys.readouterr()
 
 
+def subclasses(base):
+    return [found for child in base.__subclasses__() for found in (child, *subclasses(child))]
+
+
+def queries():
+    """Return each handle's public methods by their code. Those are its queries and its views."""
+    for module in pkgutil.walk_packages(privacy.__path__, f"{privacy.__name__}."):
+        import_module(module.name)
+    owners = {owner for handle in subclasses(Handle) for owner in handle.__mro__} - set(Handle.__mro__)
+    return {
+        inspect.unwrap(method).__code__: (owner, name)
+        for owner in owners
+        if owner.__module__.startswith("npm_toolkit.")
+        for name, method in vars(owner).items()
+        if inspect.isfunction(method) and not name.startswith("_")
+    }
+
+
 def private_calls():
-    """Yield the file and lines of each call that builds a sensitive value, makes a budget or spends one."""
+    """Yield the file and lines of each call that makes a grant, a handle, a budget or a query, or spends."""
+    makers = {"Grant", "Budget", "Sensitive", "Score", *(handle.__name__ for handle in subclasses(Handle))}
+    spenders = tuple(
+        f"budget.{name}"
+        for name, method in vars(Budget).items()
+        if inspect.isfunction(method) and "_charge" in method.__code__.co_names and name[0] != "_"
+    )
+    assert "budget.release" in spenders
     for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Call) and path.parent.name != "audit":
-                called = ast.unparse(node.func)
-                builds = called.split(".")[-1] in ("Sensitive", "Score", "Budget")
-                if builds or called.endswith(("budget.release", "budget.select", "budget.direction")):
+        if not path.is_relative_to(PACKAGE / "audit"):
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+                if called.split(".")[-1] in makers or called.endswith(spenders):
                     yield str(path), range(node.lineno, node.end_lineno + 1)
 
 
-def test_quick_audit_passes_and_reaches_every_query_and_release(capsys, monkeypatch):
-    reached = set()
+def test_quick_audit_passes_and_reaches_every_query_and_entry_point(capsys, monkeypatch):
+    methods, places = queries(), list(private_calls())
+    run_lines, run_code = set(), set()
 
-    def note_callers(function):
+    def noted(function):
         def wrapper(*args, **options):
+            run_code.add(inspect.unwrap(function).__code__)
             frame = sys._getframe()
             while frame := frame.f_back:
-                reached.add((frame.f_code.co_filename, frame.f_lineno))
+                run_lines.add((frame.f_code.co_filename, frame.f_lineno))
             return function(*args, **options)
 
         return wrapper
 
-    for owner, name in (
-        (Sensitive, "__init__"),
-        (Score, "__init__"),
-        (Budget, "__init__"),
-        (Budget, "_charge"),
-    ):
-        monkeypatch.setattr(owner, name, note_callers(getattr(owner, name)))
+    made = [(kind, "__init__") for kind in (Grant, Budget, Sensitive, Score)]
+    for owner, name in (*made, (Budget, "_charge"), *methods.values()):
+        monkeypatch.setattr(owner, name, noted(getattr(owner, name)))
     code, out, err = command(capsys, "--quick", "--json")
     findings = json.loads(out)["findings"]
     assert (code, json.loads(out)["passed"]) == (0, True), err
 
-    calls = list(private_calls())
-    missed = [(file, lines[0]) for file, lines in calls if not any((file, line) in reached for line in lines)]
-    assert len(calls) > 30
-    assert not missed, "Add a case to npm_toolkit/audit/cases.py that runs these lines."
+    assert len(methods) > 25
+    assert len(places) > 40
+    missed = [f"{owner.__name__}.{name}" for key, (owner, name) in methods.items() if key not in run_code]
+    missed += [f"{file}:{at[0]}" for file, at in places if not any((file, line) in run_lines for line in at)]
+    assert not missed, "Add a case to npm_toolkit/audit/cases.py that runs these."
     # Neighbours that hardly move the releases would pass whatever the noise.
     assert all(0.4 < finding["reached"] <= 1 for finding in findings if not finding["runs"])
+    tried = {name for finding in findings for name in finding["forms"] + finding["skipped"]}
+    assert tried == {form.name for form in vars(forms).values() if isinstance(form, forms.Form)}
+
+
+def test_command_says_which_forms_need_a_missing_package(capsys, monkeypatch):
+    monkeypatch.setattr(report, "all_cases", lambda: [CASES["SVD, Row, covariance"]])
+    monkeypatch.setattr(report, "SINGLE_RELEASES", ())
+    monkeypatch.setattr(forms, "find_spec", lambda package: None)
+    code, out, err = command(capsys, "--quick", "--json")
+    (finding,) = json.loads(out)["findings"]
+    assert (code, finding["skipped"]) == (0, ["a Dask array"])
+    assert "a Dask array" not in finding["forms"]
+    assert "Not tried: a Dask array" in err
 
 
 def test_command_prints_bounds_and_fails_on_a_fault(capsys, monkeypatch):
-    case = next(case for case in all_cases() if case.name == "SVD, Row, covariance, unrefined")
-    monkeypatch.setattr(report, "all_cases", lambda: [case])
+    monkeypatch.setattr(report, "all_cases", lambda: [CASES["SVD, Row, covariance, unrefined"]])
     monkeypatch.setattr(report, "SINGLE_RELEASES", ())
     code, out, _ = command(capsys, "--runs", "20", "--seed", "1")
     assert code == 0
     assert out.splitlines()[1].split()[-6:] == ["1e-06", "1", "0.00", "1.00", "20", "ok"]
 
-    monkeypatch.setattr(row_queries, "clip_factors", lambda norms, cap: norms.new_ones(norms.shape))
+    monkeypatch.setattr(rows, "clip_factors", lambda norms, cap: norms.new_ones(norms.shape))
     code, out, err = command(capsys, "--quick")
     assert code == 1
     assert "FAILED: sensitivity" in out

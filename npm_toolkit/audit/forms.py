@@ -1,0 +1,145 @@
+"""Ways to store a pair of neighbours, each of which sends it through other code than a small array."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from npm_toolkit.audit.neighbours import Pair
+from npm_toolkit.data.matrix import inputs, parquet, parts
+from npm_toolkit.data.ratings import user_blocks
+
+# Long enough for the dense kernel, and no multiple of a vector register, so that its loops have a remainder.
+LONG, SHORT = 515, 8
+# Data is cut into about this many parts, files or partitions, and a part into this many blocks.
+_PIECES = 3
+
+
+@dataclass(frozen=True)
+class Form:
+    """`store` holds both neighbours in this form while it is open. It may need an optional `package`."""
+
+    name: str
+    store: Callable[[Pair], AbstractContextManager[Pair]]
+    package: str | None = None
+
+    @property
+    def available(self) -> bool:
+        return self.package is None or find_spec(self.package) is not None
+
+
+def matrix_forms(pair_of: Callable[[int], Pair]) -> dict[Form, Pair]:
+    """Every form of a matrix. `pair_of` makes neighbours with that many columns, exact in float32."""
+    short, long = pair_of(SHORT), pair_of(LONG)
+    return {
+        LONG_FLOAT32: long,
+        LONG_COLUMN_MAJOR: long,
+        **dict.fromkeys((COLUMN_MAJOR, BLOCKS, SPARSE_PARTS, PARQUET, DASK_ARRAY), short),
+    }
+
+
+def rating_forms(pair: Pair) -> dict[Form, Pair]:
+    """Every form of ratings, from neighbours that are (users, items, values)."""
+    first, last = (
+        pd.DataFrame({"user": users, "item": items, "rating": values}).astype(
+            {"user": str, "item": str, "rating": float}
+        )
+        for users, items, values in pair
+    )
+    return dict.fromkeys((USER_BLOCKS, DASK_FRAME), (first, last))
+
+
+def _height(pair: Pair) -> int:
+    """Both neighbours are cut at the same rows, so an added row pushes others over the edges."""
+    return math.ceil(len(pair[1]) / _PIECES)
+
+
+@contextmanager
+def _laid_out(pair: Pair, dtype: type, order: Any) -> Iterator[Pair]:
+    stored: list[np.ndarray] = [np.array(matrix, dtype, order=order) for matrix in pair]
+    if not all(map(np.array_equal, stored, pair)):
+        raise ValueError(f"The pair is not exact in {dtype.__name__}, so it may not be neighbours there.")
+    yield stored[0], stored[1]
+
+
+# The next forms lower the sizes at which data is cut, which would otherwise take up to 256 MB for each run.
+@contextmanager
+def _in_blocks(pair: Pair) -> Iterator[Pair]:
+    size = 8 * pair[1].shape[1] * _height(pair)
+    with (
+        patch.object(inputs, "_DENSE_PART_BYTES", size),
+        patch.object(parts, "_BLOCK_BYTES", size // _PIECES),
+    ):
+        yield pair
+
+
+@contextmanager
+def _in_sparse_parts(pair: Pair) -> Iterator[Pair]:
+    first, last = map(sparse.csr_array, pair)
+    with patch.object(inputs, "_SPARSE_PART_BYTES", (last.data.nbytes + last.indices.nbytes) // _PIECES):
+        yield first, last
+
+
+@contextmanager
+def _in_user_blocks(pair: Pair) -> Iterator[Pair]:
+    with patch.object(user_blocks, "BLOCK_RATINGS", _height(pair)):
+        yield pair
+
+
+@contextmanager
+def _in_parquet(pair: Pair) -> Iterator[Pair]:
+    """A folder of files with two row groups each, which are decoded a file's worth at a time."""
+    height = _height(pair)
+    size = 8 * pair[1].shape[1] * height
+    with tempfile.TemporaryDirectory() as root, patch.object(parquet, "_STRETCH_BYTES", size):
+        folders = Path(root, "first"), Path(root, "last")
+        for folder, data in zip(folders, pair, strict=True):
+            folder.mkdir()
+            frame = pd.DataFrame(data).rename(columns=str)
+            for number, start in enumerate(range(0, len(frame), height)):
+                piece = frame.iloc[start : start + height]
+                piece.to_parquet(folder / f"{number}.parquet", index=False, row_group_size=(height + 1) // 2)
+        yield folders
+
+
+@contextmanager
+def _in_dask_array(pair: Pair) -> Iterator[Pair]:
+    """The chunks cut through rows too, and a row must be whole before it is clipped."""
+    import dask.array
+
+    chunks = _height(pair), math.ceil(pair[1].shape[1] / 2)
+    with dask.config.set(scheduler="synchronous"):
+        yield dask.array.from_array(pair[0], chunks), dask.array.from_array(pair[1], chunks)
+
+
+@contextmanager
+def _in_dask_frame(pair: Pair) -> Iterator[Pair]:
+    """Rows are dealt to the partitions in turn, so each holds some of one person's rows."""
+    import dask.dataframe
+
+    dealt = (frame.iloc[np.argsort(np.arange(len(frame)) % _PIECES, kind="stable")] for frame in pair)
+    first, last = (dask.dataframe.from_pandas(frame.reset_index(drop=True), _PIECES) for frame in dealt)
+    with dask.config.set(scheduler="synchronous"):
+        yield first, last
+
+
+LONG_FLOAT32 = Form("long float32 rows", lambda pair: _laid_out(pair, np.float32, "C"))
+LONG_COLUMN_MAJOR = Form(
+    "long float32 rows in column-major order", lambda pair: _laid_out(pair, np.float32, "F")
+)
+COLUMN_MAJOR = Form("column-major order", lambda pair: _laid_out(pair, np.float64, "F"))
+BLOCKS = Form("several blocks and parts", _in_blocks)
+SPARSE_PARTS = Form("several sparse parts", _in_sparse_parts)
+PARQUET = Form("Parquet files", _in_parquet)
+DASK_ARRAY = Form("a Dask array", _in_dask_array, "dask")
+USER_BLOCKS = Form("several blocks of users", _in_user_blocks)
+DASK_FRAME = Form("a Dask data frame", _in_dask_frame, "dask")

@@ -1,0 +1,108 @@
+"""Each form reaches code that small arrays in memory do not, and catches a fault that is planted there."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from npm_toolkit.audit import forms, neighbours
+from npm_toolkit.audit.cases import all_cases
+from npm_toolkit.audit.report import audit_case
+from npm_toolkit.data.matrix import blocks, dense_kernel, inputs, parquet, parts
+from npm_toolkit.data.ratings import user_blocks
+
+CASES = {case.name: case for case in all_cases() if case.delta}
+POWER, ENTRY = CASES["SVD, Row, power"], CASES["SVD, Entry"]
+BIASES = CASES["completion, biases, catalogue"]
+
+
+def assert_caught_by(form, case):
+    """The case's small pairs miss the planted fault, and the form finds it."""
+    if not form.available:
+        pytest.skip(f"{form.package} is not installed")
+    assert audit_case(replace(case, stored={}), 0, seed=0).faults == {}
+    faults = audit_case(replace(case, pairs={}, stored={form: case.stored[form]}), 0, seed=0).faults
+    assert faults["sensitivity"].startswith(f"With {form.name}:")
+
+
+@pytest.mark.parametrize("form", [forms.LONG_FLOAT32, forms.LONG_COLUMN_MAJOR], ids=lambda form: form.name)
+def test_a_kernel_that_rounds_to_float32(form, monkeypatch):
+    multiply = dense_kernel.multiply
+    monkeypatch.setattr(dense_kernel, "multiply", lambda *args: multiply(*args).astype("f4").astype("f8"))
+    assert_caught_by(form, ENTRY)
+
+
+@pytest.mark.parametrize("form", [forms.LONG_FLOAT32, forms.LONG_COLUMN_MAJOR], ids=lambda form: form.name)
+def test_long_float32_rows_centred_only_after_summing(form, monkeypatch):
+    minus = blocks.DenseBlock.minus
+
+    def implicit(self, centre, *args):
+        long = blocks.suits_kernel(self.stored, centre.device)
+        return blocks.CentredBlock(self, centre) if long else minus(self, centre, *args)
+
+    monkeypatch.setattr(blocks.DenseBlock, "minus", implicit)
+    assert_caught_by(form, CASES["PCA, far from the origin"])
+
+
+def test_column_major_lengths_that_miss_a_column(monkeypatch):
+    norms = parts.dense_norms
+    monkeypatch.setattr(
+        parts, "dense_norms", lambda x, at: norms(x if x.flags.c_contiguous else x[:, 1:], at)
+    )
+    assert_caught_by(forms.COLUMN_MAJOR, CASES["SVD, Row, covariance"])
+
+
+def test_later_blocks_clipped_by_the_lengths_of_the_first(monkeypatch):
+    cut = parts.DensePart.blocks
+
+    def stale(self, *heights):
+        found = list(cut(self, *heights))
+        return (replace(block, norms=found[0].norms[: len(block.norms)]) for block in found)
+
+    monkeypatch.setattr(parts.DensePart, "blocks", stale)
+    assert_caught_by(forms.BLOCKS, POWER)
+
+
+@pytest.mark.parametrize("form", [forms.BLOCKS, forms.SPARSE_PARTS], ids=lambda form: form.name)
+def test_later_parts_read_twice(form, monkeypatch):
+    cut = inputs._parts
+    monkeypatch.setattr(inputs, "_parts", lambda *args: cut(*args) + cut(*args)[1:])
+    assert_caught_by(form, POWER)
+
+
+def test_parquet_stretches_read_twice(monkeypatch):
+    cut = parquet.stretches
+    monkeypatch.setattr(parquet, "stretches", lambda *args: cut(*args) + cut(*args)[1:])
+    assert_caught_by(forms.PARQUET, POWER)
+
+
+def test_dask_chunks_left_unclipped(monkeypatch):
+    part = inputs._chunk_part
+    monkeypatch.setattr(
+        inputs, "_chunk_part", lambda x, *args: replace(part(x, *args), _norms=torch.ones(len(x)).double())
+    )
+    assert_caught_by(forms.DASK_ARRAY, POWER)
+
+
+def test_later_blocks_of_users_read_twice(monkeypatch):
+    split = user_blocks._split
+
+    def repeated(*args):
+        users = split(*args)
+        return replace(users, parts=[*users.parts, *users.parts[1:]])
+
+    monkeypatch.setattr(user_blocks, "_split", repeated)
+    assert_caught_by(forms.USER_BLOCKS, BIASES)
+
+
+def test_a_user_left_in_several_partitions(monkeypatch):
+    frames = pytest.importorskip("dask.dataframe")
+    monkeypatch.setattr(frames.DataFrame, "shuffle", lambda self, *args, **options: self)
+    assert_caught_by(forms.DASK_FRAME, BIASES)
+
+
+def test_a_pair_that_float32_would_round_is_refused():
+    pair = neighbours.with_change(np.full((2, 2), 0.1), 0, 0, symmetric=False)
+    with pytest.raises(ValueError, match="not exact in float32"), forms.LONG_FLOAT32.store(pair):
+        pass
