@@ -36,9 +36,10 @@ def test_the_stub_lists_what_the_package_has():
     assert nt.diagnostics.svd.captured_variance
 
 
-def test_mypy_accepts_right_calls_and_rejects_wrong_ones(monkeypatch):
+def test_mypy_accepts_right_calls_and_rejects_wrong_ones(monkeypatch, tmp_path):
     monkeypatch.chdir(PACKAGE.parent)  # The project's settings and cache are there.
-    report = api.run(["-c", PROGRAM])[0]
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    report = api.run([str(program)])[0]
     errors = [line for line in report.splitlines() if ": error:" in line]
     found = {(int(line.split(":")[1]), line.rsplit("[", 1)[1][:-1]) for line in errors}
     lines = enumerate(PROGRAM.splitlines(), 1)

@@ -1,7 +1,9 @@
 """The only code that turns a sensitive value into a plain one: charge first, then add noise."""
 
 import math
+import os
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -32,8 +34,12 @@ class Budget:
         self.releases: tuple[Release, ...] = ()
         self._neighbours, self._sampler, self._ledger = neighbours, sampler, ledger
         self._selection_delta_left = guarantee.selection_delta
+        self._process = os.getpid()
         if ledger is not None:
             ledger._check(neighbours, guarantee)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A budget cannot be copied or pickled: the copy could be spent again.")
 
     @property
     def remaining(self) -> float:
@@ -89,6 +95,8 @@ class Budget:
         return MARGIN * sensitivity / (cost if self.guarantee.pure else math.sqrt(cost))
 
     def _charge(self, value: Tensor, name: str, mechanism: str, sensitivity: float, share: float) -> float:
+        if os.getpid() != self._process:
+            raise RuntimeError("A forked copy of a budget cannot be spent.")
         if value.dtype != torch.float64 or not 0 < sensitivity < math.inf:
             raise RuntimeError(f"{name} is not a float64 value with a finite, positive sensitivity.")
         if not value.isfinite().all():

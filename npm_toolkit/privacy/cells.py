@@ -28,9 +28,9 @@ class ProtectedCells(Handle[Entry | Spectral]):
     def __init__(self, X: Matrix, unit: Entry | Spectral, grant: Grant, device: Device = None) -> None:
         super().__init__(unit, grant)
         rows = replace(open_rows(X, device), max_height=_MAX_HEIGHT)
-        extent = rows.survey()
-        rounding.check_unclipped(extent, (rows.n_rows, rows.n_columns), unit.max_change, grant.pure)
-        self._rows = replace(rows, max_height=max(extent.tallest, 1))
+        shape = rows.n_rows, rows.n_columns
+        height = rounding.unclipped_height(rows.survey(), shape, unit.max_change, grant.pure)
+        self._rows = replace(rows, max_height=height)
         self.n_rows, self.n_columns, self.device = rows.n_rows, rows.n_columns, rows.device
         if self.symmetric:
             require_symmetric(self._rows)
@@ -42,6 +42,7 @@ class ProtectedCells(Handle[Entry | Spectral]):
 
     def product(self, multiplier: Tensor, share: float, name: str, *, transposed: bool = False) -> Noisy:
         """AQ, or AᵀQ."""
+        self._public(multiplier, self.n_rows if transposed else self.n_columns, None)
         value = self._rows.transposed_times(multiplier) if transposed else self._rows.times(multiplier)
         if isinstance(self.unit, Spectral):
             # Column j of EQ has length at most Δ‖qⱼ‖, and so summed magnitude at most √n times that.
@@ -57,6 +58,7 @@ class ProtectedCells(Handle[Entry | Spectral]):
 
     def two_sided_product(self, left: Tensor, right: Tensor, share: float) -> Noisy:
         """UᵀAV, a small matrix."""
+        left, right = self._public(left, self.n_rows, None), self._public(right, self.n_columns, None)
         value = self._rows.sum(lambda block: left[block.rows].T @ block.times(right))
         if isinstance(self.unit, Spectral):
             l2 = float(torch.linalg.matrix_norm(left, 2) * right.norm())

@@ -88,29 +88,44 @@ def add_rounded(
 
     Each value has a 64-bit word: its top 63 bits start U, and its last bit is the sign of Z.
     """
-    if not abs(values).max() < step * 2.0**1023:
+    if not max(values.max(), -values.min()) < step * 2.0**1023:
         raise ValueError(
             f"A value to release is not finite, or is over 10³⁰⁰ times its noise scale of {scale:.3g}. "
             "Rescale the data, or lower epsilon."
         )
-    quotients, spread = values / step, scale / step
-    wholes = np.rint(quotients)
-    signs = (words & 1) * 2.0 - 1.0
-    midpoints = (words | 1) * 2.0**-64
+    positions, spread = values / step, scale / step
+    wholes = np.rint(positions)
+    positions -= wholes
+    midpoints = (words | 1).astype(np.float64)
+    midpoints *= 2.0**-64
     magnitudes = law.magnitude(midpoints)
-    positions = (quotients - wholes) + signs * spread * magnitudes
+    noise = magnitudes * -spread
+    noise.view(np.uint64)[:] ^= words << 63  # Flips the sign where the last bit is set.
+    positions += noise
     offsets = np.rint(positions)
-    # How far the true position can be: the library's error, as much again for the arithmetic here, and
-    # the effect of the bits of U that are not drawn.
-    slack = (2 * LIBRARY_ERROR * spread) * (1 + magnitudes) + (2.0**-63 * spread) / midpoints
-    for i in (abs(positions - offsets) + slack >= 0.5).nonzero()[0]:
-        sign, uniform = int(signs[i]), Uniform(int(words[i]) >> 1, 63, more_bytes)
+    positions -= offsets
+    misses = np.abs(positions, out=positions)
+
+    def slack(magnitude: Any, midpoint: Any) -> Any:
+        """How far the true position can be: the library's error, as much again for the arithmetic here, and
+        the effect of the bits of U that are not drawn."""
+        return (2 * LIBRARY_ERROR * spread) * (1 + magnitude) + (2.0**-63 * spread) / midpoint
+
+    # The widest slack clears nearly every value at once.
+    doubtful = (misses >= 0.5 - 2 * slack(magnitudes.max(), midpoints.min())).nonzero()[0]
+    if len(doubtful):
+        doubtful = doubtful[misses[doubtful] + slack(magnitudes[doubtful], midpoints[doubtful]) >= 0.5]
+    for i in doubtful:
+        sign, uniform = 2 * (int(words[i]) & 1) - 1, Uniform(int(words[i]) >> 1, 63, more_bytes)
         fraction = Fraction(values[i]) / Fraction(step) - int(wholes[i])
         survival = _rounded_survival(law, sign * fraction, Fraction(spread))
         offsets[i] = sign * invert(survival, uniform, guess=sign * int(offsets[i]))
     # The sum is rounded once, so it depends on the exact integer alone. Adding 0 turns −0 into 0: the sign
     # of a zero would tell on the value.
-    return (wholes + offsets + 0.0) * step
+    wholes += offsets
+    wholes += 0.0
+    wholes *= step
+    return wholes
 
 
 def _rounded_survival(law: Law, shift: Fraction, spread: Fraction) -> Callable[[MPContext, int], Any]:

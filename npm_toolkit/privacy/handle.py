@@ -7,6 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from npm_toolkit.notices import SeededRunWarning
 from npm_toolkit.privacy.accounting import check_budget
@@ -50,6 +51,7 @@ class Handle(Generic[BoundUnit]):
     A handle makes its own budget, before it touches the data, and takes each sensitivity from its own unit.
     Its methods take public tensors and numbers, and never a function, so no caller's code sees a row.
     A view, such as the rows about a new centre, has the same neighbours and spends the same budget.
+    An error from a query may depend on the data, so a mechanism never catches one.
     """
 
     device: torch.device
@@ -94,6 +96,18 @@ class Handle(Generic[BoundUnit]):
             notes,
             self._column,
         )
+
+    @staticmethod
+    def _public(tensor: Tensor, *shape: int | None) -> Tensor:
+        """Check an argument. Another shape could broadcast past a sensitivity, and NaN test the data."""
+        fits = tensor.ndim == len(shape) and all(
+            a in (None, b) for a, b in zip(shape, tensor.shape, strict=True)
+        )
+        if not (fits and tensor.dtype == torch.float64 and tensor.isfinite().all()):
+            raise RuntimeError(
+                f"A query needs finite float64 values of shape {shape}, not {tuple(tensor.shape)}."
+            )
+        return tensor
 
     def _view(self, **changes: Any) -> Self:
         view = copy.copy(self)

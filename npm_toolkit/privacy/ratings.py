@@ -42,27 +42,33 @@ class ProtectedRatings(ProtectedUsers):
 
     def errors(self, items: Side, cap: float, share: float) -> Noisy:
         """Σ of each user's held-out squared error, less a constant, clipped to ±`cap`."""
-        query = user_sums.user_total(self._by_item, partial(user_terms.held_out_excess, items), cap)
+        query = user_sums.user_total(
+            self._by_item, partial(user_terms.held_out_excess, self._side(items)), cap
+        )
         return self._budget.release(query, share, "prediction error")
 
     def gains(self, items: Side, cap: float, share: float) -> Noisy:
         """Σ of how much the factors lower each user's held-out squared error, clipped to ±`cap`."""
-        query = user_sums.user_total(self._by_item, partial(user_terms.held_out_gain, items), cap)
+        query = user_sums.user_total(self._by_item, partial(user_terms.held_out_gain, self._side(items)), cap)
         return self._budget.release(query, share, "gain from factors")
 
     def residual_sums(self, item_weights: Tensor, items: Side, cap: float, share: float) -> Noisy:
         """Σ x, where x holds a user's residuals, clipped to length `cap`."""
-        query = user_sums.item_sums(self._by_item, partial(user_terms.residuals, item_weights, items), cap)
+        query = user_sums.item_sums(
+            self._by_item, partial(user_terms.residuals, self._each(item_weights), self._side(items)), cap
+        )
         return self._budget.release(query, share, "item biases")
 
     def residual_gram(self, item_weights: Tensor, items: Side, share: float) -> Noisy:
         """Σ xxᵀ, where x holds a user's residuals, scaled to length 1."""
-        query = user_sums.item_gram(self._by_item, partial(user_terms.unit_residuals, item_weights, items))
+        query = user_sums.item_gram(
+            self._by_item, partial(user_terms.unit_residuals, self._each(item_weights), self._side(items))
+        )
         return self._budget.release(query, share, "item-item residuals")
 
     def solved(self, items: Side) -> Self:
         """Return a view that keeps each user's solution, for `factor_gram` and `factor_products`."""
-        return self._view(_blocks=self._by_item.map(partial(user_terms.Solved.of, items)))
+        return self._view(_blocks=self._by_item.map(partial(user_terms.Solved.of, self._side(items))))
 
     def factor_gram(self, share: float) -> Noisy:
         """Σ zzᵀ for the solved users' factors z, scaled to length 1."""
@@ -73,5 +79,12 @@ class ProtectedRatings(ProtectedUsers):
         self, item_weights: Tensor, whitening: Tensor, leave_out: bool, cap: float, share: float
     ) -> Noisy:
         """For each item, Σ residual × the solved user's whitened direction. Residuals clip at `cap`."""
-        parts = partial(user_terms.step_parts, item_weights, whitening, leave_out)
+        parts = partial(
+            user_terms.step_parts, self._each(item_weights), self._public(whitening, None, None), leave_out
+        )
         return self._budget.release(user_sums.item_products(self._by_item, parts, cap), share, "item factors")
+
+    def _side(self, items: Side) -> Side:
+        self._public(items.means, len(self.catalogue), None)
+        self._public(items.covariances, len(self.catalogue), None)
+        return items

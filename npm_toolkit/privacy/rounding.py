@@ -48,21 +48,24 @@ def check_cells(extent: Extent) -> None:
         )
 
 
-def check_unclipped(extent: Extent, shape: tuple[int, int], max_change: float, pure: bool) -> None:
-    """Refuse a matrix whose entries are so large, beside `max_change`, that rounding could show a change.
+def unclipped_height(extent: Extent, shape: tuple[int, int], max_change: float, pure: bool) -> int:
+    """Return a height of blocks at which rounding cannot show a change of `max_change`, or refuse.
 
     In sensitivities, the sizes of a product's terms come to at most ‖A‖_F / `max_change` times a spread: the
     root of the longer side in L2, and the root of the number of cells in L1 or when all are added up.
     """
-    additions = extent.longest + min(extent.tallest + _ADDITIONS_ABOVE_A_BLOCK, shape[0]) + 2
-    size = additions * math.sqrt(extent.squares) / max_change
     whole = math.sqrt(max(extent.cells, *shape))
     spread = whole if pure else math.sqrt(max(shape))
     # A product has no clipping to round, so it may take twice the room.
-    excess = size * max(spread / (2 * _ROOM), whole / _WHOLE_SUM_ROOM)
-    if not excess <= 1:
-        raise ValueError(
-            f"The entries are too large beside max_change={max_change:g}: rounding in their sums could show "
-            f"a change that small. The matrix is {excess:.2g} times over the limit. Raise max_change, or "
-            "take a public offset from the entries, or clip them to a public range."
-        )
+    per_addition = math.sqrt(extent.squares) / max_change * max(spread / (2 * _ROOM), whole / _WHOLE_SUM_ROOM)
+    above_a_block = 2 * CHAIN * (1 + int(math.log(max(shape[0], 1), CHAIN)))
+    # Short blocks are slow, so they are the last resort.
+    for height in (extent.tallest, min(extent.tallest, CHAIN**2), min(extent.tallest, CHAIN)):
+        excess = (extent.longest + min(height + above_a_block, shape[0]) + 2) * per_addition
+        if excess <= 1:
+            return max(height, 1)
+    raise ValueError(
+        f"The entries are too large beside max_change={max_change:g}: rounding in their sums could show "
+        f"a change that small. The matrix is {excess:.2g} times over the limit. Raise max_change, or "
+        "take a public offset from the entries, or clip them to a public range."
+    )

@@ -21,6 +21,7 @@ from npm_toolkit.privacy import rounding
 from npm_toolkit.privacy.handle import Grant, Handle
 from npm_toolkit.privacy.sensitive import Score, Sensitive
 from npm_toolkit.privacy.units import Row
+from npm_toolkit.runtime.checks import check_positive
 from npm_toolkit.runtime.devices import Device
 from npm_toolkit.runtime.types import Matrix
 
@@ -81,7 +82,7 @@ class ProtectedRows(Handle[Row]):
 
     def centred(self, centre: Tensor, radius: float) -> Self:
         """Return a view of the rows less a public `centre`, which are clipped to `radius`."""
-        rows = self._rows.centred_on(centre, rounding.IMPLICIT_RADII * radius)
+        rows = self._rows.centred_on(self._public(centre, self.n_columns), rounding.IMPLICIT_RADII * radius)
         if self._extent.sparse:
             height = rounding.block_height(rows.n_rows, "sparse rows to centre", rounding.IMPLICIT_GROWTH)
             rows = replace(rows, max_height=height)
@@ -94,6 +95,8 @@ class ProtectedRows(Handle[Row]):
 
     def length_histogram(self, edges: Tensor, share: float) -> Noisy:
         """How many rows have a length up to each edge and above the one before; the last takes the rest."""
+
+        self._public(edges, None)
 
         def term(rows: Clipped) -> Tensor:
             return torch.bucketize(rows.lengths, edges[:-1]).bincount(minlength=len(edges)).double()
@@ -126,6 +129,7 @@ class ProtectedRows(Handle[Row]):
         gram = self._gram()
 
         def draw(basis: Tensor, share: float) -> Tensor:
+            self._public(basis, len(gram), None)
             stretch = max(float(torch.linalg.eigvalsh(basis.T @ basis)[-1]), 1)
             return self._budget.direction(
                 Score(basis.T @ gram @ basis / stretch, self._square), share, "direction"
@@ -135,13 +139,14 @@ class ProtectedRows(Handle[Row]):
 
     def projected_gram(self, basis: Tensor, share: float) -> Noisy:
         """Σ zzᵀ for z = Qᵀx and a public orthonormal Q, so that ‖z‖ ≤ B."""
-        basis = self._rows.operand(basis)
+        basis = self._operand(basis)
         value = self._sum(lambda rows: rows.outer(rows.coordinates(basis)))
         query = Sensitive(value, l2=self._square, l1=self._square * basis.shape[1], symmetric=True)
         return self._budget.release(query, share, "singular values")
 
     def projected_energy(self, basis: Tensor, share: float) -> Noisy:
         """The diagonal of `projected_gram`. A term's entries are positive and add up to ‖z‖² ≤ B²."""
+        basis = self._operand(basis)
         value = self._sum(lambda rows: rows.total(rows.coordinates(basis).square()))
         return self._budget.release(
             Sensitive(value, l2=self._square, l1=self._square), share, "singular values"
@@ -149,6 +154,7 @@ class ProtectedRows(Handle[Row]):
 
     def power_step(self, multiplier: Tensor, threshold: float, share: float) -> Noisy:
         """Σ x zᵀ / max(‖z‖, τ) for z = Qᵀx: the power step XᵀXQ / τ, with each row's pull capped."""
+        check_positive("threshold", threshold)
         return self._pull(multiplier, lambda z: z / threshold, share, "power step")
 
     def subspace_step(self, bases: Tensor, share: float) -> Noisy:
@@ -168,9 +174,12 @@ class ProtectedRows(Handle[Row]):
 
         A term has Frobenius norm ‖x‖‖w‖ ≤ B, and summed magnitude ‖x‖₁‖w‖₁ ≤ B√(dp).
         """
-        multiplier, bound = self._rows.operand(multiplier), self.unit.max_norm
+        multiplier, bound = self._operand(multiplier), self.unit.max_norm
         value = self._sum(lambda rows: rows.pull(weigh(rows.times(multiplier))))
         return self._budget.release(Sensitive(value, bound, bound * math.sqrt(value.numel())), share, name)
+
+    def _operand(self, multiplier: Tensor) -> Tensor:
+        return self._rows.operand(self._public(multiplier, self.n_columns, None))
 
     def _gram(self) -> Tensor:
         return self._sum(Clipped.gram, min_rows=self.n_columns)

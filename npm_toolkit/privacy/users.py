@@ -91,13 +91,17 @@ class ProtectedUsers(Handle[User]):
 
     def weight_sums(self, item_weights: Tensor, share: float) -> Noisy:
         """Σ x, where x holds the public weights of a user's items, scaled to length 1."""
-        query = user_sums.item_sums(self._by_item, partial(user_terms.weights, item_weights), 1.0)
+        query = user_sums.item_sums(self._by_item, partial(user_terms.weights, self._each(item_weights)), 1.0)
         return self._budget.release(query, share, "item weights")
 
     def weight_gram(self, item_weights: Tensor, share: float) -> Noisy:
         """Σ xxᵀ for the x of `weight_sums`."""
-        query = user_sums.item_gram(self._by_item, partial(user_terms.weights, item_weights))
+        query = user_sums.item_gram(self._by_item, partial(user_terms.weights, self._each(item_weights)))
         return self._budget.release(query, share, "item-item weights")
+
+    def _each(self, values: Tensor) -> Tensor:
+        """Check that `values` holds one number for each item."""
+        return self._public(values, len(self.catalogue))
 
     @property
     def _by_item(self) -> Executor:

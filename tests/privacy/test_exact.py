@@ -198,6 +198,7 @@ def test_the_library_functions_are_well_within_the_stated_error(mechanism):
     near_one = 1 - 2 ** -rng.uniform(1, 53, 300)
     points = np.r_[rng.random(1500), 2 ** -rng.uniform(0, 64, 1500), near_one, seams, 2.0**-64, 1.0]
     found = exact.LAWS[mechanism].magnitude(points)
+    root_half_pi()  # It is cached, so it gets all its digits first.
     getcontext().prec = 45
     for u, m in zip(map(Decimal, points), map(Decimal, found), strict=True):
         error = m + u.ln() if mechanism == "laplace" else (tail(mechanism, m) - u) / density(m)

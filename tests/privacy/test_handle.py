@@ -1,5 +1,7 @@
 import ast
+import copy
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -57,3 +59,16 @@ def test_a_receipt_reads_plainly_and_survives_json():
     for words in ("ε = 1, δ = 1e-06", "not a person", "step ×2 100%", "A note."):
         assert words in str(receipt)
     assert nt.Receipt.from_dict(json.loads(json.dumps(receipt.to_dict()))) == receipt
+
+
+@pytest.mark.parametrize("bad", [torch.ones(1, 3, 2), torch.ones(4, 2), torch.full((3, 2), torch.nan)])
+def test_an_argument_that_would_void_a_sensitivity_is_refused(bad):
+    rows, cells = ProtectedRows(X, nt.Row(1), Grant(1, 1e-6)), ProtectedCells(X, nt.Entry(1), Grant(1, 1e-6))
+    for query in (rows.projected_energy, rows.projected_gram, rows.centred, partial(cells.product, name="")):
+        with pytest.raises(RuntimeError, match="finite float64 values of shape"):
+            query(bad.double(), 0.5)
+
+
+def test_a_handle_cannot_be_copied_to_spend_its_budget_twice():
+    with pytest.raises(TypeError, match="spent again"):
+        copy.deepcopy(ProtectedRows(X, nt.Row(1), Grant(1, 1e-6)))

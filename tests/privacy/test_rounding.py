@@ -45,3 +45,11 @@ def test_entries_that_would_round_a_change_away_are_refused_and_cost_nothing(uni
     with pytest.raises(ValueError, match="too large beside max_change"):
         nt.private_svd(np.full((5, 4), 1e15), 1, unit=unit, epsilon=1, delta=1e-6, ledger=ledger)
     assert ledger.spent == 0
+
+
+def test_large_entries_get_shorter_blocks_before_they_are_refused():
+    def height(entry):
+        extent = Extent(2600, 100, 2_000_000, 2e6 * entry**2, sparse=False)
+        return rounding.unclipped_height(extent, (20_000, 100), 1, pure=False)
+
+    assert (height(1), height(50_000)) == (2600, CHAIN)
