@@ -93,6 +93,11 @@ def clip_rows(matrix: Tensor, cap: float) -> Tensor:
     return matrix * clip_factors(matrix.norm(dim=1, keepdim=True), cap)
 
 
+def unit_factors(norms: Tensor) -> Tensor:
+    """Return the factors that bring vectors of these norms to length 1, and 0 for a zero vector."""
+    return torch.where(norms > 0, 1 / norms, 0.0)
+
+
 def unit_rows(matrix: Tensor) -> Tensor:
     """Scale each row to length 1. A zero row stays zero."""
     norms = matrix.norm(dim=1, keepdim=True)
