@@ -14,6 +14,7 @@ from torch import Tensor
 
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.engine.subspaces import fix_signs
+from npm_toolkit.mechanisms import by_row
 from npm_toolkit.mechanisms.centring import private_centring
 from npm_toolkit.mechanisms.plan import Request
 from npm_toolkit.privacy.handle import Grant
@@ -25,7 +26,6 @@ from npm_toolkit.runtime.devices import Device, like_input
 from npm_toolkit.runtime.executor import is_dask
 from npm_toolkit.runtime.randomness import Seed
 from npm_toolkit.runtime.types import Array, Matrix, Table
-from npm_toolkit.svd import by_row
 from npm_toolkit.svd.private import Method, warn_if_mostly_noise
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.engine.subspaces import fix_signs
+from npm_toolkit.mechanisms import by_entry, by_row
 from npm_toolkit.mechanisms.plan import Request, Solution
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.cells import ProtectedCells
@@ -20,7 +21,6 @@ from npm_toolkit.runtime.checks import check_choice, check_count
 from npm_toolkit.runtime.devices import Device, like_input
 from npm_toolkit.runtime.randomness import Seed
 from npm_toolkit.runtime.types import Array, Matrix, Table, Values
-from npm_toolkit.svd import by_entry, by_row
 
 Method = Literal["auto", "power", "covariance", "exponential"]
 

@@ -9,8 +9,8 @@ from sklearn.datasets import load_digits
 
 import npm_toolkit as nt
 from npm_toolkit.diagnostics.svd import captured_variance
+from npm_toolkit.mechanisms.by_row import RescaledStep
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.svd.by_row import RescaledStep
 
 rng = np.random.default_rng(0)
 TALL = rng.standard_normal((3000, 12)) * 0.8 ** np.arange(12) @ np.linalg.qr(rng.standard_normal((12, 12))).Q
