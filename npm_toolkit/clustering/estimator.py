@@ -31,11 +31,12 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
     """Group points by the subspace that each lies near. This is not private.
 
     Each point is written as a sparse combination of the others, and the graph of those codes is cut.
+    Thousands of points that lie near no flat subspaces are written in terms of local means instead.
 
     Parameters
     ----------
     n_clusters : int or None
-        The number of subspaces. None estimates it from the graph.
+        The number of subspaces. None estimates it from the graph, and warns if no count is clear.
     projection : str or matrix, optional
         Compress the points first: "gaussian", "sign", "sample", "fjlt" or "sketch". Or a subspace to
         project onto: a p × d matrix, a result of `private_svd`, or a fitted PCA.

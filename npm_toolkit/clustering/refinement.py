@@ -16,6 +16,10 @@ _POINTS_PER_CLUSTER = 500
 _MAX_ROUNDS = 30
 # Rounds stop once fewer than this share of the points move.
 _SETTLED = 1e-3
+# Energy falls by at least this factor where a subspace ends, even under noise as long as the points.
+_EDGE = 2.0
+# The first few directions of any cloud may fall steeply. Only noise then stays level for this many more.
+_FLOOR_LENGTH = 8
 
 
 class Fit(NamedTuple):
@@ -50,6 +54,21 @@ def held_out_fit(points: Tensor, labels: np.ndarray) -> Fit:
     by_dimension = torch.cat(margins).mean(dim=0).cpu().numpy()
     best = by_dimension.max()
     return Fit(float(best), 1 + int(np.argmax(by_dimension >= best - _NEAR_BEST * abs(best))))
+
+
+def are_flat(points: Tensor, labels: np.ndarray, dimension: int) -> bool:
+    """Tell whether most clusters' energy drops onto a level floor after `dimension` directions."""
+    flat = []
+    for label in np.unique(labels):
+        members = points[np.flatnonzero(labels == label)[:_POINTS_PER_CLUSTER]]
+        values = principal_axes(members, dimension + _FLOOR_LENGTH)[0].tolist()
+        if len(values) <= dimension:
+            flat.append(True)
+        else:
+            flat.append(
+                values[dimension - 1] / values[dimension] > max(_EDGE, values[dimension] / values[-1])
+            )
+    return 2 * sum(flat) > len(flat)
 
 
 def refined(points: Tensor, labels: np.ndarray, dimension: int, movable: np.ndarray) -> np.ndarray:

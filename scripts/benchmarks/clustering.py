@@ -64,6 +64,26 @@ def real_accuracy(folder: Path | None) -> None:
     print_table(_ACCURACY_HEADER, rows())
 
 
+def _digits_row(name: str, points: np.ndarray, truth: np.ndarray) -> list[str]:
+    from sklearn.cluster import KMeans
+
+    ours: list[float] = []
+    theirs: list[float] = []
+    # Every run takes a new seed, because the number of rounds of k-means varies widely with it.
+    our_time, their_time = race(
+        lambda: ours.append(_score(points, truth, len(ours))),
+        lambda: theirs.append(accuracy(truth, KMeans(10, random_state=len(theirs)).fit_predict(points))),
+    )
+    scores = [f"{score:.1%}" for score in (np.mean(ours), min(ours), np.mean(theirs))]
+    return [name, *scores, f"{our_time:.2f} s", f"{their_time:.2f} s", f"{our_time / their_time:.1f}×"]
+
+
+def digits(folder: Path | None) -> None:
+    files = {"MNIST": "mnist60k.npz", "pendigits": "pendigits.npz"}
+    header = ["Data", "Default, mean of 4 seeds", "Worst seed", "KMeans(10)", "Our time", "Its time", "Ratio"]
+    print_table(header, (_digits_row(name, *_labelled(folder, file)) for name, file in files.items()))
+
+
 def _lasso_row(name: str, points: np.ndarray) -> list[str]:
     import spams
 
@@ -116,6 +136,7 @@ def growth(_: Path | None) -> None:
 SECTIONS = {
     "generated": generated_accuracy,
     "real": real_accuracy,
+    "digits": digits,
     "speed": speed,
     "memory": memory,
     "growth": growth,

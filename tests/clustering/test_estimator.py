@@ -89,10 +89,29 @@ def test_predict_labels_new_noisy_points():
         (800, 9, 4, 5, 0),
         (700, 60, 70, 2, 0),
         (2000, 10, 3, 2, 0.01),
+        (1200, 50, 70, 3, 0.2),
+        (1000, 20, 4, 5, 0.8),
     ],
 )
+@pytest.mark.filterwarnings("error::npm_toolkit.notices.ConvergenceWarning")
 def test_the_count_is_estimated(shape):
     assert fit(union_of_subspaces(*shape, seed=0)[0], None).n_clusters_ == shape[2]
+
+
+@pytest.mark.parametrize("shape", [(300, 10, 1, 10, 0), (500, 20, 1, 5, 0.1)])
+def test_a_count_that_is_only_a_guess_is_reported(shape):
+    with pytest.warns(ConvergenceWarning, match="no clear number"):
+        fit(union_of_subspaces(*shape, seed=0)[0], None)
+
+
+@pytest.mark.parametrize("n_columns", [2, 20])
+@pytest.mark.parametrize("seed", range(3))
+def test_crossing_lines_keep_both_their_arms(n_columns, seed, device):
+    rng = np.random.default_rng(seed)
+    truth = np.arange(400) % 2
+    directions = np.array([[1, 0.5], [1, -1.5]]) @ np.eye(2, n_columns)
+    points = 3 + rng.uniform(-0.7, 1.3, (400, 1)) * directions[truth] + rng.normal(0, 0.005, (400, n_columns))
+    assert accuracy(truth, fit(points, 2, affine=True, device=device).labels_) > 0.97
 
 
 @pytest.mark.parametrize("setting", [{"penalty": 0.05}, {"max_nonzeros": 3}])
@@ -146,6 +165,7 @@ def test_results_come_back_in_kind_and_input_is_untouched(device):
     assert list(fit(frame).feature_names_in_) == list(frame)
 
 
+@pytest.mark.filterwarnings("ignore:The points show no clear")
 @pytest.mark.parametrize("affine", [False, True])
 @pytest.mark.parametrize("n_clusters", [None, 1, 3])
 @pytest.mark.parametrize(

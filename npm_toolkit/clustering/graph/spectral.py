@@ -21,13 +21,6 @@ _MAX_DEGREE = 100
 # Residuals are measured against the distance from 1 to the unwanted part. k-means needs no more digits.
 _TOLERANCE = 1e-3
 _MAX_STEPS = 30
-# The count of clusters is first sought up to here, and further while it lands near the end of the range.
-_FIRST_SEARCH = 64
-# Laplacian eigenvalues below a floor all mean "cut off", and their ratios say nothing. The points of a plane
-# form a long ring, whose own eigenvalues are tiny, so a lower floor is tried if no clear jump shows.
-_FLOOR, _LOW_FLOOR = 1e-2, 1e-5
-# A ring's own harmonics jump by less than this wherever the floor hides its first one.
-_CLEAR_JUMP = 3.0
 _KMEANS_STARTS = 10
 
 
@@ -40,26 +33,6 @@ def spectral_labels(
     _, vectors, trace = leading_eigenvectors(affinity, n_clusters, rng, device)
     kmeans = KMeans(n_clusters, n_init=_KMEANS_STARTS, random_state=int(rng.integers(2**31)))
     return kmeans.fit_predict(unit_rows(vectors).cpu().numpy()).astype(np.int64), trace
-
-
-def estimate_count(affinity: sp.csr_array, rng: np.random.Generator, device: torch.device) -> int:
-    """Return the count, from 2 up, after which the Laplacian's eigenvalues jump by the largest factor."""
-    limit = affinity.shape[0] // 2
-    if limit < 2:
-        return 1
-    n_pieces = int((np.bincount(connected_components(affinity, directed=False)[1]) > 1).sum())
-    most = max(_FIRST_SEARCH, 2 * n_pieces)
-    while True:
-        values = 1 - leading_eigenvectors(affinity, min(most, limit) + 1, rng, device)[0]
-        count, factor = _largest_jump(values + _FLOOR)
-        if 4 * count <= 3 * most or most >= limit:
-            return count if factor >= _CLEAR_JUMP else _largest_jump(values + _LOW_FLOOR)[0]
-        most *= 2
-
-
-def _largest_jump(values: Tensor) -> tuple[int, float]:
-    factors = values[2:] / values[1:-1]
-    return 2 + int(factors.argmax()), float(factors.max())
 
 
 def leading_eigenvectors(
