@@ -7,6 +7,7 @@ from torch import Tensor
 
 from npm_toolkit.clustering.graph.landmarks import cut_landmarks
 from npm_toolkit.clustering.points import principal_axes
+from npm_toolkit.clustering.refinement import held_out_fit
 from npm_toolkit.engine.codes import Codes, landmark_codes
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.engine.subspaces import unit_rows
@@ -41,9 +42,13 @@ def cluster_on_means(
     gram = means.new_zeros(len(means), len(means), dtype=torch.float64)
     for run in runs:
         gram += run.gram(len(means))
-    labels, trace = cut_landmarks(_sharpened(gram), n_clusters, rng)
+    # Weak links tie touching clusters to each other, but they also hold a thin one together.
+    cuts = [cut_landmarks(graph, n_clusters, rng) for graph in (_sharpened(gram), gram.fill_diagonal_(0))]
+    votes = [codes.votes(labels, n_clusters).cpu().numpy() for labels, _ in cuts]
+    sample = points[:_SAMPLE].double()
+    best = int(np.argmax([held_out_fit(sample, labels[:_SAMPLE]).margin for labels in votes]))
     nearest = torch.stack([(points[:_SAMPLE] @ mean).argmax() for mean in means])
-    return codes.votes(labels, n_clusters).cpu().numpy(), _point_graph(codes, nearest), trace
+    return votes[best], _point_graph(codes, nearest), cuts[best][1]
 
 
 def _spherical_means(points: Tensor, count: int) -> Tensor:
