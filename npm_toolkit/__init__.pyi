@@ -4,9 +4,10 @@ from npm_toolkit import notices as notices
 from npm_toolkit import plots as plots
 from npm_toolkit.clustering.estimator import SubspaceClustering as SubspaceClustering
 from npm_toolkit.clustering.lasso.codes import sparse_codes as sparse_codes
-from npm_toolkit.clustering.private.cluster import PrivateLabels as PrivateLabels
-from npm_toolkit.clustering.private.cluster import PrivateSubspaces as PrivateSubspaces
 from npm_toolkit.clustering.private.cluster import private_cluster as private_cluster
+from npm_toolkit.clustering.private.results import PrivateLabels as PrivateLabels
+from npm_toolkit.clustering.private.results import PrivateLandmarks as PrivateLandmarks
+from npm_toolkit.clustering.private.results import PrivateSubspaces as PrivateSubspaces
 from npm_toolkit.completion.fits.complete import complete as complete
 from npm_toolkit.completion.model.base import Model as Model
 from npm_toolkit.completion.model.rating_model import RatingModel as RatingModel

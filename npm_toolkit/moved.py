@@ -10,8 +10,8 @@ from typing import Any
 _MOVED = {
     "clustering.lasso": {"sparse_codes": "clustering.lasso.codes.sparse_codes"},
     "clustering.private": {
-        "PrivateLabels": "clustering.private.cluster.PrivateLabels",
-        "PrivateSubspaces": "clustering.private.cluster.PrivateSubspaces",
+        "PrivateLabels": "clustering.private.results.PrivateLabels",
+        "PrivateSubspaces": "clustering.private.results.PrivateSubspaces",
         "private_cluster": "clustering.private.cluster.private_cluster",
     },
     "completion.fit": {"complete": "completion.fits.complete.complete"},

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.sparse
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
@@ -16,7 +17,7 @@ from npm_toolkit.runtime.atomic import atomic_path
 if TYPE_CHECKING:
     from npm_toolkit.engine.loop import Record
 
-__all__ = ["accuracy", "affinity", "save", "spectrum", "trace"]
+__all__ = ["accuracy", "affinity", "landmark_graph", "save", "spectrum", "trace"]
 
 _TRACE_PANELS = {"coherence": "Coherence", "noise_scale": "Noise scale", "change": "Change (sin θ)"}
 _STAGE_STYLES = ("o-", "s--", "^:")
@@ -155,6 +156,63 @@ def affinity(weights: Any, labels: Any) -> Figure:
         axes.axvline(edge, color="0.6", linewidth=0.5)
     figure.colorbar(drawn, label="Affinity" if side == n else "Affinity in a tile")
     return figure
+
+
+def landmark_graph(weights: Any, labels: Any) -> Figure:
+    """Draw landmarks as dots, coloured by cluster and sized by their people, with the links between them.
+
+    Parameters
+    ----------
+    weights : array or sparse matrix of shape (m, m)
+        A private clustering's ``affinity``.
+    labels : array of shape (m,)
+        Its ``landmark_labels``.
+
+    Examples
+    --------
+    >>> len(landmark_graph(np.ones((4, 4)), [1, 0, 1, 0]).axes[0].collections[0].get_segments())
+    6
+    """
+    graph = weights.toarray() if scipy.sparse.issparse(weights) else _array(weights)
+    labels = _array(labels)
+    if graph.shape != (len(labels),) * 2 or not len(labels):
+        raise ValueError(f"weights has shape {graph.shape} and there are {len(labels)} labels.")
+    places = _spring_layout(graph, labels)
+    figure = Figure(figsize=(7, 6), layout="constrained")
+    axes = figure.add_subplot(title="Landmarks, linked by the people who use both", aspect="equal")
+    first, second = np.triu(graph, 1).nonzero()
+    strengths = graph[first, second] / (graph[first, second].max(initial=0) or 1)
+    links = np.stack([places[first], places[second]], axis=1)
+    axes.add_collection(LineCollection(list(links), colors="0.6", linewidths=0.2 + 1.5 * strengths, zorder=1))
+    areas = 8 + 4000 * graph.sum(axis=1) / (graph.sum() or 1)
+    for number, label in enumerate(np.unique(labels)):
+        axes.scatter(
+            places[labels == label, 0],
+            places[labels == label, 1],
+            s=areas[labels == label],
+            c=f"C{number}",
+            zorder=2,
+        )
+        middle = np.median(places[labels == label], axis=0)
+        axes.annotate(str(label), tuple(middle), weight="bold", fontsize="x-large", parse_math=False)
+    axes.set_axis_off()
+    return figure
+
+
+def _spring_layout(graph: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Let links pull and all pairs push, from a start with each cluster at its own place on a circle."""
+    groups = np.unique(labels, return_inverse=True)[1]
+    spots = np.exp(2j * np.pi * groups / (groups.max() + 1)) + 0.2 * np.exp(1j * np.arange(len(labels)))
+    pull = graph / (graph.sum(axis=1, keepdims=True) + 1e-300)
+    for pace in np.linspace(0.1, 0.005, 100):
+        apart = spots[:, None] - spots
+        force = (
+            0.3 * (apart / (abs(apart) ** 2 + 1e-4)).mean(axis=1)
+            - 4 * (pull * apart).sum(axis=1)
+            - 0.1 * spots
+        )
+        spots += pace * force / np.maximum(abs(force), 0.5)
+    return np.column_stack([spots.real, spots.imag])
 
 
 def save(figure: Figure, path: str | os.PathLike[str]) -> None:

@@ -1,6 +1,6 @@
 """Run private clustering on a file at several ε, and show what each one buys.
 
-python scripts/private_clustering.py points.csv -k 4 --max-change 0.1 --epsilons 1,2,4 --delta 1e-6 --out DIR
+python scripts/private_clustering.py points.csv -k 4 --max-norm 1 --epsilons 1,2,4 --delta 1e-6 --out DIR
 """
 
 import math
@@ -14,7 +14,7 @@ import typer
 
 import npm_toolkit as nt
 from npm_toolkit.cli import options, run
-from npm_toolkit.cli.messages import announce_exact
+from npm_toolkit.cli.messages import announce_exact, announce_personal
 from npm_toolkit.cli.outputs import check_outputs, files_in, labelled, print_rows
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.io.layout import Layout
@@ -31,19 +31,21 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 def sweep(
     matrix_file: options.MatrixFile,
     clusters: Annotated[int, typer.Option("--clusters", "-k", min=1)],
-    max_change: options.MaxChange,
     delta: options.Delta,
     out: Annotated[Path, typer.Option(help="A folder for labels.csv and coherence.png.", metavar="DIR")],
     layout: Layout,
+    max_norm: options.MaxNorm = None,
+    max_change: options.MaxChange = None,
     epsilons: Annotated[str, options.flag("Privacy", "One run for each. Their costs add up.")] = "1,2,4",
     components: Annotated[int | None, typer.Option(help="Compress to this many columns.", min=1)] = None,
-    projection: Annotated[str, typer.Option(help="subspace, sign or auto.")] = "subspace",
+    projection: Annotated[str | None, typer.Option(help="With --max-change: subspace, sign or auto.")] = None,
     truth: Annotated[Path | None, typer.Option(help="The true labels, one a line, to score against.")] = None,
     seed: options.Seed = None,
     device: options.Device = None,
     key: options.Key = None,
 ) -> None:
-    """Private subspace, compression, noisy release, Lasso and spectral step, once for each ε."""
+    """Private subspace, compression, Lasso and spectral step, once for each ε."""
+    unit = options.choose_unit(max_norm, max_change)
     try:
         budgets = sorted({float(part) for part in epsilons.split(",")})
     except ValueError:
@@ -64,12 +66,18 @@ def sweep(
 
     # Runs that shared a seed would share their noise.
     seeds = [None] * len(budgets) if seed is None else np.random.SeedSequence(seed).spawn(len(budgets))
-    settings |= {"unit": nt.Entry(max_change), "delta": delta, "projection": projection}
+    settings |= {
+        "unit": unit,
+        "delta": delta,
+        "projection": projection or ("auto" if max_norm else "subspace"),
+    }
     runs = {
         f"ε = {epsilon:g}": nt.private_cluster(matrix.values, clusters, epsilon=epsilon, seed=own, **settings)
         for epsilon, own in zip(budgets, seeds, strict=True)
     }
-    labels = pd.DataFrame({name: result.labels for name, result in runs.items()})
+    labels = pd.DataFrame(
+        {name: found.predict(matrix.values) if max_norm else found.labels for name, found in runs.items()}
+    )
     write_table([labelled(labels.to_numpy(), "id", matrix.row_ids, labels.columns)], labels_file)
     nt.plots.save(nt.plots.trace({name: result.trace for name, result in runs.items()}), plot)
 
@@ -77,13 +85,16 @@ def sweep(
     rows: list[tuple] = [("run", "projection", "iterations", "peak coherence", "last coherence", f"{score}*")]
     for name, result in runs.items():
         coherences = [record.coherence for record in result.trace] or [math.nan]
-        right = f"{accuracy(reference, result.labels):.1%}"
-        rows.append((name, result.projection, len(result.trace), max(coherences), coherences[-1], right))
+        right = f"{accuracy(reference, labels[name]):.1%}"
+        projected = "subspace" if max_norm else result.projection
+        rows.append((name, projected, len(result.trace), max(coherences), coherences[-1], right))
     print_rows(rows)
     print("* Not private. Nor is a choice of ε that is made by looking at it.\n")
     cost = f"The {len(runs)} runs together cost ε = {math.ceil(total * 1000) / 1000:g} at δ = {delta:g}."
     print(cost if seed is None else f"NOT PRIVATE: the runs were seeded. Without a seed: {cost}")
-    print(f"Protects: {settings['unit'].neighbours}. {settings['unit'].caveat}")
+    print(f"Protects: {unit.neighbours}. {unit.caveat}")
+    if max_norm:
+        announce_personal(labels_file)
     announce_exact()
 
 

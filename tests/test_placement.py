@@ -23,6 +23,7 @@ CALLS = {
     "complete": lambda: nt.complete(RATINGS, device="cpu").trace,
     "private complete": lambda: nt.private_complete(RATINGS, rating_range=(1, 5), rank=2, **PRIVATE).trace,
     "cluster by entry": lambda: nt.private_cluster(POINTS, 2, unit=nt.Entry(0.1), **PRIVATE).trace,
+    "landmarks": lambda: nt.private_cluster(POINTS, 2, unit=nt.Row(1), **PRIVATE).trace,
     "cluster by row": lambda: nt.private_cluster(POINTS, 2, unit=nt.Row(1), subspace_dim=3, **PRIVATE).trace,
 }
 

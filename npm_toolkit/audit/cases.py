@@ -117,4 +117,13 @@ def _clustering_cases() -> Iterator[Case]:
         for projection in ("sign", "subspace"):
             function = partial(fit, unit=Entry(1), n_components=3, projection=projection)
             yield Case(f"clustering, Entry, {projection}", function, delta, *entries)
-        yield Case("clustering, Row", partial(fit, unit=Row(1), subspace_dim=1), delta, *rows)
+        yield Case("clustering, Row, subspaces", partial(fit, unit=Row(1), subspace_dim=1), delta, *rows)
+        yield Case("clustering, Row, landmarks", partial(fit, unit=Row(1)), delta, *rows)
+    yield Case("clustering, Row, an earlier SVD", _after_svd, DELTA, {"a huge row": rows[0]["a huge row"]})
+
+
+def _after_svd(X: Any, **options: Any) -> Any:
+    """The projection is released from other rows, and is the same for both neighbours."""
+    others = neighbours.row_pairs()["a zero row"][0][::-1]
+    earlier = private_svd(others, 3, unit=Row(1), epsilon=EPSILON, delta=DELTA, seed=0)
+    return private_cluster(X, 2, unit=Row(1), projection=earlier, **options)

@@ -13,10 +13,11 @@ from npm_toolkit.io.layout import Layout
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
     from npm_toolkit.io.matrices import Matrix
 
-_FILES = ("labels.csv", "release.csv", "subspaces.csv", "receipt.json")
+_FILES = ("labels.csv", "release.csv", "subspaces.csv", "landmarks.csv", "centres.csv", "receipt.json")
 
 
 @options.with_layout(without=("wide", "missing", "columns"))
@@ -43,7 +44,7 @@ def cluster(
     max_norm: options.MaxNorm = None,
     max_change: options.MaxChange = None,
     subspace_dim: Annotated[
-        int | None, options.flag("Privacy", "With --max-norm: each subspace's dimension.", min=1)
+        int | None, options.flag("Privacy", "With --max-norm: release subspaces of this dimension.", min=1)
     ] = None,
     out: Annotated[
         Path | None, options.flag("Privacy", "A folder for what may be published.", metavar="DIR")
@@ -60,8 +61,8 @@ def cluster(
         options.refuse("has no private form", affine=affine, penalty=penalty)
         if clusters is None or out is None:
             raise ValueError("--epsilon needs --clusters, and --out for the released values and the receipt.")
-        if (max_norm is None) != (subspace_dim is None):
-            raise ValueError("--max-norm and --subspace-dim go together.")
+        if max_norm is None:
+            options.refuse("needs --max-norm", subspace_dim=subspace_dim)
         unit = options.choose_unit(max_norm, max_change)
     elif components is None:
         options.refuse("needs --components, the number of columns to keep", projection=projection)
@@ -85,11 +86,10 @@ def cluster(
         settings |= {"n_clusters": clusters, "unit": unit, "epsilon": epsilon, "delta": delta}
         with on_cluster(matrix.values, scheduler) as data:
             result = nt.private_cluster(data, **settings)
-            write_release(out, _released_tables(result, matrix, by_row=max_norm is not None), result.receipt)
+            write_release(out, _released_tables(result, matrix), result.receipt)
             labels = result.labels if max_norm is None else result.predict(data)
         if plot:
-            figure = nt.plots.trace(result.trace) if max_norm else nt.plots.affinity(result.affinity, labels)
-            nt.plots.save(figure, plot)
+            nt.plots.save(_picture(result), plot)
         say(result.receipt)
     if max_change is None:
         announce_personal("the labels on standard output")
@@ -100,10 +100,25 @@ def _label_table(labels: Any, matrix: "Matrix") -> "pd.DataFrame":
     return labelled(labels[:, None], "id", matrix.row_ids, ["cluster"])
 
 
-def _released_tables(result: Any, matrix: "Matrix", by_row: bool) -> "dict[str, pd.DataFrame]":
+def _picture(result: Any) -> "Figure":
+    from npm_toolkit import plots
+
+    if hasattr(result, "landmarks"):
+        return plots.landmark_graph(result.affinity, result.landmark_labels)
+    if hasattr(result, "labels"):
+        return plots.affinity(result.affinity, result.labels)
+    return plots.trace(result.trace)
+
+
+def _released_tables(result: Any, matrix: "Matrix") -> "dict[str, pd.DataFrame]":
     import numpy as np
 
-    if by_row:
+    if hasattr(result, "landmarks"):
+        centres = labelled(result.centres, "cluster", range(len(result.centres)), matrix.column_ids)
+        centres.insert(1, "size", result.sizes.round(), allow_duplicates=True)
+        landmarks = labelled(result.landmarks, "cluster", result.landmark_labels, matrix.column_ids)
+        return {"landmarks.csv": landmarks, "centres.csv": centres}
+    if hasattr(result, "subspaces"):
         owners = np.repeat(range(len(result.subspaces)), [len(basis) for basis in result.subspaces])
         return {"subspaces.csv": labelled(np.vstack(result.subspaces), "cluster", owners, matrix.column_ids)}
     return {

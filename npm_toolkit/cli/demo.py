@@ -12,7 +12,7 @@ from npm_toolkit.cli.outputs import check_outputs, files_in, print_rows
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_PICTURES = ("spectrum.png", "accuracy.png", "trace.png", "affinity.png")
+_PICTURES = ("spectrum.png", "accuracy.png", "trace.png", "landmarks.png")
 _DELTA = 1e-6
 
 
@@ -98,20 +98,16 @@ def _clustering(device: str | None) -> "Figure":
     import npm_toolkit as nt
     from npm_toolkit.diagnostics.clustering import accuracy
 
-    print(
-        "3. Subspace clustering: 2,000 generated points on 4 subspaces of 2,000 columns, compressed to 20\n"
-    )
-    points, truth = nt.datasets.union_of_subspaces(2000, 2000, 4, 5, seed=0)
-    private = nt.private_cluster(
-        points, 4, unit=nt.Entry(0.1), epsilon=1, delta=_DELTA, n_components=20, device=device
-    )
-    exact = nt.SubspaceClustering(4, n_components=20, device=device).fit(points)
+    print("3. Clustering people: 12,000 generated rows near 4 subspaces of 60 columns\n")
+    points, truth = nt.datasets.union_of_subspaces(12_000, 60, 4, 4, 0.3, seed=0)
+    private = nt.private_cluster(points, 4, unit=nt.Row(1), epsilon=1, delta=_DELTA, device=device)
+    exact = nt.SubspaceClustering(4, n_landmarks=1000, device=device).fit(points)
     print_rows(
         [
             ("", "points labelled right"),
-            (f"private, ε = {private.receipt.epsilon:g}", f"{accuracy(truth, private.labels):.1%}"),
+            (f"private, ε = {private.receipt.epsilon:g}", f"{accuracy(truth, private.predict(points)):.1%}"),
             ("not private", f"{accuracy(truth, exact.labels_):.1%}"),
         ]
     )
     print(f"\n{private.receipt}\n\n", flush=True)
-    return nt.plots.affinity(private.affinity, private.labels)
+    return nt.plots.landmark_graph(private.affinity, private.landmark_labels)

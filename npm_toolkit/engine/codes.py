@@ -13,6 +13,8 @@ from npm_toolkit.engine.subspaces import unit_factors, unit_rows
 
 # A point is coded on this many landmarks, the most correlated. At the penalty below it uses about half.
 NEAREST = 8
+# Each point has a correlation with every landmark, so blocks of points are kept to this height.
+CODED_AT_ONCE = 2**13
 # The penalty, as a part of the largest correlation, at which the code would be empty. The ridge is as large.
 _PENALTY = 0.5
 # The ridge makes the problem strongly convex, so that few sweeps settle a code.

@@ -48,16 +48,26 @@ def private_centring(rows: ProtectedRows, centre: Tensor, radius: float) -> Cent
     return Centring(n, mean, clip, float(rows.centred(mean, clip).energy(_COUNT_SHARE).value))
 
 
-def _private_radius(rows: ProtectedRows, largest: float) -> float:
-    """Return a radius from a noisy histogram of lengths, or the rows' own if no bin stands out."""
+def private_lengths(rows: ProtectedRows, largest: float, share: float) -> tuple[Tensor, Tensor]:
+    """Return the upper edges of a histogram of the rows' lengths, and the counts that are not noise."""
     steps = torch.arange(-_OCTAVES * _RADII_PER_OCTAVE, 1, dtype=torch.float64, device=rows.device)
     # A random offset keeps rows of one length off an edge, where rounding would choose their bin.
     edges = largest * 2 ** ((steps + rows.rng.random()) / _RADII_PER_OCTAVE)
-    counts, scale = rows.length_histogram(edges, _RADIUS_SHARE)
-    counts = counts * (counts > scale * (_SIGNIFICANT_PURE if rows.pure else _SIGNIFICANT))
+    counts, scale = rows.length_histogram(edges, share)
+    return edges.clamp(max=largest), counts * (
+        counts > scale * (_SIGNIFICANT_PURE if rows.pure else _SIGNIFICANT)
+    )
+
+
+def covering_radius(rows: ProtectedRows, edges: Tensor, counts: Tensor) -> float:
+    """Return a radius to clip to, or the rows' own if no bin stands out."""
     if not counts.any():
         return rows.unit.max_norm
     # Widening the radius adds noise as heavy as about σ√d rows, so clip that many, but never most rows.
     affordable = min(rows.noise_scale(math.sqrt(rows.n_columns)), float(counts.sum()) / 2)
     beyond = counts.sum() - counts.cumsum(dim=0)
-    return min(float(edges[beyond <= affordable][0]), largest)
+    return float(edges[beyond <= affordable][0])
+
+
+def _private_radius(rows: ProtectedRows, largest: float) -> float:
+    return covering_radius(rows, *private_lengths(rows, largest, _RADIUS_SHARE))

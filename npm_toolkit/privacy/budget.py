@@ -110,3 +110,28 @@ class Budget:
         scale = self._scale(sensitivity, share)
         self.releases += (Release(name, mechanism, float(sensitivity), float(scale), float(share)),)
         return scale
+
+
+class Portion:
+    """A `part` of a budget, for one stage of a mechanism. Its shares are parts of that part."""
+
+    def __init__(self, budget: "Budget | Portion", part: float) -> None:
+        self._budget, self._part, self._others = budget, part, budget.remaining - part
+        self.guarantee: Guarantee = budget.guarantee
+
+    @property
+    def releases(self) -> tuple[Release, ...]:
+        return self._budget.releases
+
+    @property
+    def remaining(self) -> float:
+        return (self._budget.remaining - self._others) / self._part
+
+    def noise_scale(self, sensitivity: float, share: float) -> float:
+        return self._budget.noise_scale(sensitivity, share * self._part)
+
+    def release(self, query: Sensitive, share: float, name: str) -> Noisy:
+        return self._budget.release(query, share * self._part, name)
+
+    def direction(self, score: Score, share: float, name: str) -> Tensor:
+        return self._budget.direction(score, share * self._part, name)

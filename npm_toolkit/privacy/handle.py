@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npm_toolkit.notices import SeededRunWarning
 from npm_toolkit.privacy.accounting import check_budget
-from npm_toolkit.privacy.budget import Budget
+from npm_toolkit.privacy.budget import Budget, Portion
 from npm_toolkit.privacy.ledger import Guarantee, Ledger
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.privacy.sampler import Sampler
@@ -61,7 +61,8 @@ class Handle(Generic[BoundUnit]):
         self._column: str | None = None
         sampler = grant.seed if isinstance(grant.seed, Sampler) else Sampler(grant.seed)
         guarantee = Guarantee(*check_budget(grant.epsilon, grant.delta, selection_delta))
-        self._budget = Budget(unit.key, guarantee, sampler, grant.ledger)
+        self._whole = Budget(unit.key, guarantee, sampler, grant.ledger)
+        self._budget: Budget | Portion = self._whole
         self._seeded = grant.seed is not None
         self.rng: np.random.Generator = sampler.public
 
@@ -82,6 +83,10 @@ class Handle(Generic[BoundUnit]):
     def noise_scale(self, sensitivity: float = 1.0, share: float = 1.0) -> float:
         """Return the standard deviation that a release would have. This reads no data and costs nothing."""
         return self._budget.noise_scale(sensitivity, share)
+
+    def portion(self, share: float) -> Self:
+        """Return a view for one stage, which sees `share` of the budget as all of it."""
+        return self._view(_budget=Portion(self._budget, share))
 
     def receipt(self, *notes: str) -> Receipt:
         """Return the guarantee, and every release that this handle or a view of it has made."""

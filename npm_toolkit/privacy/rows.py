@@ -7,17 +7,18 @@ refers to public values only, and not to the handle.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.matrix.blocks import Block
 from npm_toolkit.data.matrix.inputs import open_rows
+from npm_toolkit.engine.codes import CODED_AT_ONCE, NEAREST, Embedding, landmark_codes
 from npm_toolkit.engine.loop import Noisy
-from npm_toolkit.engine.subspaces import clip_factors, clip_rows, unit_rows
+from npm_toolkit.engine.subspaces import unit_factors, unit_rows
 from npm_toolkit.privacy import rounding
+from npm_toolkit.privacy.clipped import Clipped
 from npm_toolkit.privacy.handle import Grant, Handle
 from npm_toolkit.privacy.sensitive import Score, Sensitive
 from npm_toolkit.privacy.units import Row
@@ -25,44 +26,8 @@ from npm_toolkit.runtime.checks import check_positive
 from npm_toolkit.runtime.devices import Device
 from npm_toolkit.runtime.types import Matrix
 
-
-@dataclass(frozen=True)
-class Clipped:
-    """A block's rows x, each shrunk to length `bound` at most. Every method but `times` sums over them."""
-
-    block: Block
-    lengths: Tensor
-    shrink: Tensor
-    bound: float
-
-    @classmethod
-    def of(cls, block: Block, bound: float) -> "Clipped":
-        lengths = block.norms
-        return cls(block, lengths, clip_factors(lengths, bound)[:, None], bound)
-
-    def times(self, right: Tensor) -> Tensor:
-        """Return z = rightᵀx for each row."""
-        return self.block.times(right) * self.shrink
-
-    def coordinates(self, basis: Tensor) -> Tensor:
-        """Return `times`, clipped again. That leaves an orthonormal basis alone, and bounds any other."""
-        return clip_rows(self.times(basis), self.bound)
-
-    def total(self, values: Tensor) -> Tensor:
-        """Return Σ v, given v for each row."""
-        return values.sum(dim=0)
-
-    def outer(self, values: Tensor) -> Tensor:
-        """Return Σ vvᵀ."""
-        return values.T @ values
-
-    def pull(self, values: Tensor) -> Tensor:
-        """Return Σ x wᵀ, where w is v clipped to length 1."""
-        return self.block.transposed_times(clip_rows(values, 1.0) * self.shrink)
-
-    def gram(self) -> Tensor:
-        """Return Σ xxᵀ."""
-        return self.block.gram(self.shrink[:, 0])
+# A cluster's size is released with its sum, as one more entry of this many times B.
+_SIZE_WEIGHT = 0.5
 
 
 class ProtectedRows(Handle[Row]):
@@ -87,6 +52,21 @@ class ProtectedRows(Handle[Row]):
             height = rounding.block_height(rows.n_rows, "sparse rows to centre", rounding.IMPLICIT_GROWTH)
             rows = replace(rows, max_height=height)
         return self._view(_rows=rows, _unit=Row(radius))
+
+    def clipped(self, radius: float) -> Self:
+        """Return a view of the same rows, clipped to `radius` instead."""
+        return self._view(_unit=Row(radius))
+
+    def directions(self) -> Self:
+        """Return a view of the rows scaled to length 1."""
+        rows = self._rows.mapped(lambda block: block.scaled(unit_factors(block.norms)[:, None]))
+        return self._view(_rows=rows, _unit=Row(1))
+
+    def embedded(self, embedding: Embedding) -> Self:
+        """Return a view of the rows as a public `embedding` compresses them."""
+        embedding = self._embedding(embedding)
+        rows = self._rows.compressed(embedding, len(embedding.offset))
+        return self._view(_rows=rows, _unit=Row(1))._in_short_blocks()
 
     def count(self, share: float) -> Noisy:
         """The number of rows."""
@@ -168,6 +148,62 @@ class ProtectedRows(Handle[Row]):
             return unit_rows((grouped * kept[:, :, None]).flatten(1))
 
         return self._pull(bases.transpose(0, 1).flatten(1), in_nearest, share, "subspace step")
+
+    def subspace_residual(self, bases: Tensor, share: float) -> Noisy:
+        """Σ of each row's squared distance from the nearest subspace. A term is kept from 0 to B²."""
+        multiplier, shape = self._operand(bases.transpose(0, 1).flatten(1)), (len(bases), bases.shape[2])
+
+        def term(rows: Clipped) -> Tensor:
+            inside = rows.times(multiplier).unflatten(1, shape).square().sum(dim=2).amax(dim=1)
+            return rows.total((rows.lengths.clamp(max=rows.bound).square() - inside).clamp(min=0))
+
+        return self._budget.release(Sensitive(self._sum(term), self._square, self._square), share, "residual")
+
+    def landmark_sums(self, landmarks: Tensor, share: float) -> Noisy:
+        """For each landmark, Σ x over the rows that are nearest to it. A row is in one sum only."""
+        bound = self.unit.max_norm
+        self._public(landmarks, None, self.n_columns)
+
+        def term(rows: Clipped) -> Tensor:
+            points = rows.points()
+            return rows.binned((points @ landmarks.T).max(dim=1).indices, len(landmarks), points)
+
+        query = Sensitive(self._sum(term), l2=bound, l1=bound * math.sqrt(self.n_columns))
+        return self._budget.release(query, share, "landmarks")
+
+    def code_gram(self, landmarks: Tensor, share: float) -> Noisy:
+        """Σ ccᵀ for each row's code c. A term has norm ‖c‖² ≤ 1, and summed magnitude ‖c‖₁² ≤ `NEAREST`."""
+        self._public(landmarks, None, self.n_columns)
+        value = self._sum(
+            lambda rows: rows.code_outer(landmark_codes(rows.points(), landmarks), len(landmarks))
+        )
+        query = Sensitive(value, l2=1, l1=min(NEAREST, len(landmarks)), symmetric=True)
+        return self._budget.release(query, share, "landmarks' graph")
+
+    def cluster_sums(
+        self, embedding: Embedding, landmarks: Tensor, labels: Tensor, n_clusters: int, share: float
+    ) -> tuple[Noisy, Noisy]:
+        """For each cluster, Σ x and the number of rows. A row is in the cluster that its code votes for."""
+        embedding, bound = self._embedding(embedding), self.unit.max_norm
+        self._public(landmarks, len(self._public(labels.double(), None)), len(embedding.offset))
+
+        def term(rows: Clipped) -> Tensor:
+            votes = landmark_codes(embedding(rows.block), landmarks).votes(labels, n_clusters)
+            member = (votes[:, None] == torch.arange(n_clusters, device=votes.device)).double()
+            return torch.cat([rows.pull(member), _SIZE_WEIGHT * bound * rows.total(member)[None]]).T
+
+        l2, l1 = math.hypot(1, _SIZE_WEIGHT), math.sqrt(self.n_columns) + _SIZE_WEIGHT
+        query = Sensitive(self._in_short_blocks()._sum(term), bound * l2, bound * l1)
+        value, scale = self._budget.release(query, share, "centres and sizes")
+        one = _SIZE_WEIGHT * bound
+        return Noisy(value[:, :-1], scale), Noisy(value[:, -1] / one, scale / one)
+
+    def _in_short_blocks(self) -> Self:
+        return self._view(_rows=replace(self._rows, max_height=min(self._rows.max_height, CODED_AT_ONCE)))
+
+    def _embedding(self, given: Embedding) -> Embedding:
+        axes = self._operand(given.axes)
+        return Embedding(axes, self._public(given.offset, axes.shape[1]), bool(given.by_direction))
 
     def _pull(self, multiplier: Tensor, weigh: Callable[[Tensor], Tensor], share: float, name: str) -> Noisy:
         """Σ x wᵀ, where w is `weigh` of the row's own z = Qᵀx, clipped to length 1.

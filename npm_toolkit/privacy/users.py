@@ -74,7 +74,7 @@ class ProtectedUsers(Handle[User]):
         """Return a view with just the items whose noisy `item_counts` pass a threshold, and those counts."""
         query = user_sums.item_sums(self._blocks, user_terms.even_weights, 1.0)
         seen = self._listed.text.tolist()
-        names, counts = self._budget.select(query, seen, self._max_items, share, "item selection")
+        names, counts = self._whole.select(query, seen, self._max_items, share, "item selection")
         selected = Ids.from_text(names)
         positions = torch.as_tensor(selected.find(self._listed), dtype=torch.int32, device=self.device)
 

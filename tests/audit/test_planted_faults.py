@@ -13,7 +13,7 @@ from npm_toolkit.audit.single_releases import SINGLE_RELEASES
 from npm_toolkit.completion.model.rating_model import RatingModel
 from npm_toolkit.data.matrix import inputs
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.privacy import budget, rows, user_sums, users
+from npm_toolkit.privacy import budget, clipped, user_sums, users
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.noise import Noise
 
@@ -102,7 +102,7 @@ def test_a_receipt_that_overstates_the_noise(monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "case"),
-    [(rows, POWER), (rows, CASES["SVD, Row, exponential", False]), (user_sums, SELECTION)],
+    [(clipped, POWER), (clipped, CASES["SVD, Row, exponential", False]), (user_sums, SELECTION)],
 )
 def test_skipped_clipping(module, case, monkeypatch):
     monkeypatch.setattr(module, "clip_factors", lambda norms, cap: torch.ones_like(norms))

@@ -15,7 +15,7 @@ from npm_toolkit import privacy
 from npm_toolkit.audit import forms, report
 from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.cli import main
-from npm_toolkit.privacy import rows
+from npm_toolkit.privacy import clipped
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.handle import Grant, Handle
 from npm_toolkit.privacy.sensitive import Score, Sensitive
@@ -52,7 +52,8 @@ def private_calls():
     """Yield the file and lines of each call that makes a grant, a handle, a budget or a query, or spends."""
     makers = {"Grant", "Budget", "Sensitive", "Score", *(handle.__name__ for handle in subclasses(Handle))}
     spenders = tuple(
-        f"budget.{name}"
+        f"{holder}.{name}"
+        for holder in ("budget", "whole")
         for name, method in vars(Budget).items()
         if inspect.isfunction(method) and "_charge" in method.__code__.co_names and name[0] != "_"
     )
@@ -115,7 +116,7 @@ def test_command_prints_bounds_and_fails_on_a_fault(capsys, monkeypatch):
     assert code == 0
     assert out.splitlines()[1].split()[-6:] == ["1e-06", "1", "0.00", "1.00", "20", "ok"]
 
-    monkeypatch.setattr(rows, "clip_factors", lambda norms, cap: norms.new_ones(norms.shape))
+    monkeypatch.setattr(clipped, "clip_factors", lambda norms, cap: norms.new_ones(norms.shape))
     code, out, err = command(capsys, "--quick")
     assert code == 1
     assert "FAILED: sensitivity" in out

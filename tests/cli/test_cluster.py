@@ -47,7 +47,7 @@ def test_row_privacy_publishes_subspaces_and_keeps_labels_out_of_the_folder(cli)
 
 @pytest.mark.parametrize(
     ("unit", "released"),
-    [("--max-norm 1 --subspace-dim 2", "subspaces"), ("--max-change 0.01 --components 6", "release")],
+    [("--max-norm 1", "landmarks"), ("--max-change 0.01 --components 6", "release")],
 )
 def test_a_scheduler_gives_the_one_machine_result(cli, unit, released, dask_cluster, monkeypatch):
     monkeypatch.setattr("npm_toolkit.cli.scheduler._CHUNK_CELLS", 4000)
@@ -58,3 +58,14 @@ def test_a_scheduler_gives_the_one_machine_result(cli, unit, released, dask_clus
     assert there.out == here.out
     tables = (pd.read_csv(f"{folder}/{released}.csv") for folder in ("here", "there"))
     pd.testing.assert_frame_equal(*tables, rtol=0, atol=1e-6)
+
+
+def test_landmarks_and_centres_are_published_with_a_picture(cli):
+    points, truth = nt.datasets.union_of_subspaces(3000, 10, 2, 3, seed=0)
+    pd.DataFrame(points, columns=list("abcdefghij")).to_csv("x.csv", index=False)
+    outcome = cli("cluster x.csv -k 2 --max-norm 1 --epsilon 8 --delta 1e-6 --out o --seed 0 --plot g.png")
+    assert "NOT PUBLISHABLE" in outcome.err
+    assert accuracy(truth, outcome.table()["cluster"]) > 0.95
+    assert list(pd.read_csv("o/landmarks.csv")) == ["cluster", *"abcdefghij"]
+    assert pd.read_csv("o/centres.csv")["size"].tolist() == pytest.approx([1500, 1500], abs=100)
+    assert Path("g.png").exists()

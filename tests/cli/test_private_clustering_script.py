@@ -13,14 +13,13 @@ import npm_toolkit as nt
 SCRIPT = Path(__file__).parents[2] / "scripts" / "private_clustering.py"
 
 
-def test_a_sweep_states_its_total_cost(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("unit", "n"), [("--max-change 0.01", 200), ("--max-norm 1", 6000)])
+def test_a_sweep_states_its_total_cost(unit, n, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    points, truth = nt.datasets.union_of_subspaces(200, 60, 2, 3, seed=0)
+    points, truth = nt.datasets.union_of_subspaces(n, 20, 2, 4, seed=0)
     np.savetxt("x.txt", points)
     np.savetxt("truth.txt", truth, fmt="%d")
-    flags = (
-        "x.txt -k 2 --components 8 --max-change 0.01 --epsilons 2,1 --delta 1e-6 --truth truth.txt --out o"
-    )
+    flags = f"x.txt -k 2 --components 8 {unit} --seed 0 --epsilons 2,1 --delta 1e-6 --truth truth.txt --out o"
     monkeypatch.setattr("sys.argv", [SCRIPT.name, *flags.split()])
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(str(SCRIPT), run_name="__main__")

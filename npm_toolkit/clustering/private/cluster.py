@@ -1,125 +1,76 @@
-"""Differentially private subspace clustering: the entry point and its two results."""
+"""Differentially private clustering: the entry point, and its choice of mechanism."""
 
 import warnings
-from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.clustering.bases import nearest_subspace
 from npm_toolkit.clustering.pipeline import cluster_points
+from npm_toolkit.clustering.private import landmarks
 from npm_toolkit.clustering.private import points as private_points
+from npm_toolkit.clustering.private.compression import about_private_mean, private_subspace
+from npm_toolkit.clustering.private.earlier import Earlier, EarlierRelease
+from npm_toolkit.clustering.private.results import PrivateLabels, PrivateLandmarks, PrivateSubspaces
 from npm_toolkit.clustering.private.subspaces import private_subspaces
-from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.mechanisms.plan import Request
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.cells import ProtectedCells
 from npm_toolkit.privacy.handle import Grant
 from npm_toolkit.privacy.ledger import Ledger
-from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Entry, Row
 from npm_toolkit.runtime.checks import check_choice, check_count
 from npm_toolkit.runtime.devices import Device, like_input, require_memory
 from npm_toolkit.runtime.randomness import Seed
-from npm_toolkit.runtime.types import Array, Matrix, Table, Values
+from npm_toolkit.runtime.types import Array, Matrix, Table
 
-# With no hint from the caller, the release has room for subspaces of this dimension.
+# With no hint from the caller, a release under `Entry` has room for subspaces of this dimension.
 _ASSUMED_DIMENSION = 5
 _FEWEST_COMPONENTS = 20
 
-
-@dataclass(frozen=True)
-class PrivateLabels(Generic[Values]):
-    """The result under `Entry`. All of it may be published.
-
-    Attributes
-    ----------
-    labels : array of shape (n,)
-    release : array of shape (n, p)
-        The noisy compressed points. Clustering them again costs no privacy.
-    affinity : sparse array of shape (n, n)
-        The graph that was cut, built from the release.
-    projection : {"subspace", "sign"}
-    trace : tuple of Record
-        The private power steps, if any, and then the spectral step.
-    receipt : Receipt
-    """
-
-    labels: Values
-    release: Values
-    affinity: sparse.csr_array
-    projection: str
-    trace: Trace
-    receipt: Receipt
-
-    def __repr__(self) -> str:
-        return f"<PrivateLabels: {len(self.labels):,} points; {self.receipt.headline}>"
+Projection = Literal["auto", "subspace", "sign"] | EarlierRelease
 
 
-@dataclass(frozen=True)
-class PrivateSubspaces(Generic[Values]):
-    """The result under `Row`. Its attributes may be published; what `predict` returns may not.
-
-    Attributes
-    ----------
-    subspaces : array of shape (n_clusters, subspace_dim, d)
-        Orthonormal rows for each cluster.
-    trace : tuple of Record
-    receipt : Receipt
-    """
-
-    subspaces: Values
-    trace: Trace
-    receipt: Receipt
-
-    def __repr__(self) -> str:
-        count, dimension, d = self.subspaces.shape
-        return (
-            f"<PrivateSubspaces: {count} of dimension {dimension} in {d:,} columns; {self.receipt.headline}>"
-        )
-
-    @overload
-    def predict(self, X: Tensor, *, device: Device = None) -> Tensor: ...
-    @overload
-    def predict(self, X: Table, *, device: Device = None) -> Array: ...
-    def predict(self, X: Matrix, *, device: Device = None) -> Any:
-        """Return the nearest subspace of each row. A label is not private: it is for its own row alone."""
-        rows = as_rows(X, device)
-        bases = torch.asarray(self.subspaces, device=rows.device, copy=True)
-        if rows.n_columns != bases.shape[2]:
-            raise ValueError(f"X has {rows.n_columns} columns, and the subspaces have {bases.shape[2]}.")
-        return like_input(rows.stack(lambda block: nearest_subspace(block, bases)), X)
-
-
-class _Options(TypedDict, total=False):
+class _Shared(TypedDict, total=False):
     n_components: int | None
-    subspace_dim: int | None
-    projection: Literal["auto", "subspace", "sign"]
+    projection: Projection
     ledger: Ledger | None
     seed: Seed
     device: Device
     progress: bool
 
 
+class _Options(_Shared):
+    epsilon: float
+    delta: float
+
+
 @overload
 def private_cluster(
-    X: Tensor, n_clusters: int, *, unit: Row, epsilon: float, delta: float, **options: Unpack[_Options]
+    X: Tensor, n_clusters: int, *, unit: Row, subspace_dim: None = None, **options: Unpack[_Options]
+) -> PrivateLandmarks[Tensor]: ...
+@overload
+def private_cluster(
+    X: Table, n_clusters: int, *, unit: Row, subspace_dim: None = None, **options: Unpack[_Options]
+) -> PrivateLandmarks[Array]: ...
+@overload
+def private_cluster(
+    X: Tensor, n_clusters: int, *, unit: Row, subspace_dim: int, **options: Unpack[_Options]
 ) -> PrivateSubspaces[Tensor]: ...
 @overload
 def private_cluster(
-    X: Table, n_clusters: int, *, unit: Row, epsilon: float, delta: float, **options: Unpack[_Options]
+    X: Table, n_clusters: int, *, unit: Row, subspace_dim: int, **options: Unpack[_Options]
 ) -> PrivateSubspaces[Array]: ...
 @overload
 def private_cluster(
-    X: Tensor, n_clusters: int, *, unit: Entry, epsilon: float, delta: float, **options: Unpack[_Options]
+    X: Tensor, n_clusters: int, *, unit: Entry, subspace_dim: int | None = None, **options: Unpack[_Options]
 ) -> PrivateLabels[Tensor]: ...
 @overload
 def private_cluster(
-    X: Table, n_clusters: int, *, unit: Entry, epsilon: float, delta: float, **options: Unpack[_Options]
+    X: Table, n_clusters: int, *, unit: Entry, subspace_dim: int | None = None, **options: Unpack[_Options]
 ) -> PrivateLabels[Array]: ...
 def private_cluster(
     X: Matrix,
@@ -130,29 +81,32 @@ def private_cluster(
     delta: float,
     n_components: int | None = None,
     subspace_dim: int | None = None,
-    projection: str = "auto",
+    projection: Projection = "auto",
     ledger: Ledger | None = None,
     seed: Seed = None,
     device: Device = None,
     progress: bool = False,
-) -> PrivateLabels[Any] | PrivateSubspaces[Any]:
-    """Cluster the rows of `X` by the subspace that each lies near, under differential privacy.
+) -> PrivateLabels[Any] | PrivateLandmarks[Any] | PrivateSubspaces[Any]:
+    """Cluster the rows of `X` under differential privacy.
 
     Parameters
     ----------
     X : matrix of shape (n, d)
         Any matrix that `private_svd` takes.
     n_clusters : int
-    unit : Entry or Row
-        `Entry` protects one attribute, not a person, and gives labels that may be published. `Row` protects
-        a person, and gives subspaces that may be published.
+    unit : Row or Entry
+        `Row` protects a person, and gives landmarks by which each row can label itself. Rows are clustered by
+        their direction, so `max_norm` affects the centres only. `Entry` protects one attribute, not a
+        person, and gives labels that may be published.
     epsilon, delta : float
     n_components : int, optional
-        With `Entry`: the columns of the release. By default `subspace_dim`, or 5, for each cluster.
-    subspace_dim : int
-        The dimension of each subspace. `Row` needs it.
-    projection : {"auto", "subspace", "sign"}
-        With `Entry`: compress onto a private subspace, or with a ±1 matrix. "auto" goes by the shape.
+        The number of columns after compression. There is a default for each unit.
+    subspace_dim : int, optional
+        With `Row`: release a subspace of this dimension for each cluster, in place of landmarks. With
+        `Entry`: a hint for `n_components`.
+    projection : {"auto", "subspace", "sign"}, PrivatePCA or SVDResult
+        With `Row`: an earlier release to compress with, which is not paid for again. With `Entry`: compress
+        onto a private subspace, or with a ±1 matrix; "auto" goes by the shape.
     ledger, seed, device, progress
         As in `private_svd`. A seeded run is not private.
 
@@ -160,35 +114,96 @@ def private_cluster(
     --------
     >>> import npm_toolkit as nt
     >>> X, truth = nt.datasets.union_of_subspaces(6000, 20, 2, 3)
-    >>> result = nt.private_cluster(X, 2, unit=nt.Row(1), epsilon=2, delta=1e-6, subspace_dim=3)
-    >>> result.subspaces.shape, result.predict(X).shape
-    ((2, 3, 20), (6000,))
+    >>> result = nt.private_cluster(X, 2, unit=nt.Row(1), epsilon=2, delta=1e-6)
+    >>> result.centres.shape, result.predict(X).shape
+    ((2, 20), (6000,))
     """
-    _check_options(unit, n_components, subspace_dim, projection)
-    grant = Grant(epsilon, delta, ledger, seed)
-    rows = (
-        ProtectedRows(X, unit, grant, device)
-        if isinstance(unit, Row)
-        else ProtectedCells(X, unit, grant, device)
-    )
-    d = rows.n_columns
-    if subspace_dim is not None:
-        # At d every subspace would tie for nearest, and rounding, which other rows affect, would decide.
-        subspace_dim = check_count("subspace_dim", subspace_dim, 1, d - 1, "below the number of columns")
+    if not isinstance(unit, Entry | Row):
+        raise TypeError(f"unit must be Entry(max_change) or Row(max_norm), not {unit!r}.")
+    grant, n_clusters = Grant(epsilon, delta, ledger, seed), check_count("n_clusters", n_clusters)
+    if isinstance(unit, Entry):
+        check_choice("With Entry, projection", projection, ("auto", *private_points.PROJECTIONS))
+        if unit.symmetric:
+            raise ValueError("Clustering takes a table of points, so use Entry without symmetric=True.")
+        cells = ProtectedCells(X, unit, grant, device)
+        return _by_entry(X, cells, n_clusters, n_components, subspace_dim, str(projection), progress)
 
-    if isinstance(rows, ProtectedRows):
-        assert subspace_dim is not None
-        request = Request(subspace_dim, progress=progress)
-        bases, mostly_noise, trace = private_subspaces(rows, check_count("n_clusters", n_clusters), request)
-        if 2 * mostly_noise.sum() > n_clusters:
-            _warn_of_noise("more rows, fewer columns or a tighter max_norm")
-        receipt = rows.receipt("The subspaces may be published. A row's label is for that row alone.")
-        return PrivateSubspaces(like_input(bases.mT, X), trace, receipt)
+    earlier = Earlier.of(projection)
+    if subspace_dim is not None and (n_components is not None or earlier):
+        raise ValueError("With subspace_dim nothing is compressed, so drop n_components and projection.")
+    rows = ProtectedRows(X, unit, grant, device)
+    if subspace_dim is None:
+        return _by_landmarks(X, rows, n_clusters, n_components, earlier, progress)
+    request = Request(_checked_dimension(subspace_dim, rows.n_columns), progress=progress)
+    bases, mostly_noise, trace = private_subspaces(rows, n_clusters, request)
+    if 2 * mostly_noise.sum() > n_clusters:
+        _warn_of_noise("more rows, fewer columns or a tighter max_norm", stacklevel=3)
+    receipt = rows.receipt("The subspaces may be published. A row's label is for that row alone.")
+    return PrivateSubspaces(like_input(bases.mT, X), trace, receipt)
 
-    n = rows.n_rows
-    n_clusters = check_count("n_clusters", n_clusters, 1, n, "the number of rows")
+
+def _by_landmarks(
+    X: Matrix,
+    rows: ProtectedRows,
+    n_clusters: int,
+    n_components: int | None,
+    earlier: Earlier | None,
+    progress: bool,
+) -> PrivateLandmarks[Any]:
+    d, notes = rows.n_columns, ["The landmarks may be published. A row's label is for that row alone."]
+    most = earlier.width(d) if earlier else d
     if n_components is None:
-        n_components = min(max(n_clusters * (subspace_dim or _ASSUMED_DIMENSION), _FEWEST_COMPONENTS), d)
+        p = landmarks.default_width(n_clusters, most)
+    else:
+        p = check_count("n_components", n_components, 1, most, "the columns to compress to")
+    landmarks.check_memory(rows, n_clusters, p)
+
+    count = float(rows.count(landmarks.COUNT_SHARE).value)
+    trace: Trace = ()
+    if earlier:
+        subspace = earlier.subspace(p, rows.device)
+        if subspace.spread is None:
+            subspace = about_private_mean(rows, subspace.components, subspace.values, count)
+        notes.append(earlier.note)
+    else:
+        subspace, trace = private_subspace(rows, Request(p, progress=progress), n_components or n_clusters)
+    coded = rows.portion(rows.remaining - landmarks.CENTRES_SHARE)
+    found = landmarks.private_landmarks(coded, subspace, count, n_clusters, progress)
+    restored, centres, sizes = landmarks.private_centres(rows, subspace, found, n_clusters)
+    if found.too_few_people:
+        _warn_of_noise(
+            "more people or fewer clusters", f"There are too few people for {n_clusters} clusters. "
+        )
+    embedding = subspace.embedding
+    return PrivateLandmarks(
+        landmarks=like_input(restored, X),
+        landmark_labels=like_input(found.labels, X),
+        centres=like_input(centres, X),
+        sizes=like_input(sizes, X),
+        affinity=sparse.csr_array(found.graph.cpu().numpy()),
+        axes=like_input(embedding.axes, X),
+        offset=like_input(embedding.offset, X),
+        by_direction=embedding.by_direction,
+        compressed_landmarks=like_input(found.points, X),
+        trace=trace + found.trace,
+        receipt=rows.receipt(*notes),
+    )
+
+
+def _by_entry(
+    X: Matrix,
+    cells: ProtectedCells,
+    n_clusters: int,
+    n_components: int | None,
+    subspace_dim: int | None,
+    projection: str,
+    progress: bool,
+) -> PrivateLabels[Any]:
+    n, d = cells.n_rows, cells.n_columns
+    dimension = _ASSUMED_DIMENSION if subspace_dim is None else _checked_dimension(subspace_dim, d)
+    check_count("n_clusters", n_clusters, 1, n, "the number of rows")
+    if n_components is None:
+        n_components = min(max(n_clusters * dimension, _FEWEST_COMPONENTS), d)
     p = check_count("n_components", n_components, 1, d, "the number of columns")
     if projection == "auto":
         projection = private_points.choose_projection(n, d, p)
@@ -196,34 +211,27 @@ def private_cluster(
         p = min(p, n)
     copies = 32 if projection == "subspace" else 8
     require_memory(
-        8 * copies * (n + d) * p, f"A release of {n:,} × {p:,}", "Lower n_components.", rows.device
+        8 * copies * (n + d) * p, f"A release of {n:,} × {p:,}", "Lower n_components.", cells.device
     )
-    release, trace = private_points.PROJECTIONS[projection](rows, Request(p, progress=progress))
+    release, trace = private_points.PROJECTIONS[projection](cells, Request(p, progress=progress))
     if release.value.square().mean() < 1.25 * release.scale**2:
         _warn_of_noise("a smaller max_change or fewer components")
-    found = cluster_points(release.value, n_clusters, rows.rng, progress=progress)
+    found = cluster_points(release.value, n_clusters, cells.rng, progress=progress)
     return PrivateLabels(
         labels=like_input(torch.from_numpy(found.labels), X),
         release=like_input(release.value, X),
         affinity=found.affinity,
         projection=projection,
         trace=trace + found.trace,
-        receipt=rows.receipt("The labels and the release may be published."),
+        receipt=cells.receipt("The labels and the release may be published."),
     )
 
 
-def _check_options(unit: Any, n_components: int | None, subspace_dim: int | None, projection: str) -> None:
-    if not isinstance(unit, Entry | Row):
-        raise TypeError(f"unit must be Entry(max_change) or Row(max_norm), not {unit!r}.")
-    check_choice("projection", projection, ("auto", *private_points.PROJECTIONS))
-    if isinstance(unit, Entry) and unit.symmetric:
-        raise ValueError("Clustering takes a table of points, so use Entry without symmetric=True.")
-    if isinstance(unit, Row) and subspace_dim is None:
-        raise ValueError("With Row, pass subspace_dim, the dimension of each subspace.")
-    if isinstance(unit, Row) and (n_components is not None or projection != "auto"):
-        raise ValueError("n_components and projection apply to Entry. With Row, no points are released.")
+def _checked_dimension(subspace_dim: int, n_columns: int) -> int:
+    # At d every subspace would tie for nearest, and rounding, which other rows affect, would decide.
+    return check_count("subspace_dim", subspace_dim, 1, n_columns - 1, "below the number of columns")
 
 
-def _warn_of_noise(remedy: str) -> None:
-    message = f"The clustering is mostly noise. What would help: a larger epsilon, {remedy}."
-    warnings.warn(message, MostlyNoiseWarning, stacklevel=3)
+def _warn_of_noise(remedy: str, cause: str = "", stacklevel: int = 4) -> None:
+    message = f"{cause}The clustering is mostly noise. What would help: a larger epsilon, {remedy}."
+    warnings.warn(message, MostlyNoiseWarning, stacklevel=stacklevel)

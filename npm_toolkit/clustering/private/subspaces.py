@@ -1,7 +1,8 @@
 """Release the clusters' subspaces under `Row` privacy.
 
 In each round a point joins its nearest subspace, and every subspace takes one noisy power step. A point
-pulls on one subspace only, so a whole round is one release.
+pulls on one subspace only, so a whole round is one release. The rounds run from two starts: the landmarks'
+clusters, which suit real data, and a random one, which untangles subspaces that cross.
 """
 
 import math
@@ -10,6 +11,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from npm_toolkit.clustering.private import landmarks
+from npm_toolkit.clustering.private.compression import private_subspace
 from npm_toolkit.engine.loop import Iterate, Noisy, Record, Trace, power_iterations
 from npm_toolkit.mechanisms.denoising import shrink_rows
 from npm_toolkit.mechanisms.plan import Request
@@ -20,48 +23,71 @@ from npm_toolkit.runtime.randomness import gaussian
 
 # (subspaces per cluster, rounds). With only one per cluster a random start often sticks, even without noise,
 # so there are spares at first and the least useful are dropped in stages.
-_STAGES = ((3.0, 8), (2.0, 3), (1.4, 3), (1.0, 4))
-# The last round sets the noise of the result, so it gets the budget of this many.
-_LAST_ROUND_WEIGHT = 3
-
-
-class SubspaceStep:
-    """One round for a stack of subspaces. `weights` holds the part of the budget of each round to come."""
-
-    def __init__(self, rows: ProtectedRows, n_rounds: int) -> None:
-        self._rows = rows
-        self.weights = [1] * (n_rounds - 1) + [_LAST_ROUND_WEIGHT]
-
-    def __call__(self, iterate: Iterate) -> Noisy:
-        share = self._rows.remaining * self.weights[0] / sum(self.weights)
-        del self.weights[0]
-        product, scale = self._rows.subspace_step(iterate.basis, share)
-        product = shrink_rows(product, product.new_full(product.shape[1:], scale**2)).block
-        return Noisy(product.unflatten(1, (len(iterate.basis), -1)).transpose(0, 1), scale)
+_STAGES = ((3.0, 8), (2.0, 3), (1.4, 3), (1.0, 3))
+_ROUNDS_FROM_LANDMARKS = 3
+# The last round, which sets the noise of the result, takes what these leave.
+_LANDMARKS_SHARE, _FROM_LANDMARKS_SHARE, _FROM_RANDOM_SHARE, _RESIDUAL_SHARE = 0.42, 0.12, 0.28, 0.01
+# On real data a random start fits a little better and clusters far worse. It is kept only if its residual is
+# below this part of the other's, as it is when the other is stuck.
+_CLEARLY_BETTER = 0.6
 
 
 def private_subspaces(rows: ProtectedRows, n_clusters: int, request: Request) -> tuple[Tensor, Tensor, Trace]:
     """Return orthonormal bases, shaped (n_clusters, d, k), which of them are mostly noise, and the trace."""
     d, dimension, most = rows.n_columns, request.k, math.ceil(_STAGES[0][0] * n_clusters)
     what = f"Iterating on {most:,} subspaces of {d:,} × {dimension}"
-    require_memory(
-        8 * most * dimension * (12 * d + 2 * most * dimension), what, "Ask for fewer.", rows.device
+    need = 8 * most * dimension * (12 * d + 2 * most * dimension)
+    require_memory(need, what, "Ask for fewer.", rows.device)
+    landmarks.check_memory(rows, n_clusters, landmarks.default_width(n_clusters, d))
+
+    start, trace = _landmarks_start(rows.portion(_LANDMARKS_SHARE), n_clusters, request)
+    guided = _rounds(rows, start, _ROUNDS_FROM_LANDMARKS, _FROM_LANDMARKS_SHARE, trace).basis
+    random = _from_random_start(rows, n_clusters, request, trace)
+    residuals = [rows.subspace_residual(bases, _RESIDUAL_SHARE) for bases in (guided, random)]
+    stuck = residuals[1].value + residuals[1].scale < _CLEARLY_BETTER * residuals[0].value
+    last = _rounds(rows, random if stuck else guided, 1, rows.remaining, trace)
+    return last.basis, last.block.square().mean(dim=(1, 2)) < last.noise_scale**2, tuple(trace)
+
+
+def _rounds(rows: ProtectedRows, start: Tensor, count: int, share: float, trace: list[Record]) -> Iterate:
+    """Spend `share` on `count` rounds for a stack of subspaces, and add them to `trace`."""
+
+    def step(iterate: Iterate) -> Noisy:
+        product, scale = rows.subspace_step(iterate.basis, share / count)
+        product = shrink_rows(product, product.new_full(product.shape[1:], scale**2)).block
+        return Noisy(product.unflatten(1, (len(iterate.basis), -1)).transpose(0, 1), scale)
+
+    for iterate in islice(power_iterations(step, start), count):
+        trace.append(iterate.record("subspaces"))
+    return iterate
+
+
+def _landmarks_start(rows: ProtectedRows, n_clusters: int, request: Request) -> tuple[Tensor, list[Record]]:
+    """Return the leading directions of each cluster's landmarks."""
+    d, count = rows.n_columns, float(rows.count(landmarks.COUNT_SHARE).value)
+    wanted = Request(landmarks.default_width(n_clusters, d), progress=request.progress)
+    subspace, trace = private_subspace(rows, wanted, n_clusters)
+    found = landmarks.private_landmarks(rows, subspace, count, n_clusters, request.progress)
+    points = subspace.restored(found.points, 1.0) * found.graph.sum(dim=1, keepdim=True).sqrt()
+    # Faint random rows fill out a cluster that has fewer landmarks than dimensions.
+    filler = 1e-6 * points.norm() * gaussian(rows.rng, (n_clusters, request.k, d), rows.device)
+    members = (torch.cat([points[found.labels == label], filler[label]]) for label in range(n_clusters))
+    bases = [torch.linalg.svd(each, full_matrices=False).Vh[: request.k].T for each in members]
+    return torch.stack(bases), [*trace, *found.trace]
+
+
+def _from_random_start(rows: ProtectedRows, n_clusters: int, request: Request, trace: list[Record]) -> Tensor:
+    each = _FROM_RANDOM_SHARE / sum(rounds for _, rounds in _STAGES)
+    start = gaussian(
+        rows.rng, (math.ceil(_STAGES[0][0] * n_clusters), rows.n_columns, request.k), rows.device
     )
-    step = SubspaceStep(rows, sum(rounds for _, rounds in _STAGES))
-    trace: list[Record] = []
     iterate = None
     for per_cluster, rounds in track(_STAGES, len(_STAGES), "Private subspaces", request.progress):
-        count = math.ceil(per_cluster * n_clusters)
-        start = (
-            gaussian(rows.rng, (count, d, dimension), rows.device)
-            if iterate is None
-            else _most_useful(iterate, count)
-        )
-        for iterate in islice(power_iterations(step, start), rounds):
-            trace.append(iterate.record("subspaces"))
+        if iterate is not None:
+            start = _most_useful(iterate, math.ceil(per_cluster * n_clusters))
+        iterate = _rounds(rows, start, rounds, rounds * each, trace)
     assert iterate is not None
-    mostly_noise = iterate.block.square().mean(dim=(1, 2)) < iterate.noise_scale**2
-    return iterate.basis, mostly_noise, tuple(trace)
+    return iterate.basis
 
 
 def _most_useful(iterate: Iterate, count: int) -> Tensor:

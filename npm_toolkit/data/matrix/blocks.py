@@ -46,6 +46,9 @@ class Block(Protocol):
         Sums over that part cancel, and lose digits as it grows beside the rows' distance from the centre.
         """
 
+    def scaled(self, factors: Tensor) -> "Block":
+        """Return the block times `factors`: one for each row, as a column, or one for each column."""
+
 
 @dataclass(frozen=True)
 class DenseBlock:
@@ -53,6 +56,10 @@ class DenseBlock:
     norms: Tensor
     stored: np.ndarray | Tensor
     _widened: list[Tensor] = field(default_factory=list, init=False)
+
+    @classmethod
+    def of(cls, rows: slice, matrix: Tensor) -> "DenseBlock":
+        return cls(rows, matrix.norm(dim=1), matrix)
 
     def times(self, right: Tensor) -> Tensor:
         return self._product(right, transposed=False)
@@ -78,13 +85,17 @@ class DenseBlock:
         return self._widened[0]
 
     def minus(self, centre: Tensor, implicit: float = math.inf) -> Block:
+        return DenseBlock.of(self.rows, self._copy().sub_(centre))
+
+    def scaled(self, factors: Tensor) -> Block:
+        return DenseBlock.of(self.rows, self._copy().mul_(factors))
+
+    def _copy(self) -> Tensor:
         # In row-major float64 a row's norm is rounded the same way wherever and however the row is stored.
         # With an implicit centre it would not be, and adding one row could move the norms of others.
-        if isinstance(self.stored, np.ndarray) and centre.is_cpu:
-            matrix = torch.from_numpy(np.array(self.stored, np.float64, order="C")).sub_(centre)
-        else:
-            matrix = (self.dense() - centre).contiguous()
-        return DenseBlock(self.rows, matrix.norm(dim=1), matrix)
+        if isinstance(self.stored, np.ndarray) and self.norms.is_cpu:
+            return torch.from_numpy(np.array(self.stored, np.float64, order="C"))
+        return self.dense().clone(memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)
@@ -127,8 +138,15 @@ class SparseBlock:
         near = centre.index_fill(0, far, 0)
         shift = sparse.csr_array((centre - near).cpu().numpy()[None])
         matrix = self.matrix - sparse.csr_array(np.ones((self.matrix.shape[0], 1))) @ shift
-        shifted = SparseBlock(self.rows, sparse_norms(matrix, centre.device), matrix)
-        return CentredBlock(shifted.made_resident() if self.resident else shifted, near)
+        return CentredBlock(self.holding(matrix), near)
+
+    def scaled(self, factors: Tensor) -> Block:
+        return self.holding(sparse.csr_array(self.matrix.multiply(factors.cpu().numpy())))
+
+    def holding(self, matrix: sparse.csr_array) -> "SparseBlock":
+        """Return a block in the same place with other cells."""
+        block = SparseBlock(self.rows, sparse_norms(matrix, self.norms.device), matrix)
+        return block.made_resident() if self.resident else block
 
     def take(self, start: int, stop: int) -> "SparseBlock":
         norms, first = self.norms[start:stop], self.rows.start + start
@@ -174,6 +192,9 @@ class CentredBlock:
 
     def minus(self, centre: Tensor, implicit: float = math.inf) -> Block:
         return self.block.minus(self.centre + centre, implicit)
+
+    def scaled(self, factors: Tensor) -> Block:
+        raise NotImplementedError("Sparse rows are scaled first, and centred afterwards.")
 
 
 def suits_kernel(stored: np.ndarray | Tensor, device: torch.device) -> bool:

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.matrix.blocks import Block, SparseBlock
+from npm_toolkit.data.matrix.blocks import Block, DenseBlock, SparseBlock
 from npm_toolkit.data.matrix.parts import DensePart, Part
+from npm_toolkit.runtime.devices import free_bytes
 from npm_toolkit.runtime.executor import Executor, add_up
 
 Result = TypeVar("Result")
@@ -78,6 +79,14 @@ class Rows:
     def mapped(self, row_map: RowMap, n_columns: int | None = None) -> "Rows":
         """Return these rows as `row_map` changes them on every pass. Nothing is stored."""
         return replace(self, maps=(*self.maps, row_map), n_columns=n_columns or self.n_columns)
+
+    def compressed(self, function: Callable[[Block], Tensor], n_columns: int) -> "Rows":
+        """Return `function` of the rows as a dense matrix. It is computed once and kept, if there is room."""
+        if not self.executor.distributed and 32 * self.n_rows * n_columns > free_bytes(self.device):
+            return self.mapped(lambda block: DenseBlock.of(block.rows, function(block)), n_columns)
+        on_part = partial(_reduce, _joined, function, self.maps, 1, self.max_height)
+        executor = self.executor.map(lambda part: DensePart(on_part(part), part.first_row, part.device))
+        return replace(self, executor=executor, n_columns=n_columns, maps=())
 
     def centred_on(self, centre: Tensor, implicit: float = math.inf) -> "Rows":
         """Return the rows less `centre`. See `Block.minus`."""

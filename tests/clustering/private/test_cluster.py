@@ -60,6 +60,11 @@ def test_rows_label_themselves_by_the_released_subspaces(epsilon, delta, device)
         result.predict(TALL[:, 1:])
 
 
+def test_subspaces_that_cross_are_untangled():
+    points, truth = nt.datasets.union_of_subspaces(9000, 7, 3, 4, 0.03, seed=0)
+    assert accuracy(truth, by_row(points).predict(points)) > 0.98
+
+
 def test_torch_in_gives_torch_out():
     points = torch.tensor(TALL[:200])
     assert isinstance(by_row(points).predict(points), torch.Tensor)
@@ -101,9 +106,9 @@ def test_normalizing_before_the_release_would_break_the_guarantee():
 @pytest.mark.parametrize(
     ("call", "options", "message"),
     [
-        (by_row, {"subspace_dim": None}, "pass subspace_dim"),
+        (by_row, {"subspace_dim": None, "projection": "sign"}, "apply to Entry"),
         (by_row, {"subspace_dim": 40}, "subspace_dim must be"),
-        (by_row, {"n_components": 5}, "apply to Entry"),
+        (by_row, {"n_components": 5}, "nothing is compressed"),
         (by_entry, {"n_clusters": 601}, "number of rows"),
         (by_entry, {"n_components": 601}, "number of columns"),
         (by_entry, {"projection": "gaussian"}, "projection must be"),

@@ -1,0 +1,75 @@
+"""Find, from released values, the few coordinates in which people are clustered."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from npm_toolkit.engine.codes import Embedding
+from npm_toolkit.engine.loop import Trace
+from npm_toolkit.engine.subspaces import clip_rows, unit_rows
+from npm_toolkit.mechanisms import by_row
+from npm_toolkit.mechanisms.centring import private_centring
+from npm_toolkit.mechanisms.plan import Request
+from npm_toolkit.privacy.rows import ProtectedRows
+
+# Centring takes about a tenth of the portion that it is shown.
+_CENTRING_PORTION, _SUBSPACE_SHARE = 0.3, 0.15
+_MEAN_SHARE = 0.02
+# Each axis is scaled by its singular value to this power. More would raise the weak, noisy axes too far.
+_WHITENING = -0.3
+
+
+@dataclass(frozen=True)
+class Subspace:
+    """Orthonormal `components`, as columns, about a `mean`, with their singular `values`.
+
+    If `spread` is None, they describe the rows scaled to length 1. Otherwise they describe the rows in units
+    of `scale`, which lie about that far from the mean.
+    """
+
+    components: Tensor
+    values: Tensor
+    mean: Tensor
+    spread: float | None = None
+    scale: Tensor | float = 1.0
+
+    @property
+    def embedding(self) -> Embedding:
+        axes = (self.components.T / self.scale).T * self._weights
+        return Embedding(axes, self.mean @ axes, by_direction=self.spread is None)
+
+    def restored(self, points: Tensor, length: float) -> Tensor:
+        """Return rows that the embedding maps to `points`. If it goes by direction, they have this length."""
+        steps = unit_rows(points / self._weights) @ self.components.T
+        if self.spread is not None:
+            return self.mean + self.spread * steps * self.scale
+        along = (steps @ self.mean)[:, None]
+        to_sphere = (along**2 + 1 - self.mean @ self.mean).clamp(min=1e-12).sqrt() - along
+        return length * (self.mean + to_sphere * steps)
+
+    @property
+    def _weights(self) -> Tensor:
+        relative = self.values / self.values.max().clamp(min=torch.finfo(torch.float64).tiny)
+        return relative.clamp(min=1e-3) ** _WHITENING
+
+
+def private_subspace(rows: ProtectedRows, request: Request, least: int) -> tuple[Subspace, Trace]:
+    """Release the mean and leading axes of the rows' directions. Past `least`, axes of noise are dropped."""
+    directions, origin = (
+        rows.directions(),
+        torch.zeros(rows.n_columns, dtype=torch.float64, device=rows.device),
+    )
+    method = by_row.choose("auto", rows, request.k)
+    centring = private_centring(directions.portion(_CENTRING_PORTION), origin, 1.0)
+    centred = directions.centred(centring.mean, centring.radius)
+    found = by_row.MECHANISMS[method](centred.portion(_SUBSPACE_SHARE), request)
+    kept = max(int((~found.mostly_noise).sum()), least)
+    values = found.values[:kept].clamp(min=found.noise_floor)
+    return Subspace(found.right[:, :kept], values, centring.mean), found.trace
+
+
+def about_private_mean(rows: ProtectedRows, components: Tensor, values: Tensor, count: float) -> Subspace:
+    """Complete an earlier SVD, which has no mean."""
+    total = rows.directions().total(_MEAN_SHARE).value
+    return Subspace(components, values, clip_rows(total[None] / max(count, 1), 1.0)[0])

@@ -1,0 +1,73 @@
+"""An earlier release, used again as the projection of a clustering."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from npm_toolkit.clustering.private.compression import Subspace
+from npm_toolkit.notices import SeededRunWarning
+from npm_toolkit.privacy.receipt import Receipt
+from npm_toolkit.svd.pca import PrivatePCA
+from npm_toolkit.svd.private import SVDResult
+
+EarlierRelease: TypeAlias = PrivatePCA | SVDResult[Any]
+
+
+@dataclass(frozen=True)
+class Earlier:
+    release: EarlierRelease
+    components: Any
+    receipt: Receipt
+
+    @classmethod
+    def of(cls, projection: Any) -> "Earlier | None":
+        """Refuse anything without a receipt: a plain matrix or PCA would publish what it was fitted on."""
+        if isinstance(projection, str) and projection == "auto":
+            return None
+        if isinstance(projection, PrivatePCA):
+            check_is_fitted(projection)
+            earlier = cls(projection, projection.components_, projection.receipt_)
+        elif isinstance(projection, SVDResult):
+            earlier = cls(projection, projection.components, projection.receipt)
+        else:
+            found = repr(projection) if isinstance(projection, str) else type(projection).__name__
+            raise ValueError(
+                f'With Row, projection must be "auto", a fitted PrivatePCA or a result of private_svd, '
+                f"not {found}. The named projections apply to Entry."
+            )
+        if earlier.receipt.seeded:
+            message = "The projection comes from a seeded run, so this clustering is not private either."
+            warnings.warn(message, SeededRunWarning, stacklevel=3)
+        return earlier
+
+    @property
+    def note(self) -> str:
+        return (
+            f"The projection is an earlier release ({self.receipt.headline}, for "
+            f"{self.receipt.unit.neighbours}). It is published with this one, and its cost is not included."
+        )
+
+    def width(self, n_columns: int) -> int:
+        """Return the number of components, after checking that they fit the data."""
+        k, d = self.components.shape
+        if d != n_columns:
+            raise ValueError(f"The projection was found in {d} columns, and X has {n_columns}.")
+        return int(k)
+
+    def subspace(self, p: int, device: torch.device) -> Subspace:
+        """Return the first `p` components. An SVD's mean is left at 0."""
+
+        def tensor(array: Any) -> Tensor:
+            return torch.asarray(array, dtype=torch.float64, device=device, copy=True)
+
+        release, components = self.release, tensor(self.components[:p]).T
+        if isinstance(release, SVDResult):
+            values = tensor(release.singular_values[:p]).clamp(min=release.noise_floor)
+            return Subspace(components, values, torch.zeros_like(components[:, 0]))
+        spread = math.sqrt(float(release.explained_variance_[:p].sum())) or release.radius_
+        return Subspace(components, tensor(release.singular_values_[:p]), tensor(release.mean_), spread)

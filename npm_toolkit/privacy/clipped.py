@@ -1,0 +1,60 @@
+"""The only ways in which a `Row` query adds up rows. Each clips what it adds."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from npm_toolkit.data.matrix.blocks import Block
+from npm_toolkit.engine.codes import Codes
+from npm_toolkit.engine.subspaces import clip_factors, clip_rows
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """A block's rows x, each shrunk to length `bound` at most."""
+
+    block: Block
+    lengths: Tensor
+    shrink: Tensor
+    bound: float
+
+    @classmethod
+    def of(cls, block: Block, bound: float) -> "Clipped":
+        lengths = block.norms
+        return cls(block, lengths, clip_factors(lengths, bound)[:, None], bound)
+
+    def points(self) -> Tensor:
+        """Return x for each row."""
+        return self.block.dense() * self.shrink
+
+    def times(self, right: Tensor) -> Tensor:
+        """Return z = rightᵀx for each row."""
+        return self.block.times(right) * self.shrink
+
+    def coordinates(self, basis: Tensor) -> Tensor:
+        """Return `times`, clipped again. That leaves an orthonormal basis alone, and bounds any other."""
+        return clip_rows(self.times(basis), self.bound)
+
+    def total(self, values: Tensor) -> Tensor:
+        """Return Σ v, given v for each row."""
+        return values.sum(dim=0)
+
+    def binned(self, bins: Tensor, n_bins: int, values: Tensor) -> Tensor:
+        """Return Σ v in each bin, given a bin and a vector v for each row."""
+        return values.new_zeros(n_bins, values.shape[1]).index_add_(0, bins, values)
+
+    def outer(self, values: Tensor) -> Tensor:
+        """Return Σ vvᵀ."""
+        return values.T @ values
+
+    def code_outer(self, codes: Codes, n_landmarks: int) -> Tensor:
+        """Return Σ ccᵀ, where c is the row's code, clipped to length 1."""
+        return Codes(clip_rows(codes.weights, 1.0), codes.columns).gram(n_landmarks)
+
+    def pull(self, values: Tensor) -> Tensor:
+        """Return Σ x wᵀ, where w is v clipped to length 1."""
+        return self.block.transposed_times(clip_rows(values, 1.0) * self.shrink)
+
+    def gram(self) -> Tensor:
+        """Return Σ xxᵀ."""
+        return self.block.gram(self.shrink[:, 0])
