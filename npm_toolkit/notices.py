@@ -15,3 +15,11 @@ class ConvergenceWarning(UserWarning):
 
 class GuessedColumnWarning(UserWarning):
     """No name settled which column holds the people, so a private call may protect the wrong one."""
+
+
+class UnlikeUnitsWarning(UserWarning):
+    """The columns' spreads differ so much that the largest unit decides the result."""
+
+
+class ClippingWarning(UserWarning):
+    """The released values show that clipping removed a large share of the variance."""
