@@ -9,6 +9,7 @@ from npm_toolkit.engine.subspaces import orthonormalize
 from npm_toolkit.mechanisms.denoising import blend_with_diagonal, shrink_rows
 from npm_toolkit.mechanisms.flattened import ProductStep
 from npm_toolkit.mechanisms.plan import Request, Schedule, Solution
+from npm_toolkit.mechanisms.trust import share_above
 from npm_toolkit.privacy.cells import ProtectedCells
 from npm_toolkit.runtime.devices import require_memory
 from npm_toolkit.runtime.randomness import gaussian
@@ -40,6 +41,7 @@ def power(cells: ProtectedCells, request: Request) -> Solution:
         value_noise=torch.full_like(values[:k], core.scale),
         noise_floor=2 * math.sqrt(width) * core.scale,
         mostly_noise=(estimate.mostly_noise | (values < 2 * core.scale))[:k],
+        alignment=share_above(values[:k], 2 * math.sqrt(width) * core.scale),
         trace=trace,
         left=left @ u[:, :k],
     )

@@ -10,6 +10,7 @@ from npm_toolkit.engine.loop import Iterate, Noisy, Trace, Tracer, power_iterati
 from npm_toolkit.engine.subspaces import orthonormalize
 from npm_toolkit.mechanisms.denoising import Estimate, Pool, blend_with_diagonal, shrink_rows
 from npm_toolkit.mechanisms.plan import VALUES_SHARE, Request, Schedule, Solution
+from npm_toolkit.mechanisms.trust import share_above
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.runtime.checks import check_choice
 from npm_toolkit.runtime.devices import require_memory
@@ -173,4 +174,5 @@ def _solution(vectors: Tensor, energies: Noisy, floor: float, mostly_noise: Tens
     values = energies.value[order].clamp(min=0).sqrt()
     # How far the value moves when its square moves by one standard deviation.
     noise = energies.scale / ((values**2 + energies.scale).sqrt() + values)
-    return Solution(vectors[:, order], values, noise, math.sqrt(floor), mostly_noise[order], trace)
+    alignment = share_above(values, math.sqrt(floor))
+    return Solution(vectors[:, order], values, noise, math.sqrt(floor), mostly_noise[order], alignment, trace)

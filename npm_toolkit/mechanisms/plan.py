@@ -41,6 +41,7 @@ class Solution:
     value_noise: Tensor
     noise_floor: float
     mostly_noise: Tensor
+    alignment: Tensor
     trace: Trace
     left: Tensor | None = None
 

@@ -43,6 +43,8 @@ class SVDResult(Generic[Values]):
         The mechanism that ran.
     trace : tuple of Record
     receipt : Receipt
+    alignment : array of shape (k,)
+        The estimated share of each component, from 0 to 1, that lies in the true leading subspace.
     """
 
     components: Values
@@ -53,6 +55,7 @@ class SVDResult(Generic[Values]):
     method: str
     trace: Trace
     receipt: Receipt
+    alignment: Values | None = None
 
     def __repr__(self) -> str:
         k, d = self.components.shape
@@ -163,6 +166,7 @@ def private_svd(
         method=chosen,
         trace=solution.trace,
         receipt=receipt,
+        alignment=like_input(solution.alignment, X),
     )
 
 
