@@ -38,6 +38,9 @@ def complete(
     method: Annotated[
         Literal["auto", "altmin"], typer.Option(help="altmin recovers an exactly low-rank matrix at --rank.")
     ] = "auto",
+    standardize: Annotated[
+        bool, typer.Option("--standardize", help="The columns have different units: fit each in its own.")
+    ] = False,
     plot: options.Plot = None,
     json: options.Json = False,
     epsilon: options.Epsilon = None,
@@ -69,6 +72,8 @@ def complete(
         raise ValueError(
             "--epsilon needs --rating-range LO HI. Take it from the rating scale, not from the data."
         )
+    if epsilon is not None:
+        options.refuse("has no private form", standardize=standardize)
     if method == "altmin" and (epsilon is not None or rank is None):
         raise ValueError("--method altmin needs --rank, and has no private form.")
     check_outputs([ratings_file, test, items], files=[model_file], table=filled, plot=plot)
@@ -84,7 +89,7 @@ def complete(
 
     settings: dict[str, Any] = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}
     if epsilon is None or delta is None:
-        model = nt.complete(ratings, method=method, **settings)
+        model = nt.complete(ratings, method=method, standardize=standardize, **settings)
     else:
         file.roles.warn_if_guessed(stacklevel=1, option="--columns USER,ITEM,RATING")
         if catalogue is None and grid:

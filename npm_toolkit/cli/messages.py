@@ -6,11 +6,17 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from npm_toolkit.notices import GuessedColumnWarning, MostlyNoiseWarning, SeededRunWarning
+from npm_toolkit.notices import (
+    ClippingWarning,
+    GuessedColumnWarning,
+    MostlyNoiseWarning,
+    SeededRunWarning,
+    UnlikeUnitsWarning,
+)
 
 _CURATOR_ONLY = "[curator only]"
 # Any other warning, such as one from Dask about a task's size, may describe the raw data.
-_PUBLISHABLE = (MostlyNoiseWarning, SeededRunWarning)
+_PUBLISHABLE = (ClippingWarning, MostlyNoiseWarning, SeededRunWarning, UnlikeUnitsWarning)
 
 
 def say(message: object) -> None:

@@ -155,3 +155,15 @@ def test_filling_a_long_table_merges_repeats_and_guards_formulas(cli, monkeypatc
     assert (header, first[:8], second) == ("user,'=A1,user", "007,1.5,", "'@b,5.0,4.0")
     Path("p.csv").write_text(cli("predict m.npz r.csv").out)
     assert not cli("predict m.npz p.csv").table()[["unknown_user", "unknown_item"]].any(axis=None)
+
+
+def test_standardize_fills_holes_in_the_tables_units(cli):
+    truth = np.outer(np.random.default_rng(0).normal(5, 1, 60), [1, 10, 1000, 0.1])
+    table = pd.DataFrame(truth, columns=list("abcd"))
+    table.mask(np.eye(60, 4, dtype=bool)).to_csv("t.csv", index=False)
+    line = "complete t.csv --wide --model m.npz --filled f.csv --seed 0"
+    assert "--standardize" in cli(line).err
+    assert "Warning" not in cli(f"{line} --standardize").err
+    np.testing.assert_allclose(pd.read_csv("f.csv"), truth, rtol=0.05)
+    private = "--standardize --epsilon 1 --delta 1e-6 --rating-range 0 9"
+    assert "no private form" in cli(f"{line} {private}", fails=True).err

@@ -1,10 +1,12 @@
 """Matrix completion without privacy."""
 
+from dataclasses import replace
 from typing import Literal
 
 import torch
 
 from npm_toolkit.completion.fits import altmin, bayes
+from npm_toolkit.completion.fits.standardize import item_scales, warn_of_unlike_units
 from npm_toolkit.completion.model.rating_model import RatingModel
 from npm_toolkit.data.ratings.triples import Ratings, as_ratings
 from npm_toolkit.runtime.checks import check_choice, check_count, check_positive
@@ -19,6 +21,7 @@ def complete(
     method: Literal["auto", "altmin"] = "auto",
     *,
     columns: Columns = None,
+    standardize: bool = False,
     ridge: bool = True,
     max_coherence: float | None = None,
     max_sweeps: int | None = None,
@@ -41,6 +44,10 @@ def complete(
         low-rank matrix, and gives a `ConvergenceWarning` when it has not.
     columns : (user, item, rating), optional
         A data frame's columns for these roles. By default they are found by name, or else by position.
+    standardize : bool
+        Fit each column (item) in its own unit, for a table that mixes, say, ages and incomes. The model
+        still takes and gives values in the table's units. Without it, columns whose spreads differ more
+        than tenfold give an `UnlikeUnitsWarning`.
     ridge : bool
         For ``"altmin"``: a ridge that decays with the residual. An ill-conditioned matrix needs it.
     max_coherence : float, optional
@@ -77,14 +84,21 @@ def complete(
 
     if method == "altmin":
         rank = check_altmin(ratings, rank, max_coherence, device)
-        sweeps = altmin.altmin_sweeps(ratings, rank, ridge, max_coherence, rng, device)
-        fit = altmin.fit_altmin(ratings, sweeps, max_sweeps or altmin.MAX_SWEEPS, progress)
     else:
         if rank is None:
             rank = min(bayes.DEFAULT_RANK, len(ratings.user_ids), len(ratings.item_ids))
         rank = _check_size(ratings, rank, 0, torch.float32, device)
-        fit = bayes.fit_bayes(ratings, rank, max_sweeps or bayes.MAX_SWEEPS, rng, device, progress)
-    return RatingModel(fit).fold_in(ratings, device=device)
+        if not standardize:
+            warn_of_unlike_units(ratings)
+
+    scales = item_scales(ratings, centre=method == "auto") if standardize else None
+    fitted = replace(ratings, values=scales.to_standard(ratings.values, ratings.items)) if scales else ratings
+    if method == "altmin":
+        sweeps = altmin.altmin_sweeps(fitted, rank, ridge, max_coherence, rng, device)
+        fit = altmin.fit_altmin(fitted, sweeps, max_sweeps or altmin.MAX_SWEEPS, progress)
+    else:
+        fit = bayes.fit_bayes(fitted, rank, max_sweeps or bayes.MAX_SWEEPS, rng, device, progress)
+    return RatingModel(replace(fit, item_scales=scales)).fold_in(ratings, device=device)
 
 
 def check_altmin(

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import scipy.sparse
 import torch
 
 from npm_toolkit.completion.model.prior import Prior
-from npm_toolkit.completion.model.state import Fit, KnownUsers, Scale
+from npm_toolkit.completion.model.state import Fit, ItemScales, KnownUsers, Scale
 from npm_toolkit.data.ratings.ids import Ids
 from npm_toolkit.engine.half_step import Side
 from npm_toolkit.engine.loop import Record
@@ -43,6 +43,8 @@ def write_model(path: str | os.PathLike[str], fit: Fit, users: KnownUsers) -> No
     }
     arrays |= {"rated_offsets": users.rated.indptr, "rated_items": users.rated.indices}
     arrays["mean_ratings"] = users.mean_ratings
+    if fit.item_scales:
+        arrays["item_scales"] = np.stack(astuple(fit.item_scales))
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         np.savez(file, header=np.frombuffer(json.dumps(header).encode(), dtype=np.uint8), **arrays)
 
@@ -107,5 +109,16 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> tuple[Fit
         trace,
         receipt,
         header["converged"],
+        _item_scales(arrays["item_scales"], n_items) if "item_scales" in arrays else None,
     )
     return fit, KnownUsers(user_ids, users, rated, tensor("mean_ratings", n_users, dtype=float).numpy())
+
+
+def _item_scales(rows: np.ndarray, n_items: int) -> ItemScales:
+    if rows.shape != (4, n_items):
+        raise ValueError(f"item_scales is not of shape {(4, n_items)}")
+    scales = ItemScales(*rows.astype(np.float64))
+    in_order = (scales.lows <= scales.offsets) & (scales.offsets <= scales.highs)
+    if not (np.isfinite(rows[:2]) & (scales.units > 0) & in_order).all():
+        raise ValueError("item_scales is out of range")
+    return scales

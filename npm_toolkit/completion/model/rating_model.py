@@ -44,6 +44,10 @@ class RatingModel(Model):
 
     def summary(self) -> dict[str, Any]:
         scale = self._fit.scale
+        if self._fit.item_scales:
+            # No one range or noise level is in every column's unit.
+            unitless = {"rating_range": None, "rating_noise": None, "standardized": True}
+            return super().summary() | unitless | {"converged": self.converged}
         return super().summary() | {
             "rating_range": [scale.low, scale.high] if np.isfinite(scale.low) else None,
             "rating_noise": scale.unit * self._fit.noise**0.5,
@@ -57,15 +61,16 @@ class RatingModel(Model):
         for the rating; and the flags ``unknown_user`` and ``unknown_item``.
         """
         rows, columns = self._positions(users, items)
-        values, scale = self._values(rows, columns), self._fit.scale
+        values, fit = self._values(rows, columns), self._fit
         variances = _variances(self._users.side, self._fit.items, rows, columns)
         deviations = np.sqrt(variances.astype(np.float64).clip(min=0) + self._fit.noise)
+        units = fit.scale.unit * (fit.item_scales.units[columns] if fit.item_scales else 1)
         return pd.DataFrame(
             {
-                "prediction": scale.to_ratings(values),
-                "std": scale.unit * deviations,
-                "low": scale.to_ratings(values - INTERVAL_HALF_WIDTH * deviations),
-                "high": scale.to_ratings(values + INTERVAL_HALF_WIDTH * deviations),
+                "prediction": fit.to_ratings(values, columns),
+                "std": units * deviations,
+                "low": fit.to_ratings(values - INTERVAL_HALF_WIDTH * deviations, columns),
+                "high": fit.to_ratings(values + INTERVAL_HALF_WIDTH * deviations, columns),
                 "unknown_user": rows < 0,
                 "unknown_item": columns < 0,
             }
@@ -96,7 +101,7 @@ class RatingModel(Model):
             # A private model may lack most items. As the unknown item, they still show the user's bias.
             items = fit.item_ids.find(ratings.item_ids).astype(np.int32)[ratings.items] % (n_items + 1)
             used = replace(ratings, items=items, values=ratings.values.clip(fit.scale.low, fit.scale.high))
-        values = fit.scale.to_values(used.values).astype(self._fit.items.means.numpy().dtype)
+        values = fit.to_values(used.values, used.items).astype(self._fit.items.means.numpy().dtype)
         observed = replace(Observed.by_user(used, values, device), n_columns=n_items + 1)
         side = fit.prior.posterior(observed, fit.prior.features(observed), fit.items, fit.noise)
         if not side.means.isfinite().all():
@@ -120,10 +125,15 @@ class RatingModel(Model):
         return self._fit.items.factors[:-1]
 
     def _predictions(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        return self._fit.scale.to_ratings(self._values(rows, columns))
+        return self._fit.to_ratings(self._values(rows, columns), columns)
 
     def _scores(self, rows: Tensor) -> Tensor:
-        return torch.addmm(self._fit.items.biases[:-1], self._users.side.factors[rows], self._item_vectors.T)
+        users = self._users.side
+        scores = torch.addmm(self._fit.items.biases[:-1], users.factors[rows], self._item_vectors.T)
+        if not self._fit.item_scales:
+            return scores
+        values = (scores + users.biases[rows, None]).numpy()
+        return torch.from_numpy(self._fit.to_ratings(values, np.arange(values.shape[1])))
 
     def _write(self, path: PathLike) -> None:
         write_model(path, self._fit, self._users)

@@ -33,10 +33,27 @@ class Scale:
 
 
 @dataclass(frozen=True, eq=False)
+class ItemScales:
+    """A `Scale` for each item, from standard scores to its own units. The last is an unknown item's."""
+
+    offsets: np.ndarray
+    units: np.ndarray
+    lows: np.ndarray
+    highs: np.ndarray
+
+    def to_standard(self, ratings: np.ndarray, items: np.ndarray) -> np.ndarray:
+        return (ratings - self.offsets[items]) / self.units[items]
+
+    def to_ratings(self, standard: np.ndarray, items: np.ndarray) -> np.ndarray:
+        return (self.offsets[items] + self.units[items] * standard).clip(self.lows[items], self.highs[items])
+
+
+@dataclass(frozen=True, eq=False)
 class Fit:
     """Everything that is needed to predict for a user, given that user's ratings.
 
     `items` ends with one more row, for an unknown item: the position -1 that `Ids.find` gives it.
+    With `item_scales`, `scale` leads to standard scores, and they lead on to ratings.
     """
 
     method: str
@@ -49,6 +66,15 @@ class Fit:
     trace: Trace
     receipt: Receipt | None = None
     converged: bool | None = None
+    item_scales: ItemScales | None = None
+
+    def to_values(self, ratings: np.ndarray, items: np.ndarray) -> np.ndarray:
+        own = self.item_scales
+        return self.scale.to_values(own.to_standard(ratings, items) if own else ratings)
+
+    def to_ratings(self, values: np.ndarray, items: np.ndarray) -> np.ndarray:
+        ratings = self.scale.to_ratings(values)
+        return self.item_scales.to_ratings(ratings, items) if self.item_scales else ratings
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +89,8 @@ class KnownUsers:
     @classmethod
     def nobody(cls, fit: Fit) -> "KnownUsers":
         rated = scipy.sparse.csr_array((1, len(fit.item_ids)), dtype=bool)
-        return cls(Ids.from_text([], integer=True), fit.unknown_user, rated, np.array([fit.scale.offset]))
+        mean = fit.item_scales.offsets[-1] if fit.item_scales else fit.scale.offset
+        return cls(Ids.from_text([], integer=True), fit.unknown_user, rated, np.array([mean]))
 
 
 def to_device(state: State, device: torch.device) -> State:
