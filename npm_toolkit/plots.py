@@ -15,14 +15,18 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from npm_toolkit.runtime.atomic import atomic_path
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from npm_toolkit.engine.loop import Record
 
-__all__ = ["accuracy", "affinity", "landmark_graph", "save", "spectrum", "trace"]
+__all__ = ["accuracy", "affinity", "landmark_graph", "loadings", "save", "scree", "spectrum", "trace"]
 
 _TRACE_PANELS = {"coherence": "Coherence", "noise_scale": "Noise scale", "change": "Change (sin θ)"}
 _STAGE_STYLES = ("o-", "s--", "^:")
 # With more cells than this a side, a sparse graph's single edges are too small to see.
 _MAX_AFFINITY_CELLS = 150
+# What fits on a page and can still be read.
+_MAX_LOADING_ROWS, _MAX_LOADING_PANELS, _MAX_NAME_LENGTH = 40, 8, 40
 
 
 def trace(records: "Sequence[Record] | Mapping[str, Sequence[Record]]") -> Figure:
@@ -77,10 +81,71 @@ def spectrum(singular_values: Any, *, noise_floor: float | None = None, noise: A
     >>> spectrum([9.0, 5.0, 1.0], noise_floor=2.0).axes[0].get_ylabel()
     'Singular value'
     """
-    figure, axes = _one_panel("Component", "Singular value")
-    values = _array(singular_values)
+    return _by_component("Singular value", singular_values, noise_floor, noise)
+
+
+def scree(variances: Any, *, noise_floor: float | None = None, noise: Any = None) -> Figure:
+    """Draw the components' variances against the level that noise alone would reach.
+
+    Parameters
+    ----------
+    variances : array
+        A `PrivatePCA`'s ``explained_variance_``.
+    noise_floor : float, optional
+        Its ``noise_floor_``.
+    noise : array, optional
+        Its ``explained_variance_noise_``, drawn as bars of two standard deviations.
+
+    Examples
+    --------
+    >>> scree([4.0, 1.0], noise=[0.1, 0.1]).axes[0].get_ylabel()
+    'Variance'
+    """
+    return _by_component("Variance", variances, noise_floor, noise)
+
+
+def loadings(table: "pd.DataFrame") -> Figure:
+    """Draw each column's loading as a bar, with a panel for each of the first eight components.
+
+    Parameters
+    ----------
+    table : DataFrame
+        A `PrivatePCA`'s ``loadings()``. Of more than 40 rows, those with the largest loadings are drawn.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> len(loadings(pd.DataFrame({"PC1": [0.6, 0.8], "PC2": [0.8, -0.6]}, ["age", "pay"])).axes)
+    2
+    """
+    shown = table.iloc[:, :_MAX_LOADING_PANELS]
+    shown = shown.iloc[np.sort(np.argsort(-shown.abs().max(axis=1).to_numpy())[:_MAX_LOADING_ROWS])]
+    height, width = shown.shape
+    figure = Figure(figsize=(3 + 1.7 * width, 1.4 + 0.25 * height), layout="constrained")
+    panels = figure.subplots(1, width, sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (component, values) in zip(panels, shown.items(), strict=True):
+        axes.barh(range(height), values, color=np.where(values < 0, "C1", "C0"))
+        axes.axvline(0, color="0.3", linewidth=0.8)
+        axes.set_title(str(component), parse_math=False)
+        axes.grid(alpha=0.3)
+    panels[0].set_yticks(range(height), [_shortened(str(name)) for name in shown.index], parse_math=False)
+    panels[0].set_ylim(height - 0.5, -0.5)
+    part = f" ({height} of {len(table)} columns, {width} of {table.shape[1]} components)"
+    figure.supxlabel("Loading" + (part if shown.shape != table.shape else ""), fontsize="medium")
+    return figure
+
+
+def _shortened(name: str) -> str:
+    """Cut out the middle, since a level's name ends with what sets it apart."""
+    half = _MAX_NAME_LENGTH // 2
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[:half]}…{name[1 - half :]}"
+
+
+def _by_component(what: str, sizes: Any, noise_floor: float | None, noise: Any) -> Figure:
+    figure, axes = _one_panel("Component", what)
+    values = _array(sizes)
     spread = None if noise is None else 2 * _array(noise)
-    label = "singular values" if noise is None else "singular values ± 2 sd of noise"
+    label = f"{what.lower()}s" + ("" if noise is None else " ± 2 sd of noise")
     axes.errorbar(np.arange(len(values)) + 1, values, spread, fmt="o-", capsize=3, label=label)
     if noise_floor is not None:
         axes.axhspan(0, noise_floor, color="C3", alpha=0.15, label="noise floor")

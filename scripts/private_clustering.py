@@ -35,6 +35,7 @@ def sweep(
     out: Annotated[Path, typer.Option(help="A folder for labels.csv and coherence.png.", metavar="DIR")],
     layout: Layout,
     max_norm: options.MaxNorm = None,
+    person_column: options.PersonColumn = None,
     max_change: options.MaxChange = None,
     epsilons: Annotated[str, options.flag("Privacy", "One run for each. Their costs add up.")] = "1,2,4",
     components: Annotated[int | None, typer.Option(help="Compress to this many columns.", min=1)] = None,
@@ -46,6 +47,8 @@ def sweep(
 ) -> None:
     """Private subspace, compression, Lasso and spectral step, once for each ε."""
     unit = options.choose_unit(max_norm, max_change)
+    if max_norm is None:
+        options.refuse("needs --max-norm", person_column=person_column)
     try:
         budgets = sorted({float(part) for part in epsilons.split(",")})
     except ValueError:
@@ -54,7 +57,7 @@ def sweep(
     labels_file, plot = files_in(out, ["labels.csv", "coherence.png"])
     check_outputs([matrix_file, truth], table=labels_file, plot=plot)
 
-    matrix = read_matrix(matrix_file, layout, key=key)
+    matrix = read_matrix(matrix_file, layout, key=key, person=person_column, by_row=max_norm is not None)
     settings = {"n_components": components, "device": device}
     if truth:
         reference = read_id_list(truth, "label", layout.encoding).codes
@@ -68,6 +71,7 @@ def sweep(
     seeds = [None] * len(budgets) if seed is None else np.random.SeedSequence(seed).spawn(len(budgets))
     settings |= {
         "unit": unit,
+        "groups": matrix.people,
         "delta": delta,
         "projection": projection or ("auto" if max_norm else "subspace"),
     }
@@ -92,7 +96,9 @@ def sweep(
     print("* Not private. Nor is a choice of ε that is made by looking at it.\n")
     cost = f"The {len(runs)} runs together cost ε = {math.ceil(total * 1000) / 1000:g} at δ = {delta:g}."
     print(cost if seed is None else f"NOT PRIVATE: the runs were seeded. Without a seed: {cost}")
-    print(f"Protects: {unit.neighbours}. {unit.caveat}")
+    receipt = next(iter(runs.values())).receipt
+    caveat = f"Each id in {receipt.protected_column!r} is one person." if receipt.grouped else unit.caveat
+    print(f"Protects: {receipt.neighbours}. {caveat}")
     if max_norm:
         announce_personal(labels_file)
     announce_exact()

@@ -5,11 +5,11 @@ import sys
 
 import typer
 
-from npm_toolkit.cli import audit, cluster, complete, demo, evaluate, inspect, predict, recommend, svd
+from npm_toolkit.cli import audit, cluster, complete, demo, evaluate, inspect, pca, predict, recommend, svd
 from npm_toolkit.cli.messages import messages_on_stderr, say
 
 app = typer.Typer(
-    help="Differentially private SVD, matrix completion and subspace clustering.",
+    help="Differentially private SVD and PCA, matrix completion and subspace clustering.",
     add_completion=False,
     # Locals hold ratings, so no traceback may print them.
     pretty_exceptions_enable=False,
@@ -21,6 +21,7 @@ for command in (
     recommend.recommend,
     evaluate.evaluate,
     inspect.inspect,
+    pca.pca,
     svd.svd,
     cluster.cluster,
     audit.audit,

@@ -42,6 +42,7 @@ def cluster(
     epsilon: options.Epsilon = None,
     delta: options.Delta = None,
     max_norm: options.MaxNorm = None,
+    person_column: options.PersonColumn = None,
     max_change: options.MaxChange = None,
     subspace_dim: Annotated[
         int | None, options.flag("Privacy", "With --max-norm: release subspaces of this dimension.", min=1)
@@ -56,13 +57,15 @@ def cluster(
 ) -> None:
     """Group rows by the subspace that each lies near, and print their labels as CSV."""
     private_only = {"max_norm": max_norm, "max_change": max_change, "subspace_dim": subspace_dim, "out": out}
-    options.check_privacy_flags(epsilon, delta, scheduler=scheduler, **private_only)
+    options.check_privacy_flags(
+        epsilon, delta, scheduler=scheduler, person_column=person_column, **private_only
+    )
     if epsilon is not None:
         options.refuse("has no private form", affine=affine, penalty=penalty)
         if clusters is None or out is None:
             raise ValueError("--epsilon needs --clusters, and --out for the released values and the receipt.")
         if max_norm is None:
-            options.refuse("needs --max-norm", subspace_dim=subspace_dim)
+            options.refuse("needs --max-norm", subspace_dim=subspace_dim, person_column=person_column)
         unit = options.choose_unit(max_norm, max_change)
     elif components is None:
         options.refuse("needs --components, the number of columns to keep", projection=projection)
@@ -72,7 +75,7 @@ def cluster(
     from npm_toolkit.io.matrices import read_matrix
     from npm_toolkit.io.write import print_table
 
-    matrix = read_matrix(matrix_file, layout, key=key)
+    matrix = read_matrix(matrix_file, layout, key=key, person=person_column, by_row=max_norm is not None)
     settings: dict[str, Any] = {"n_components": components, "device": device, "progress": on_terminal()}
     if out is None:
         settings |= {"projection": projection, "affine": affine, "penalty": penalty, "random_state": seed}
@@ -85,7 +88,7 @@ def cluster(
         settings |= {"projection": projection or "auto", "subspace_dim": subspace_dim, "seed": seed}
         settings |= {"n_clusters": clusters, "unit": unit, "epsilon": epsilon, "delta": delta}
         with on_cluster(matrix.values, scheduler) as data:
-            result = nt.private_cluster(data, **settings)
+            result = nt.private_cluster(data, groups=matrix.people, **settings)
             write_release(out, _released_tables(result, matrix), result.receipt)
             labels = result.labels if max_norm is None else result.predict(data)
         if plot:

@@ -18,6 +18,13 @@ def flag(panel: str, text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
 
 
+def _not_empty(name: str | None) -> str | None:
+    """Refuse what an unset shell variable gives, which would quietly protect less."""
+    if name == "":
+        raise typer.BadParameter("it is empty.")
+    return name
+
+
 _EPSILON = flag("Privacy", "The privacy budget ε. Smaller is more private.")
 Epsilon = Annotated[float | None, _EPSILON]
 RequiredEpsilon = Annotated[float, _EPSILON]
@@ -26,6 +33,15 @@ MaxNorm = Annotated[
     float | None, flag("Privacy", "Protect whole rows, shrinking any that is longer than this.")
 ]
 MaxChange = Annotated[float | None, flag("Privacy", "Protect one entry against a change of up to this.")]
+PersonColumn = Annotated[
+    str | None,
+    flag(
+        "Privacy",
+        "Protect together all rows with the same id in this column.",
+        metavar="NAME",
+        callback=_not_empty,
+    ),
+]
 Seed = Annotated[int | None, flag("Running", "Repeat a run exactly. A seeded run is NOT private.", min=0)]
 Device = Annotated[str | None, flag("Running", "cpu, cuda or cuda:N.")]
 Scheduler = Annotated[str | None, flag("Running", "Run on this trusted Dask scheduler.", metavar="ADDRESS")]

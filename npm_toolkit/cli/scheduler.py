@@ -11,8 +11,11 @@ _CHUNK_CELLS = 2**22
 
 
 @contextmanager
-def on_cluster(data: Any, address: str | None) -> Iterator[Any]:
-    """Yield `data` as a Dask collection while connected to the scheduler, or as it is if there is none."""
+def on_cluster(data: Any, address: str | None, *, as_frame: bool = False) -> Iterator[Any]:
+    """Yield `data` as a Dask collection while connected to the scheduler, or as it is if there is none.
+
+    A Parquet data set becomes an array of numbers, unless `as_frame`.
+    """
     if address is None:
         yield data
         return
@@ -21,10 +24,10 @@ def on_cluster(data: Any, address: str | None) -> Iterator[Any]:
     from distributed import Client
 
     with Client(address):
-        yield _as_collection(data)
+        yield _as_collection(data, as_frame)
 
 
-def _as_collection(data: Any) -> Any:
+def _as_collection(data: Any, as_frame: bool) -> Any:
     """Workers read .npy and Parquet files themselves, so they need them at the same path."""
     import dask.array
     import dask.dataframe
@@ -37,8 +40,12 @@ def _as_collection(data: Any) -> Any:
     if isinstance(data, pd.DataFrame):
         return dask.dataframe.from_pandas(data, chunksize=_CHUNK_CELLS // data.shape[1])
     if hasattr(data, "get_fragments"):
+        # Given all files at once, Dask may sort them otherwise, and rows would part from their people's ids.
         files = [str(Path(file).resolve()) for file in data.files]
-        return dask.dataframe.read_parquet(files, columns=data.schema.names).astype(float).to_dask_array(True)
+        frame = dask.dataframe.concat(
+            [dask.dataframe.read_parquet(file, columns=data.schema.names, index=False) for file in files]
+        )
+        return frame if as_frame else frame.astype(float).to_dask_array(True)
     height = max(_CHUNK_CELLS // data.shape[1], 1)
     if scipy.sparse.issparse(data):
         height = max(_CHUNK_CELLS * data.shape[0] // max(data.nnz, 1), 1)

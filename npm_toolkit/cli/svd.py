@@ -28,6 +28,7 @@ def svd(
     layout: Layout,
     delta: options.Delta = None,
     max_norm: options.MaxNorm = None,
+    person_column: options.PersonColumn = None,
     max_change: options.MaxChange = None,
     symmetric: Annotated[
         bool, options.flag("Privacy", "With --max-change: mirrored entries change together.", "--symmetric")
@@ -63,6 +64,8 @@ def svd(
         options.refuse("is for an edge list, which needs --nodes", columns=layout.columns or None)
     if max_norm is not None:
         options.refuse("goes with --max-change, not --max-norm", symmetric=symmetric, spectral=spectral)
+    else:
+        options.refuse("needs --max-norm", person_column=person_column)
     if spectral:
         options.refuse("does not go with --spectral", symmetric=symmetric)
     unit = options.choose_unit(max_norm, max_change, symmetric)
@@ -74,7 +77,7 @@ def svd(
     from npm_toolkit.io.matrices import read_matrix
 
     matrix = (
-        read_matrix(matrix_file, layout, key=key)
+        read_matrix(matrix_file, layout, key=key, person=person_column, by_row=max_norm is not None)
         if nodes is None
         else _read_graph(matrix_file, nodes, layout)
     )
@@ -85,6 +88,7 @@ def svd(
             unit=nt.Spectral(max_change) if spectral and max_change else unit,
             epsilon=epsilon,
             delta=delta,
+            groups=matrix.people,
             method=method,
             seed=seed,
             device=device,
@@ -96,6 +100,7 @@ def svd(
             "component": range(1, rank + 1),
             "singular_value": result.singular_values,
             "noise": result.singular_value_noise,
+            "alignment": result.alignment,
         }
     )
     tables = {
@@ -113,9 +118,10 @@ def svd(
         nt.plots.save(figure, plot)
     if json:
         spectrum = {"singular_values": values["singular_value"].tolist(), "noise": values["noise"].tolist()}
+        spectrum["alignment"] = values["alignment"].tolist()
         print(as_json({**facts, **spectrum, "receipt": result.receipt.to_dict()}))
     else:
-        print_rows([("component", "singular value", "noise"), *values.itertuples(index=False)])
+        print_rows([("component", "singular value", "noise", "alignment"), *values.itertuples(index=False)])
         print(f"Method: {result.method}. Noise floor: {result.noise_floor:.4g}.\n{result.receipt}")
 
 

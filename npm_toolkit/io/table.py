@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _MAX_PREAMBLE_ROWS = 30
 _NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
 _GAP = re.compile(r"n/?a|nan|null|none|[+-]?inf(inity)?|#[a-z/0]+[!?]?|[-?.]", re.IGNORECASE)
+_SUMMARIES = ("total", "totals", "grandtotal", "sum", "average", "mean")
 
 # Given a row and the rows below it, says whether it names the columns, or None if that is ambiguous.
 HeaderTest = Callable[[list[str], list[list[str]]], bool | None]
@@ -71,6 +72,14 @@ class Table:
             or any(self.sample(column))
             or any(self.rows.block([column]).unique().to_pylist())
         ]
+
+    def refuse_summary(self, column: int) -> None:
+        """Stop if this column calls the last row a total."""
+        if simplify(cell := self.rows.row(-1)[column]) in _SUMMARIES:
+            raise ValueError(
+                f'{self.where(-1)}: "{cell}" looks like a summary of the rows above. '
+                "Delete the line, or move it up if it is data."
+            )
 
     def report(self, findings: list[str]) -> None:
         log.info("Read %s: %s.", self.path, "; ".join([*self.notes, *findings]))

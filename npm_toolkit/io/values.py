@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 from npm_toolkit.io.table import Table, is_number
 
+# What spreadsheets, NumPy and R write for a hole.
+HOLES = ("", "nan", "NaN", "NA")
 _GROUP_MARKS = " \u00a0\u202f'"
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 

@@ -10,12 +10,9 @@ from npm_toolkit.data.roles import ROW_ID_NAMES, simplify
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.long import describe_ratings
 from npm_toolkit.io.table import Table, is_number, is_word, read_table
-from npm_toolkit.io.values import read_ids, read_numbers, to_id
+from npm_toolkit.io.values import HOLES, read_ids, read_numbers, to_id
 
-# What spreadsheets, NumPy and R write for a hole.
-_HOLES = ("", "nan", "NaN", "NA")
 _SENTINELS = (99, -99, 999, -999, 9999, -9999)
-_SUMMARIES = ("total", "totals", "grandtotal", "sum", "average", "mean")
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,7 @@ class Grid:
     id_name: str
     # What tells the rows apart, as a receipt names it.
     row_key: str
+    people: pd.Series | None = None
 
     def labelled(self) -> pd.DataFrame:
         """Return the grid as a frame. Rows and columns with no ids are numbered from 1."""
@@ -54,7 +52,7 @@ def read_wide(path: Path, layout: Layout) -> Grid:
         # Users are known by position, so one who rated nothing must keep their place.
         table = replace(table, rows=table.spaced_rows)
     advice = "Fix it, pass --missing {} if it marks a hole, or leave the column out with --skip-columns."
-    values = read_numbers(table, columns, _HOLES, advice)
+    values = read_numbers(table, columns, HOLES, advice)
     if not layout.missing:
         _refuse_sentinels(table, values)
     if table.names is None and layout.id_column is None and _starts_with_counts(values):
@@ -68,21 +66,29 @@ def read_wide(path: Path, layout: Layout) -> Grid:
     return grid
 
 
-def read_grid(path: Path, layout: Layout) -> Grid:
-    """Read a matrix, which has no holes."""
-    table, id_column, columns = _read_frame(path, replace(layout, missing=()))
+def read_grid(path: Path, layout: Layout, person: str | None = None) -> Grid:
+    """Read a matrix, which has no holes. The column `person` says whose each row is, and is not data."""
+    table, id_column, columns = _read_frame(path, replace(layout, missing=()), person)
     values = read_numbers(table, columns, (), "Fix it, or leave the column out with --skip-columns.")
     grid = _grid(table, id_column, columns, values)
+    if person:
+        column = table.column(person, "--person-column")
+        people = pd.Series(np.asarray(read_ids(table, column, "person")), name=table.name(column))
+        grid = replace(grid, people=people)
+        table.notes.append(f"{people.nunique():,} people in column {table.label(column)}")
     table.report([f"{len(values):,} rows of {len(columns):,} numbers"])
     return grid
 
 
-def _read_frame(path: Path, layout: Layout) -> tuple[Table, int | None, list[int]]:
+def _read_frame(path: Path, layout: Layout, person: str | None = None) -> tuple[Table, int | None, list[int]]:
     """Return the table, its column of ids if it has one, and its columns of numbers."""
     table = read_table(path, layout, _is_header)
     skipped = [table.column(name, "--skip-columns") for name in layout.skip_columns]
-    columns = [column for column in table.columns_in_use() if column not in skipped]
+    owners = [table.column(person, "--person-column")] if person else []
+    columns = [column for column in table.columns_in_use() if column not in skipped + owners]
     id_column = _find_id_column(table, columns) if columns else None
+    if id_column is None and owners and not layout.id_column:
+        id_column = owners[0]
     if table.names is None and layout.wide and columns:
         # Items are known by position, so one that nobody rated must keep its place.
         start = 0 if id_column is None else columns[0]
@@ -187,11 +193,8 @@ def _starts_with_counts(values: np.ndarray) -> bool:
 
 def _grid(table: Table, id_column: int | None, columns: list[int], values: np.ndarray) -> Grid:
     row_ids = None if id_column is None else list(read_ids(table, id_column, "id"))
-    if row_ids and simplify(row_ids[-1]) in _SUMMARIES:
-        raise ValueError(
-            f'{table.where(-1)}: "{row_ids[-1]}" looks like a summary of the rows above. '
-            "Delete the line, or move it up if it is data."
-        )
+    if id_column is not None:
+        table.refuse_summary(id_column)
     row_key = "row number" if id_column is None else table.name(id_column)
     if table.names is None:
         return Grid(values, row_ids, None, "id", row_key)

@@ -34,3 +34,15 @@ def test_a_sweep_states_its_total_cost(unit, n, tmp_path, monkeypatch, capsys):
     assert min(map(float, re.findall(r"([\d.]+)%", out))) > 90
     assert list(pd.read_csv("o/labels.csv")) == ["id", "ε = 1", "ε = 2"]
     assert Path("o/coherence.png").exists()
+
+
+def test_a_sweep_by_person_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    points, truth = nt.datasets.union_of_subspaces(1000, 5, 2, 2, seed=0)
+    pd.DataFrame(points, columns=list("abcde")).assign(who=np.arange(1000) // 2).to_csv("x.csv", index=False)
+    np.savetxt("truth.txt", truth, fmt="%d")
+    flags = "x.csv -k 2 --max-norm 1 --person-column who --epsilons 8 --delta 1e-6 --truth truth.txt --out o"
+    monkeypatch.setattr("sys.argv", [SCRIPT.name, *flags.split(), "--seed", "0"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+    assert re.search("Protects: all the rows of one person.*'who'", capsys.readouterr().out)

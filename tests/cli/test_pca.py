@@ -1,0 +1,127 @@
+import json
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import npm_toolkit as nt
+
+RNG, N = np.random.default_rng(0), 1500
+HIDDEN = RNG.normal(size=N)
+TABLE = pd.DataFrame(
+    {
+        "id": [f"canary{row // 3}" for row in range(N)],
+        "age": (45 + 10 * HIDDEN).round(),
+        "=pay $x^$": np.where(RNG.random(N) < 0.1, np.nan, (3e4 + 5e3 * HIDDEN).round()),
+        "region": RNG.choice(["north", "NA", "elsewhere"], N),
+        "grade": RNG.choice([1, 2, np.nan], N),
+        "remark": "not, a number",
+    }
+)
+SCHEMA = """standardize = true
+missing = "mean"
+[bounds]
+age = [0, 100]
+"=pay $x^$" = [0, 1e5]
+[categories]
+region = ["north", "NA"]
+grade = [1, 2]
+"""
+RUN = "--schema s.toml -k 2 --epsilon 4 --delta 1e-6 --seed 1 --out out"
+MARKED = TABLE.fillna(-99)
+SAVERS = {
+    "t.csv": lambda: TABLE.to_csv("t.csv", index=False),
+    "t.txt --missing -99": lambda: MARKED.iloc[:, ::-1].to_csv("t.txt", sep=";", decimal=","),
+    "t.parquet": lambda: TABLE.to_parquet("t.parquet"),
+    "t.pq --missing -99": lambda: MARKED.to_parquet("t.pq"),
+}
+
+
+@pytest.fixture(autouse=True)
+def files(cli):
+    Path("s.toml").write_text(SCHEMA)
+    SAVERS["t.csv"]()
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    monkeypatch.setattr("npm_toolkit.plots.save", lambda *_: None)
+
+
+def assert_matches_the_library(groups=None):
+    model = nt.PrivatePCA(2, epsilon=4, delta=1e-6, random_state=1, **tomllib.loads(SCHEMA))
+    model.fit(TABLE, groups=groups)
+    np.testing.assert_allclose(pd.read_csv("out/loadings.csv", index_col=0), model.loadings(), atol=1e-6)
+    np.testing.assert_allclose(pd.read_csv("out/columns.csv")["scale"], model.scale_, rtol=1e-6)
+
+
+@pytest.mark.parametrize("source", SAVERS)
+def test_every_form_gives_the_librarys_result(cli, source, no_pictures):
+    SAVERS[source]()
+    assert 'Ids repeat in column "id", up to 3 times' in cli(f"pca {source} {RUN}").err
+    assert_matches_the_library()
+
+
+@pytest.mark.xdist_group("dask")
+@pytest.mark.parametrize("source", ["t.csv", "t.parquet"])
+def test_so_does_a_scheduler(cli, source, dask_cluster, no_pictures):
+    SAVERS[source]()
+    cli(f"pca {source} {RUN} --person-column id --scheduler {dask_cluster.scheduler_address}")
+    assert_matches_the_library("id")
+
+
+def test_a_release_by_person_names_the_column_and_no_id(cli):
+    outcome = cli(f"pca t.csv {RUN} --person-column id --json")
+    assert_matches_the_library("id")
+    assert "repeat" not in outcome.err
+    assert list(outcome.json()["variances"][0]) == ["component", "variance", "noise", "share", "alignment"]
+    receipt = json.loads(Path("out/receipt.json").read_text())
+    assert receipt["protected_column"] == "id"
+    assert not any("canary" in Path("out", name).read_text() for name in receipt["files"])
+    assert list(pd.read_csv("out/loadings.csv")["column"][:3]) == ["age", "'=pay $x^$", "region=north"]
+    assert all(Path("out", name).stat().st_size for name in ("scree.png", "loadings.png"))
+
+
+def test_a_share_and_flags_in_place_of_settings(cli, no_pictures):
+    Path("s.toml").write_text('[columns.age]\nbounds = [0, 100]\n[columns."=pay $x^$"]\nbounds = [0, 1e5]')
+    line = f"pca t.csv {RUN} -k 0.6 --standardize --json"
+    assert "--missing mean" in cli(line, fails=True).err
+    assert len(cli(f"{line} --missing mean").json()["variances"]) == 1
+
+
+def test_a_row_of_totals_is_not_a_person(cli):
+    Path("t.csv").write_text(Path("t.csv").read_text() + "Total,67500,4e7,,,\n")
+    assert "looks like a summary" in cli(f"pca t.csv {RUN}", fails=True).err
+
+
+def test_the_template_has_names_and_nothing_from_the_data(cli):
+    template = cli("pca t.csv").out
+    assert template.count('# "=pay $x^$" = []') == template.count("# region = []") == 2
+    assert not any(map(str.isdigit, template)) and "north" not in template
+    Path("s.toml").write_text(template)
+    assert "no column is declared" in cli(f"pca t.csv {RUN}", fails=True).err
+    TABLE.to_csv("bare.csv", header=False)
+    assert not cli("pca bare.csv", fails=True).out
+
+
+@pytest.mark.parametrize(
+    ("schema", "flags", "message"),
+    [
+        ("standardise = true\n[bounds]\nage = [0, 9]", "", '"standardise" is unknown'),
+        ("[bounds]\nage = [0, 9]\nperson = 'id'", "", "above the first section"),
+        ("[bounds]\nage = []", "", 'bounds of "age"'),
+        ("[bounds]\nage = [9, 0]", "", 'bounds of "age"'),
+        ("[bounds]\nage = [low, high]", "", "line 2"),
+        ("[bounds]\nage = [0, 9]\nAge = [0, 9]", "", 'no column "Age"'),
+        ("[bounds]\nregion = [0, 9]", "", "under [categories]"),
+        ("[categories]\nregion = 'north'", "", 'categories of "region"'),
+        (SCHEMA, "--person-column age", "declared twice"),
+        (SCHEMA, "--person-column=", "is empty"),
+        (SCHEMA, "-k 1.5", "a share below 1"),
+    ],
+)
+def test_mistakes_are_named(cli, schema, flags, message):
+    Path("s.toml").write_text(schema)
+    assert message in cli(f"pca t.csv {RUN} {flags}", fails=True).err

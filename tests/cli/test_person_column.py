@@ -1,0 +1,64 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import npm_toolkit as nt
+
+X = nt.datasets.union_of_subspaces(2400, 6, 2, 2, seed=0)[0]
+# As numbers, 07 and 7 would be one person.
+PEOPLE = pd.Series([f"{'0' * (row % 2)}{row // 6}" for row in range(len(X))], name="member")
+TABLE = pd.DataFrame(X, columns=list("abcdef")).assign(member=PEOPLE)
+RUN = "-k 2 --max-norm 1 --epsilon 4 --delta 1e-6 --seed 3 --out out"
+SETTINGS = {"unit": nt.Row(1), "epsilon": 4, "delta": 1e-6, "seed": 3, "groups": PEOPLE}
+
+
+@pytest.fixture(autouse=True)
+def files(cli):
+    TABLE.to_csv("x.csv", index=False)
+    Path("parts").mkdir()
+    # These names sort one way as text and another way as numbers.
+    TABLE[:1001].to_parquet("parts/10.parquet")
+    TABLE[1001:].to_parquet("parts/9.parquet")
+
+
+def assert_protects_people():
+    expected = nt.private_svd(X, 2, **SETTINGS)
+    np.testing.assert_allclose(pd.read_csv("out/components.csv", index_col=0), expected.components, atol=1e-6)
+    np.testing.assert_allclose(pd.read_csv("out/singular_values.csv")["alignment"], expected.alignment, 1e-4)
+    assert json.loads(Path("out/receipt.json").read_text())["protected_column"] == "member"
+
+
+@pytest.mark.parametrize("name", ["x.csv", "parts"])
+def test_repeated_ids_are_reported_until_people_are_protected(cli, name):
+    assert '[curator only] Warning: Ids repeat in column "member"' in cli(f"svd {name} {RUN}").err
+    assert "repeat" not in cli(f"svd {name} {RUN} --person-column member").err
+    assert_protects_people()
+
+
+@pytest.mark.xdist_group("dask")
+def test_rows_stay_with_their_people_on_a_scheduler(cli, dask_cluster):
+    cli(f"svd parts {RUN} --person-column member --scheduler {dask_cluster.scheduler_address}")
+    assert_protects_people()
+
+
+def test_clustering_labels_every_row(cli):
+    labels = cli(f"cluster x.csv {RUN} --subspace-dim 2 --person-column member").table()
+    assert list(labels["id"]) == list(PEOPLE)
+    assert list(labels["cluster"]) == list(nt.private_cluster(X, 2, subspace_dim=2, **SETTINGS).predict(X))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"svd x.csv {RUN.replace('norm', 'change')} --person-column member", "needs --max-norm"),
+        (f"cluster x.csv {RUN.replace('norm', 'change')} --person-column member", "needs --max-norm"),
+        ("cluster x.csv --person-column member", "for a private run"),
+        (f"svd x.csv {RUN} --person-column who", 'column "who"'),
+        (f"svd parts {RUN} --person-column who", 'column "who"'),
+    ],
+)
+def test_mistakes_are_named(cli, line, message):
+    assert message in cli(line, fails=True).err
