@@ -2,6 +2,7 @@
 
 import math
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from npm_toolkit.engine.loop import Iterate, Noisy, Trace, Tracer, power_iterati
 from npm_toolkit.engine.subspaces import orthonormalize
 from npm_toolkit.mechanisms.denoising import Estimate, Pool, blend_with_diagonal, shrink_rows
 from npm_toolkit.mechanisms.plan import VALUES_SHARE, Request, Schedule, Solution
-from npm_toolkit.mechanisms.trust import share_above
+from npm_toolkit.mechanisms.trust import half_noise_size, rehearse_covariance, rehearse_iteration, verdict
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.runtime.checks import check_choice
 from npm_toolkit.runtime.devices import require_memory
@@ -32,6 +33,20 @@ _LEAST_WEIGHT = 1e-2
 _LEAST_THRESHOLD = 1e-9
 # The clarity at which τ reaches the typical ‖z‖: from there on, bias costs more than noise.
 _UNBIASED_CLARITY = 4.0
+# Rescaling favours directions that many rows share over those of a few long rows, by about this part.
+_RESCALING_BLUR = 0.25
+# The exponential mechanism errs as a noisy iteration does once it has settled, which takes about this long.
+_SETTLED_STEPS = 15
+
+
+class _Found(NamedTuple):
+    """Vectors, and for each: its energy ‖Xv‖², that energy's deviation, and how far it can be trusted."""
+
+    vectors: Tensor
+    energies: Tensor
+    deviation: Tensor
+    noisy: Tensor
+    alignment: Tensor
 
 
 class RescaledStep:
@@ -63,6 +78,11 @@ class RescaledStep:
         self._retune(pull)
         return Noisy(self.estimate.block, product.scale)
 
+    @property
+    def blur(self) -> float:
+        """By what part of themselves rescaling distorts the eigenvalues. It fades as τ passes the rows."""
+        return _RESCALING_BLUR / self._slack**2 if self._request.refine else 0.0
+
     def _retune(self, pull: float) -> None:
         # Whitening stops the strongest directions from using up each row's unit of length.
         strengths = self.estimate.strengths
@@ -86,36 +106,58 @@ def power(rows: ProtectedRows, request: Request) -> Solution:
     step = RescaledStep(rows, request, schedule, max(float(count), 1))
     basis, trace = schedule.run(power_iterations(step, gaussian(rows.rng, (d, width), rows.device)))
 
-    estimate = step.estimate
+    estimate, blur = step.estimate, step.blur
     del step  # Frees the pool before the last pass.
     core = rows.projected_gram(basis, rows.remaining)
     n_noisy = width * (width + 1) / 2
     blended = blend_with_diagonal(core, estimate.strengths, n_noisy) if request.refine else core.value
-    energies, rotation = (part.flip(-1)[..., :k] for part in torch.linalg.eigh(blended))
-    mostly_noise = estimate.mostly_noise[:k] | (energies < core.scale)
-    floor = core.scale * math.sqrt(2 * width)
-    return _solution(basis @ rotation, Noisy(energies, core.scale), floor, mostly_noise, trace)
+    energies, rotation = (part.flip(-1) for part in torch.linalg.eigh(blended))
+    purity = rotation.square().T @ estimate.purity(request.refine)
+    vectors = basis @ rotation[:, :k]
+    sizes = _pure_energies(Noisy(energies, core.scale), purity)
+    alignment = rehearse_iteration(sizes, purity, estimate.chance(vectors, k), d, len(trace), blur)
+    noisy = (purity < 0.5) | (energies < core.scale)
+    deviation = torch.full_like(energies, core.scale)
+    found = _Found(vectors, energies, deviation, noisy, alignment)
+    floor = max(half_noise_size(sizes[k - 1], purity[k - 1]) / 2, core.scale)
+    return _solution(_Found(*(part[..., :k] for part in found)), floor, trace)
 
 
 def covariance(rows: ProtectedRows, request: Request) -> Solution:
     """Release XᵀX once ("Analyze Gauss"), and run the engine on the release."""
     k, d = request.k, rows.n_columns
     matrix, scale = rows.gram(rows.remaining)
-    start = torch.linalg.eigh(matrix).eigenvectors.flip(1)[:, : k + 5]
+    spectrum, axes = (part.flip(-1) for part in torch.linalg.eigh(matrix))
+    iterates = _denoised(Noisy(matrix, scale), axes, request)
+    vectors = iterates[-1].basis[:, :k]
+
+    def solve(stand_in: Tensor) -> Tensor:
+        start = torch.linalg.eigh(stand_in).eigenvectors.flip(1)
+        return _denoised(Noisy(stand_in, scale), start, request)[-1].basis[:, :k]
+
+    axes[:, :k] = vectors
+    alignment, bias, deviation = rehearse_covariance(
+        Noisy(matrix, scale), spectrum, orthonormalize(axes), k, solve
+    )
+    energies = (vectors * (matrix @ vectors)).sum(dim=0) - bias
+    # An eigenvector is half noise where the energy along it is σ√d / 2. Shrinkage can do better.
+    floor = scale * (math.sqrt(d) / 2 + 1)
+    noisy = (energies < floor) & (alignment < 0.5 + k / d)
+    trace = tuple(iterate.record("covariance") for iterate in iterates)
+    return _solution(_Found(vectors, energies, deviation, noisy, alignment), floor, trace)
+
+
+def _denoised(released: Noisy, axes: Tensor, request: Request) -> list[Iterate]:
+    """Iterate on a released covariance from its leading eigenvectors, shrinking rows at each step."""
+    start = axes[:, : request.k + 5]
     # Averaging the noise with its transpose halved its variance off the diagonal.
-    variances = matrix.new_full(start.shape[1:], scale**2 / 2)
+    variances = start.new_full(start.shape[1:], released.scale**2 / 2)
 
     def step(iterate: Iterate) -> Noisy:
-        image = matrix @ iterate.basis
-        return Noisy(shrink_rows(image, variances).block if request.refine else image, scale)
+        image = released.value @ iterate.basis
+        return Noisy(shrink_rows(image, variances).block if request.refine else image, released.scale)
 
-    iterates = list(islice(power_iterations(step, start), _DENOISING_STEPS))
-    vectors = iterates[-1].basis[:, :k]
-    energies = Noisy((vectors * (matrix @ vectors)).sum(dim=0), scale)
-    # The noise has eigenvalues up to σ√(2d), and at 1.5σ√d an eigenvector is half noise.
-    floor = scale * (1.5 * math.sqrt(d) + 1)
-    trace = tuple(iterate.record("covariance") for iterate in iterates)
-    return _solution(vectors, energies, floor, energies.value < floor, trace)
+    return list(islice(power_iterations(step, start), _DENOISING_STEPS))
 
 
 def exponential(rows: ProtectedRows, request: Request) -> Solution:
@@ -126,8 +168,8 @@ def exponential(rows: ProtectedRows, request: Request) -> Solution:
     temperature = rows.noise_scale(rows.unit.max_norm**2, share) / math.sqrt(2)
     vectors = torch.empty(d, 0, dtype=torch.float64, device=rows.device)
     tracer = Tracer(vectors)
-    for found in track(range(k), k, "Private directions", request.progress):
-        rest = torch.linalg.qr(vectors, mode="complete").Q[:, found:]
+    for drawn in track(range(k), k, "Private directions", request.progress):
+        rest = torch.linalg.qr(vectors, mode="complete").Q[:, drawn:]
         vectors = orthonormalize(torch.cat([vectors, rest @ draw(rest, share)[:, None]], dim=1))
         tracer.note("exponential", vectors, temperature)
     rough = rows.projected_energy(vectors, rows.remaining / 2)
@@ -137,8 +179,13 @@ def exponential(rows: ProtectedRows, request: Request) -> Solution:
     if request.refine:
         vectors = orthonormalize(estimate.block)
     energies = rows.projected_energy(vectors, rows.remaining)
-    mostly_noise = estimate.mostly_noise | (energies.value < energies.scale)
-    return _solution(vectors, energies, 2 * energies.scale, mostly_noise, tracer.trace)
+    purity = estimate.purity(request.refine)
+    sizes = _pure_energies(energies, purity)
+    alignment = rehearse_iteration(sizes, purity, estimate.chance(vectors, k), d, _SETTLED_STEPS)
+    noisy = (purity < 0.5) | (energies.value < energies.scale)
+    found = _Found(vectors, energies.value, torch.full_like(sizes, energies.scale), noisy, alignment)
+    # A draw is half noise where the energy along it is temperature·d / 2. Shrinkage can do better.
+    return _solution(found, max(temperature * d / 2, energies.scale), tracer.trace)
 
 
 MECHANISMS = {"power": power, "covariance": covariance, "exponential": exponential}
@@ -163,16 +210,23 @@ def choose(method: str, rows: ProtectedRows, k: int) -> str:
         )
     else:
         require_memory(
-            8 * 8 * d * d, f'method="{method}" on {d:,} columns', 'Use method="power".', rows.device
+            8 * 11 * d * d, f'method="{method}" on {d:,} columns', 'Use method="power".', rows.device
         )
     return method
 
 
-def _solution(vectors: Tensor, energies: Noisy, floor: float, mostly_noise: Tensor, trace: Trace) -> Solution:
-    """Turn released energies ‖Xv‖² into singular values, largest first."""
-    order = energies.value.argsort(descending=True)
-    values = energies.value[order].clamp(min=0).sqrt()
-    # How far the value moves when its square moves by one standard deviation.
-    noise = energies.scale / ((values**2 + energies.scale).sqrt() + values)
-    alignment = share_above(values, math.sqrt(floor))
-    return Solution(vectors[:, order], values, noise, math.sqrt(floor), mostly_noise[order], alignment, trace)
+def _pure_energies(energies: Noisy, purity: Tensor) -> Tensor:
+    """Return the energies that vectors would have without their noise. A mostly noisy one says little."""
+    return energies.value.clamp(min=energies.scale / 2) / purity.clamp(min=0.5)
+
+
+def _solution(found: _Found, floor: float, trace: Trace) -> Solution:
+    """Turn released energies into singular values, largest first."""
+    order = found.energies.argsort(descending=True)
+    vectors, energies, deviation, noisy, alignment = (part[..., order] for part in found)
+    values = energies.clamp(min=0).sqrt()
+    # The root stretches errors downward, so two deviations are matched on the side where they reach further.
+    up = 2 * deviation / ((values**2 + 2 * deviation).sqrt() + values)
+    down = (2 * deviation / ((values**2 - 2 * deviation).clamp(min=0).sqrt() + values)).minimum(values)
+    judged = verdict(values, math.sqrt(floor), noisy, alignment, len(vectors))
+    return Solution(vectors, values, up.maximum(down) / 2, *judged, trace)

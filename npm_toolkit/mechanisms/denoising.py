@@ -14,16 +14,41 @@ _FITTING_STEPS = 30
 _FITTING_ROWS = 8192
 # A column that looks like pure noise keeps this much signal, so that it is not erased.
 _LEAST_SIGNAL = 0.05
+# Both are divided by.
+_LEAST_COSINE, _LEAST_PURITY = 1e-3, 1e-6
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A denoised block. For each column: its signal's length, and the part of the noise that is left."""
+    """A denoised block. For each column: the lengths of its signal and noise, and the part of the noise left.
+
+    For each row: the expected size of its signal, as a multiple of the average.
+    """
 
     block: Tensor
     strengths: Tensor
     noise_left: Tensor
-    mostly_noise: Tensor
+    noise: Tensor
+    row_sizes: Tensor
+
+    @property
+    def mostly_noise(self) -> Tensor:
+        return self.noise_left.sqrt() * self.noise > self.block.norm(dim=0)
+
+    def purity(self, denoised: bool = True) -> Tensor:
+        """Return the share of signal in each orthonormalized column, after shrinkage or without it."""
+        if not denoised:
+            return 1 / (1 + (self.noise / self.strengths) ** 2)
+        # Only what a column adds to those before it counts, while its error stays whole.
+        added = torch.linalg.qr(self.block, mode="r").R.diagonal()
+        return (1 / (1 + self.noise_left * (self.noise / added) ** 2)).clamp(min=_LEAST_PURITY)
+
+    def chance(self, vectors: Tensor, k: int) -> Tensor:
+        """Return how much of each vector would lie in the k leading directions if its signs were random.
+
+        That is k / d for an even vector, and more for one that shrinkage has gathered on the signal's rows.
+        """
+        return (k * self.row_sizes / self.row_sizes.sum()).clamp(max=1) @ vectors.square()
 
 
 def shrink_rows(block: Tensor, variances: Tensor) -> Estimate:
@@ -50,7 +75,7 @@ def shrink_rows(block: Tensor, variances: Tensor) -> Estimate:
     noise_left = kept.mean(dim=0)
     mean = kept.mul_(block)
     noise = (variances * len(block)).sqrt()
-    return Estimate(mean, signal.sqrt() * noise, noise_left, noise_left.sqrt() * noise > mean.norm(dim=0))
+    return Estimate(mean, signal.sqrt() * noise, noise_left, noise, posterior @ block.new_tensor(_ROW_SIZES))
 
 
 class Pool:
@@ -68,6 +93,14 @@ class Pool:
         self._entries = [entry for entry in faded if entry[2] > self._FORGOTTEN]
         # The pool is most of a run's memory. A multiplier is public and of size 1, so float32 will do.
         self._entries.append((multiplier.float(), product, 1.0))
+
+    def cosines(self, basis: Tensor) -> Tensor:
+        """Return the cosine of each column of `basis` with the W for which `image` estimates A·W."""
+        probe, latest = torch.zeros_like(basis), self._entries[-1][1]
+        for stored, (_, scale), weight in self._entries:
+            multiplier = stored.double()
+            probe.addmm_(multiplier, multiplier.T @ basis, alpha=weight * (latest.scale / scale) ** 2)
+        return (torch.linalg.qr(probe).Q * basis).sum(dim=0).abs().clamp(_LEAST_COSINE, 1)
 
     def image(self, basis: Tensor, *, rotate: bool = True) -> tuple[Tensor, Tensor]:
         """Estimate A·W, and each column's noise variance, for an orthonormal W near `basis`.

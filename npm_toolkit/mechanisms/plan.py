@@ -34,7 +34,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Solution:
-    """Vectors are columns, largest value first."""
+    """Vectors are columns, largest value first. `mostly_noise` marks the values under the floor."""
 
     right: Tensor
     values: Tensor

@@ -34,9 +34,9 @@ class SVDResult(Generic[Values]):
     components : array of shape (k, d)
         The right singular vectors, as orthonormal rows.
     singular_values, singular_value_noise : arrays of shape (k,)
-        The size of the data along each component, largest first, and the standard deviation of its noise.
+        The size of the data along each component, largest first, and the standard deviation of its error.
     noise_floor : float
-        The singular value that noise alone could show.
+        A component whose singular value is under this is mostly noise.
     left_vectors : array of shape (n, k), or None
         Orthonormal columns. None under `Row`, where they would describe single rows.
     method : str
@@ -45,6 +45,7 @@ class SVDResult(Generic[Values]):
     receipt : Receipt
     alignment : array of shape (k,)
         The estimated share of each component, from 0 to 1, that lies in the true leading subspace.
+        None only in a result that was pickled without it.
     """
 
     components: Values
@@ -181,8 +182,8 @@ def warn_if_mostly_noise(solution: Solution, receipt: Receipt) -> None:
         )
         remedy += ", delta above 0" if receipt.delta == 0 else ""
         warnings.warn(
-            f"The result is mostly noise: {int(noisy.sum())} of {len(noisy)} components do not stand out "
-            f"from it. What would help: a larger epsilon, fewer components, {remedy}.",
+            f"The result is mostly noise: {int(noisy.sum())} of {len(noisy)} components are under the "
+            f"noise floor. What would help: a larger epsilon, fewer components, {remedy}.",
             MostlyNoiseWarning,
             stacklevel=3,
         )
