@@ -8,7 +8,7 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
-from npm_toolkit.notices import MostlyNoiseWarning, SeededRunWarning
+from npm_toolkit.notices import ClippingWarning, MostlyNoiseWarning, SeededRunWarning
 
 
 def main() -> None:
@@ -21,8 +21,8 @@ def main() -> None:
     sections = import_module(f"benchmarks.{arguments.use}").SECTIONS
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"no section {unknown.pop()!r}: choose from {', '.join(sections)}")
-    warnings.simplefilter("ignore", MostlyNoiseWarning)
-    warnings.simplefilter("ignore", SeededRunWarning)
+    for notice in (ClippingWarning, MostlyNoiseWarning, SeededRunWarning):
+        warnings.simplefilter("ignore", notice)
     for name in arguments.sections or sections:
         print(f"### {arguments.use} {name}\n", flush=True)
         try:

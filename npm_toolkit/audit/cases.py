@@ -7,10 +7,12 @@ from itertools import product
 from typing import Any
 
 from npm_toolkit.audit import neighbours
-from npm_toolkit.audit.forms import SHORT, Form, matrix_forms, rating_forms
+from npm_toolkit.audit.forms import SHORT, Form, matrix_forms, rating_forms, table_forms
 from npm_toolkit.audit.neighbours import Pair
 from npm_toolkit.clustering.private.cluster import private_cluster
 from npm_toolkit.completion.private.complete import private_complete
+from npm_toolkit.data.matrix.inputs import open_rows
+from npm_toolkit.data.schema import Schema
 from npm_toolkit.privacy.units import Entry, Row, Spectral
 from npm_toolkit.svd.pca import PrivatePCA
 from npm_toolkit.svd.private import private_svd
@@ -41,7 +43,7 @@ class Case:
 
 
 def all_cases() -> list[Case]:
-    return [*_svd_cases(), *_pca_cases(), *_completion_cases(), *_clustering_cases()]
+    return [*_svd_cases(), *_pca_cases(), *_table_cases(), *_completion_cases(), *_clustering_cases()]
 
 
 def _rows() -> Inputs:
@@ -89,6 +91,49 @@ def _pca_cases() -> Iterator[Case]:
     far = partial(fit, bounds=(neighbours.FAR - 1, neighbours.FAR + 1))
     pairs = {"rows far from the origin": neighbours.far_rows(SHORT)}
     yield Case("PCA, far from the origin", far, DELTA, pairs, matrix_forms(neighbours.far_rows))
+
+
+def _table_cases() -> Iterator[Case]:
+    def fit(X: Any, seed: int, groups: Any = "person", **options: Any) -> PrivatePCA:
+        return PrivatePCA(2, missing="mean", random_state=seed, **options).fit(X, groups=groups)
+
+    def cluster(X: Any, **options: Any) -> Any:
+        # The projection is released from other rows, and is the same for both neighbours.
+        earlier = table(tables["a person far outside the bounds"][0], 0, epsilon=EPSILON, delta=DELTA)
+        return private_cluster(X, 2, unit=Row(1), projection=earlier, groups="person", **options)
+
+    tables = neighbours.table_pairs()
+    table = partial(
+        fit, bounds=dict.fromkeys("abc", (-100, 100)), categories={"kind": ["x", "y"]}, standardize=True
+    )
+    yield Case("PCA of a table, by person", table, DELTA, tables, table_forms(list(tables.values())[1]))
+    yield Case("PCA of a table, by person", table, 0.0, tables)
+    yield Case("clustering of a table, by person", cluster, DELTA, tables)
+    stored = matrix_forms(partial(neighbours.with_person, holes=True))
+    pairs = {"a person with holes": neighbours.with_person(SHORT, holes=True)}
+    yield Case(
+        "PCA, standardized, by person",
+        _by_first_column(partial(fit, bounds=(-9, 9), standardize=True)),
+        DELTA,
+        pairs,
+        stored,
+    )
+    pairs = {"a person with many rows": neighbours.with_person(SHORT)}
+    for name, function in (
+        ("SVD, power", partial(private_svd, k=2, unit=Row(1), method="power")),
+        ("clustering", partial(private_cluster, n_clusters=2, unit=Row(1), subspace_dim=1)),
+    ):
+        yield Case(f"{name}, by person", _by_first_column(function), DELTA, pairs)
+
+
+def _by_first_column(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Take the people from column 0, in whatever form the matrix is stored."""
+
+    def grouped(X: Any, **options: Any) -> Any:
+        first = open_rows(X, schema=Schema(holes=True)).stack(lambda block: block.dense()[:, 0])
+        return function(X, groups=first, **options)
+
+    return grouped
 
 
 def _completion_cases() -> Iterator[Case]:

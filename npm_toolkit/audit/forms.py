@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,11 @@ def matrix_forms(pair_of: Callable[[int], Pair]) -> dict[Form, Pair]:
     }
 
 
+def table_forms(pair: Pair) -> dict[Form, Pair]:
+    """Every form of neighbours that are data frames."""
+    return dict.fromkeys((BLOCKS, PARQUET, DASK_FRAME), pair)
+
+
 def rating_forms(pair: Pair) -> dict[Form, Pair]:
     """Every form of ratings, from neighbours that are (users, items, values)."""
     first, last = (
@@ -66,7 +72,7 @@ def _height(pair: Pair) -> int:
 @contextmanager
 def _laid_out(pair: Pair, dtype: type, order: Any) -> Iterator[Pair]:
     stored: list[np.ndarray] = [np.array(matrix, dtype, order=order) for matrix in pair]
-    if not all(map(np.array_equal, stored, pair)):
+    if not all(map(partial(np.array_equal, equal_nan=True), stored, pair)):
         raise ValueError(f"The pair is not exact in {dtype.__name__}, so it may not be neighbours there.")
     yield stored[0], stored[1]
 

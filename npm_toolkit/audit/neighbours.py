@@ -6,6 +6,7 @@ The first pair of each kind moves the releases furthest, so it is the one that i
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from npm_toolkit import datasets
@@ -110,6 +111,34 @@ def stored_entries(n_columns: int, symmetric: bool) -> Pair:
 def stored_spectral(n_columns: int) -> Pair:
     matrix = 16 * _coarse((14, n_columns))
     return matrix, matrix + np.eye(14, n_columns)[::-1, ::-1]
+
+
+def with_person(n_columns: int, holes: bool = False) -> Pair:
+    """Column 0 holds each row's person. The added one has many long rows, spread among the others'."""
+    rows = stored_rows(n_columns)[0]
+    rows[:, 0] = np.arange(len(rows)) % 70
+    added = np.r_[-1, np.full(n_columns - 1, 2.0**20)]
+    if holes:
+        rows[::3, 1] = added[1:-2] = np.nan
+    return rows, np.insert(rows, np.arange(0, len(rows), 9), added, axis=0)
+
+
+def table_pairs() -> dict[str, Pair]:
+    """Frames with a person, three numbers that may be missing, and a category."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(3000, 3)) * [1, 10, 0.1], columns=["a", "b", "c"])
+    frame = frame.mask(rng.random(frame.shape) < 0.1).assign(kind=rng.choice(["x", "y", "z"], 3000))
+    frame["person"] = (np.arange(3000) // 2).astype(str)
+
+    def plus(base: pd.DataFrame, *cells: Any) -> Pair:
+        added = pd.DataFrame([[*cells, CANARY]] * 15, columns=frame.columns).astype(frame.dtypes)
+        return base, pd.concat([base[:100], added, base[100:]], ignore_index=True)
+
+    return {
+        "a person alone": plus(frame[:0], 1e9, 1e9, 1e9, "x"),
+        "a person far outside the bounds": plus(frame, 1e9, -1e9, 1e9, "y"),
+        "a person with only holes and a level of their own": plus(frame, np.nan, np.nan, np.nan, CANARY),
+    }
 
 
 def with_user(ratings: tuple[Any, Any, Any], items: Any, values: Any) -> Pair:

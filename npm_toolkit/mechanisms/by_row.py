@@ -1,6 +1,7 @@
 """The three mechanisms for `Row` privacy. Each finds eigenvectors of XᵀX, whose rows are clipped."""
 
 import math
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -126,8 +127,12 @@ def power(rows: ProtectedRows, request: Request) -> Solution:
 def covariance(rows: ProtectedRows, request: Request) -> Solution:
     """Release XᵀX once ("Analyze Gauss"), and run the engine on the release."""
     k, d = request.k, rows.n_columns
-    matrix, scale = rows.gram(rows.remaining)
+    matrix, scale = _restored(rows.gram(rows.remaining), request.diagonal)
     spectrum, axes = (part.flip(-1) for part in torch.linalg.eigh(matrix))
+    if request.energy is not None:
+        # Noise inflates the spectrum, so some to spare are kept.
+        k = min(k, 2 + int(1.25 * (spectrum.clamp(min=0).cumsum(dim=0) < request.energy).sum()))
+        request = replace(request, k=k)
     iterates = _denoised(Noisy(matrix, scale), axes, request)
     vectors = iterates[-1].basis[:, :k]
 
@@ -145,6 +150,18 @@ def covariance(rows: ProtectedRows, request: Request) -> Solution:
     noisy = (energies < floor) & (alignment < 0.5 + k / d)
     trace = tuple(iterate.record("covariance") for iterate in iterates)
     return _solution(_Found(vectors, energies, deviation, noisy, alignment), floor, trace)
+
+
+def _restored(released: Noisy, diagonal: Tensor | None) -> Noisy:
+    """Scale the columns so that the covariance has this `diagonal`, where it is not NaN."""
+    if diagonal is None:
+        return released
+    # An entry that is lost in the noise says too little to divide by.
+    found = released.value.diagonal().maximum(
+        (3 * released.scale * torch.ones_like(diagonal)).minimum(diagonal)
+    )
+    factors = (diagonal / found).sqrt().nan_to_num(1.0)
+    return Noisy(released.value * factors.outer(factors), released.scale * float(factors.square().mean()))
 
 
 def _denoised(released: Noisy, axes: Tensor, request: Request) -> list[Iterate]:

@@ -1,4 +1,8 @@
-"""The only ways in which a `Row` query adds up rows. Each clips what it adds."""
+"""The only ways in which a `Row` query adds up rows. Each clips what it adds.
+
+A person with t rows gives each the weight 1/t in every sum. Their term is then an average of single rows'
+terms, and no longer than the longest of those.
+"""
 
 from dataclasses import dataclass
 
@@ -11,17 +15,19 @@ from npm_toolkit.engine.subspaces import clip_factors, clip_rows
 
 @dataclass(frozen=True)
 class Clipped:
-    """A block's rows x, each shrunk to length `bound` at most."""
+    """A block's rows x, each shrunk to length `bound` at most. Without `weights`, each is a person."""
 
     block: Block
     lengths: Tensor
     shrink: Tensor
     bound: float
+    weights: Tensor | None
 
     @classmethod
-    def of(cls, block: Block, bound: float) -> "Clipped":
+    def of(cls, block: Block, bound: float, all_weights: Tensor | None) -> "Clipped":
         lengths = block.norms
-        return cls(block, lengths, clip_factors(lengths, bound)[:, None], bound)
+        weights = None if all_weights is None else all_weights[block.rows]
+        return cls(block, lengths, clip_factors(lengths, bound)[:, None], bound, weights)
 
     def points(self) -> Tensor:
         """Return x for each row."""
@@ -37,24 +43,30 @@ class Clipped:
 
     def total(self, values: Tensor) -> Tensor:
         """Return Σ v, given v for each row."""
-        return values.sum(dim=0)
+        return self._weighed(values).sum(dim=0)
 
     def binned(self, bins: Tensor, n_bins: int, values: Tensor) -> Tensor:
         """Return Σ v in each bin, given a bin and a vector v for each row."""
-        return values.new_zeros(n_bins, values.shape[1]).index_add_(0, bins, values)
+        return values.new_zeros(n_bins, values.shape[1]).index_add_(0, bins, self._weighed(values))
 
     def outer(self, values: Tensor) -> Tensor:
         """Return Σ vvᵀ."""
-        return values.T @ values
+        return values.T @ self._weighed(values)
 
     def code_outer(self, codes: Codes, n_landmarks: int) -> Tensor:
         """Return Σ ccᵀ, where c is the row's code, clipped to length 1."""
-        return Codes(clip_rows(codes.weights, 1.0), codes.columns).gram(n_landmarks)
+        return Codes(self._weighed(clip_rows(codes.weights, 1.0), 0.5), codes.columns).gram(n_landmarks)
 
     def pull(self, values: Tensor) -> Tensor:
         """Return Σ x wᵀ, where w is v clipped to length 1."""
-        return self.block.transposed_times(clip_rows(values, 1.0) * self.shrink)
+        return self.block.transposed_times(clip_rows(values, 1.0) * self._weighed(self.shrink))
 
     def gram(self) -> Tensor:
         """Return Σ xxᵀ."""
-        return self.block.gram(self.shrink[:, 0])
+        return self.block.gram(self._weighed(self.shrink[:, 0], 0.5))
+
+    def _weighed(self, values: Tensor, power: float = 1.0) -> Tensor:
+        """A factor that enters a term twice takes the root of the weight."""
+        if self.weights is None:
+            return values
+        return values * (self.weights**power).view(-1, *[1] * (values.ndim - 1))

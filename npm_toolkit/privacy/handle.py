@@ -59,6 +59,7 @@ class Handle(Generic[BoundUnit]):
     def __init__(self, unit: BoundUnit, grant: Grant, selection_delta: float = 0.0) -> None:
         self._unit = unit
         self._column: str | None = None
+        self._grouped = False
         sampler = grant.seed if isinstance(grant.seed, Sampler) else Sampler(grant.seed)
         guarantee = Guarantee(*check_budget(grant.epsilon, grant.delta, selection_delta))
         self._whole = Budget(unit.key, guarantee, sampler, grant.ledger)
@@ -100,6 +101,7 @@ class Handle(Generic[BoundUnit]):
             cap.selection_delta,
             notes,
             self._column,
+            self._grouped,
         )
 
     @staticmethod

@@ -7,6 +7,9 @@ from typing import Any
 from npm_toolkit.privacy.units import Entry, Row, Spectral, Unit, User
 
 _UNITS = {unit.__name__: unit for unit in (Row, Entry, Spectral, User)}
+_GROUPED_CAVEAT = (
+    "The columns are public. The rows with one id in groups are one person, and all people count equally."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Receipt:
     notes : tuple of str
     protected_column : str or None
         The column that stood for the person, where a table has one.
+    grouped : bool
+        Whether all the rows of a person were protected together.
     """
 
     unit: Unit
@@ -49,9 +54,15 @@ class Receipt:
     selection_delta: float = 0.0
     notes: tuple[str, ...] = ()
     protected_column: str | None = None
+    grouped: bool = False
 
     def __repr__(self) -> str:
-        return f"<Receipt: {self.headline}, for {self.unit.neighbours}>"
+        return f"<Receipt: {self.headline}, for {self.neighbours}>"
+
+    @property
+    def neighbours(self) -> str:
+        """What the guarantee hides."""
+        return "all the rows of one person, added or removed" if self.grouped else self.unit.neighbours
 
     @property
     def headline(self) -> str:
@@ -69,7 +80,7 @@ class Receipt:
             f"NOT PRIVATE: this run was seeded. Without a seed it would have {budget}."
             if self.seeded
             else f"Differentially private with {budget}.",
-            f"Protects: {self.unit.neighbours}. {self.unit.caveat}",
+            f"Protects: {self.neighbours}. {_GROUPED_CAVEAT if self.grouped else self.unit.caveat}",
             *([f"Each value of the column {column!r} stood for one person."] if column is not None else []),
             f"Budget spent on: {', '.join(spent)}.",
         ]

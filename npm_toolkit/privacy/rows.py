@@ -1,4 +1,4 @@
-"""The handle for `Row`: sums over rows, for neighbours that differ by one row.
+"""The handle for `Row`: sums over rows, for neighbours that differ by one row, or by one person's rows.
 
 Each row is clipped to length B = `max_norm` and adds a term that depends on that row and on public values
 alone. So a query's sensitivity is the largest norm that one term can have. A term runs on any worker, so it
@@ -7,13 +7,17 @@ refers to public values only, and not to the handle.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
+from operator import methodcaller
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from npm_toolkit.data.groups import read_groups, without_group_column
+from npm_toolkit.data.matrix.blocks import with_short_centre
 from npm_toolkit.data.matrix.inputs import open_rows
+from npm_toolkit.data.schema import Schema
 from npm_toolkit.engine.codes import CODED_AT_ONCE, NEAREST, Embedding, landmark_codes
 from npm_toolkit.engine.loop import Noisy
 from npm_toolkit.engine.subspaces import unit_factors, unit_rows
@@ -24,7 +28,7 @@ from npm_toolkit.privacy.sensitive import Score, Sensitive
 from npm_toolkit.privacy.units import Row
 from npm_toolkit.runtime.checks import check_positive
 from npm_toolkit.runtime.devices import Device
-from npm_toolkit.runtime.types import Matrix
+from npm_toolkit.runtime.types import GroupIds, Matrix
 
 # A cluster's size is released with its sum, as one more entry of this many times B.
 _SIZE_WEIGHT = 0.5
@@ -33,29 +37,63 @@ _SIZE_WEIGHT = 0.5
 class ProtectedRows(Handle[Row]):
     """A matrix whose columns are public, and whose rows, their number included, are not."""
 
-    def __init__(self, X: Matrix, unit: Row, grant: Grant, device: Device = None) -> None:
+    def __init__(
+        self,
+        X: Matrix,
+        unit: Row,
+        grant: Grant,
+        device: Device = None,
+        groups: GroupIds = None,
+        schema: Schema | None = None,
+    ) -> None:
         super().__init__(unit, grant)
-        rows = open_rows(X, device)
-        self._rows = replace(rows, max_height=rounding.block_height(rows.n_rows, "rows"))
+        self.schema = without_group_column(X, groups, schema or Schema())
+        rows = open_rows(X, device, self.schema)
+        self._rows = rows.at_most(rounding.block_height(rows.n_rows, "rows"))
         self._extent = self._rows.survey()
         rounding.check_cells(self._extent)
-        self.device = rows.device
+        self.device, self._n_people = rows.device, rows.n_rows
+        self._weights: Tensor | None = None
+        if groups is not None:
+            people = read_groups(X, groups, rows.n_rows)
+            self._weights = torch.from_numpy(1 / people.sizes).to(self.device)
+            self._n_people, self._column, self._grouped = people.n_people, people.column, True
 
     @property
     def n_columns(self) -> int:
         return self._rows.n_columns
 
-    def centred(self, centre: Tensor, radius: float) -> Self:
-        """Return a view of the rows less a public `centre`, which are clipped to `radius`."""
-        rows = self._rows.centred_on(self._public(centre, self.n_columns), rounding.IMPLICIT_RADII * radius)
+    def centred(self, centre: Tensor, radius: float, scale: Tensor | None = None) -> Self:
+        """Return a view of (x − `centre`) / `scale`, with 0 for a hole, clipped to `radius`."""
+        rows = self._rows.filled(self._public(centre, self.n_columns))
+        if scale is not None:
+            factors = self._public(1 / scale, self.n_columns)
+            rows, centre = rows.mapped(methodcaller("scaled", factors)), centre * factors
+        rows = rows.centred_on(centre, rounding.IMPLICIT_RADII * radius)
         if self._extent.sparse:
-            height = rounding.block_height(rows.n_rows, "sparse rows to centre", rounding.IMPLICIT_GROWTH)
-            rows = replace(rows, max_height=height)
+            rows = rows.at_most(
+                rounding.block_height(rows.n_rows, "sparse rows to centre", rounding.IMPLICIT_GROWTH)
+            )
         return self._view(_rows=rows, _unit=Row(radius))
+
+    def filled(self, values: Tensor) -> Self:
+        """Return a view in which each hole has its column's entry of `values`."""
+        return self._view(_rows=self._rows.filled(self._public(values, self.n_columns)))
+
+    def squared(self, radius: float) -> Self:
+        """Return a view with each cell squared, clipped to `radius`."""
+        rows = self._rows.mapped(methodcaller("squared", rounding.IMPLICIT_RADII * radius))
+        return self._view(_rows=rows, _unit=Row(radius))
+
+    def hole_marks(self) -> Self:
+        """Return a view with 1 for each hole and 0 elsewhere."""
+        return self._view(_rows=self._rows.hole_marks(), _unit=Row(math.sqrt(self.n_columns)))
 
     def clipped(self, radius: float) -> Self:
         """Return a view of the same rows, clipped to `radius` instead."""
-        return self._view(_unit=Row(radius))
+        # A centre that was kept out of sparse rows must stay small beside the radius.
+        rows = self._rows.mapped(partial(with_short_centre, implicit=rounding.IMPLICIT_RADII * radius))
+        return self._view(_rows=rows, _unit=Row(radius))
 
     def directions(self) -> Self:
         """Return a view of the rows scaled to length 1."""
@@ -69,8 +107,8 @@ class ProtectedRows(Handle[Row]):
         return self._view(_rows=rows, _unit=Row(1))._in_short_blocks()
 
     def count(self, share: float) -> Noisy:
-        """The number of rows."""
-        count = torch.tensor(self._rows.n_rows, dtype=torch.float64, device=self.device)
+        """The number of people."""
+        count = torch.tensor(self._n_people, dtype=torch.float64, device=self.device)
         return self._budget.release(Sensitive(count, l2=1, l1=1), share, "row count")
 
     def length_histogram(self, edges: Tensor, share: float) -> Noisy:
@@ -79,15 +117,16 @@ class ProtectedRows(Handle[Row]):
         self._public(edges, None)
 
         def term(rows: Clipped) -> Tensor:
-            return torch.bucketize(rows.lengths, edges[:-1]).bincount(minlength=len(edges)).double()
+            bins = torch.bucketize(rows.lengths, edges[:-1])
+            return rows.binned(bins, len(edges), torch.ones_like(rows.shrink))[:, 0]
 
         return self._budget.release(Sensitive(self._sum(term), l2=1, l1=1), share, "radius")
 
-    def total(self, share: float) -> Noisy:
+    def total(self, share: float, name: str = "mean") -> Noisy:
         """Σ x. A term has length at most B, and so summed magnitude at most B√d."""
         value, bound = self._sum(lambda rows: rows.pull(torch.ones_like(rows.shrink))), self.unit.max_norm
         query = Sensitive(value[:, 0], l2=bound, l1=bound * math.sqrt(self.n_columns))
-        return self._budget.release(query, share, "mean")
+        return self._budget.release(query, share, name)
 
     def energy(self, share: float) -> Noisy:
         """Σ ‖x‖². A term is from 0 to B²."""
@@ -199,7 +238,7 @@ class ProtectedRows(Handle[Row]):
         return Noisy(value[:, :-1], scale), Noisy(value[:, -1] / one, scale / one)
 
     def _in_short_blocks(self) -> Self:
-        return self._view(_rows=replace(self._rows, max_height=min(self._rows.max_height, CODED_AT_ONCE)))
+        return self._view(_rows=self._rows.at_most(CODED_AT_ONCE))
 
     def _embedding(self, given: Embedding) -> Embedding:
         axes = self._operand(given.axes)
@@ -221,8 +260,8 @@ class ProtectedRows(Handle[Row]):
         return self._sum(Clipped.gram, min_rows=self.n_columns)
 
     def _sum(self, term: Callable[[Clipped], Tensor], min_rows: int = 1) -> Tensor:
-        bound = self.unit.max_norm
-        return self._rows.sum(lambda block: term(Clipped.of(block, bound)), min_rows=min_rows)
+        bound, weights = self.unit.max_norm, self._weights
+        return self._rows.sum(lambda block: term(Clipped.of(block, bound, weights)), min_rows=min_rows)
 
     @property
     def _square(self) -> float:

@@ -144,3 +144,9 @@ class User:
 
 
 Unit = Row | Entry | Spectral | User
+
+
+def refuse_groups(groups: object) -> None:
+    """For a unit that is no person."""
+    if groups is not None:
+        raise ValueError("groups protects people with several rows, so it needs unit=Row(max_norm).")

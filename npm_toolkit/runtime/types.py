@@ -41,6 +41,8 @@ Matrix: TypeAlias = Union[Table, "Tensor"]
 RatingData: TypeAlias = Union[tuple[Iterable[Any], ...], Frame, Sparse, Lazy, Array, "Tensor"]
 Id: TypeAlias = str | int | np.integer[Any]
 IdList: TypeAlias = Iterable[Any]
+# One id for each row, or the name of the column that holds them.
+GroupIds: TypeAlias = Iterable[Any] | Lazy | str | None
 Columns: TypeAlias = Sequence[Hashable] | None
 
 # A result holds tensors if its input was one.

@@ -9,6 +9,7 @@ from torch import Tensor
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.engine.subspaces import fix_signs
 from npm_toolkit.mechanisms import by_entry, by_row
+from npm_toolkit.mechanisms.lengths import private_clipped_share, warn_if_clipped
 from npm_toolkit.mechanisms.plan import Request, Solution
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.cells import ProtectedCells
@@ -16,11 +17,11 @@ from npm_toolkit.privacy.handle import Grant
 from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.privacy.rows import ProtectedRows
-from npm_toolkit.privacy.units import Entry, Row, Spectral
+from npm_toolkit.privacy.units import Entry, Row, Spectral, refuse_groups
 from npm_toolkit.runtime.checks import check_choice, check_count
 from npm_toolkit.runtime.devices import Device, like_input
 from npm_toolkit.runtime.randomness import Seed
-from npm_toolkit.runtime.types import Array, Matrix, Table, Values
+from npm_toolkit.runtime.types import Array, GroupIds, Matrix, Table, Values
 
 Method = Literal["auto", "power", "covariance", "exponential"]
 
@@ -46,6 +47,8 @@ class SVDResult(Generic[Values]):
     alignment : array of shape (k,)
         The estimated share of each component, from 0 to 1, that lies in the true leading subspace.
         None only in a result that was pickled without it.
+    clipped_share : float or None
+        Under `Row` with `refine`: the estimated share of the summed squares that clipping removed.
     """
 
     components: Values
@@ -57,6 +60,7 @@ class SVDResult(Generic[Values]):
     trace: Trace
     receipt: Receipt
     alignment: Values | None = None
+    clipped_share: float | None = None
 
     def __repr__(self) -> str:
         k, d = self.components.shape
@@ -64,6 +68,7 @@ class SVDResult(Generic[Values]):
 
 
 class _Options(TypedDict, total=False):
+    groups: GroupIds
     method: Method
     refine: bool
     iterations: int | None
@@ -91,6 +96,7 @@ def private_svd(
     unit: Row | Entry | Spectral,
     epsilon: float,
     delta: float,
+    groups: GroupIds = None,
     method: Method = "auto",
     refine: bool = True,
     iterations: int | None = None,
@@ -111,6 +117,8 @@ def private_svd(
         What is protected.
     epsilon, delta : float
         ``delta=0`` gives pure ε-privacy.
+    groups : sequence or str, optional
+        With `Row`: each row's person, or the column that holds them. All of a person's rows are protected.
     method : {"auto", "power", "covariance", "exponential"}
         The last two are for `Row`, and "exponential" for ``delta=0``.
     refine : bool
@@ -139,23 +147,26 @@ def private_svd(
     if isinstance(unit, Row):
         by_row.check_method(method, grant.pure)
     else:
+        refuse_groups(groups)
         check_choice(f"With {type(unit).__name__}, method", method, ("auto", "power"))
     if iterations is not None:
         check_choice("With iterations, method", method, ("auto", "power"))
         iterations, method = check_count("iterations", iterations), "power"
 
     if isinstance(unit, Row):
-        rows = ProtectedRows(X, unit, grant, device)
+        rows = ProtectedRows(X, unit, grant, device, groups)
         k = check_count("k", k, 1, rows.n_columns, "the number of columns")
         chosen = by_row.choose(method, rows, k)
+        clipped = private_clipped_share(rows) if refine else None
         solution = by_row.MECHANISMS[chosen](rows, Request(k, refine, iterations, progress))
         receipt = rows.receipt()
     else:
         cells = ProtectedCells(X, unit, grant, device)
         k = check_count("k", k, 1, min(cells.n_rows, cells.n_columns), "the shorter side of the matrix")
         chosen, solution = "power", by_entry.power(cells, Request(k, refine, iterations, progress))
-        receipt = cells.receipt()
+        receipt, clipped = cells.receipt(), None
     warn_if_mostly_noise(solution, receipt)
+    warn_if_clipped(clipped or 0, "If that is not meant, raise max_norm.")
 
     signs = fix_signs(solution.right)
     return SVDResult(
@@ -168,6 +179,7 @@ def private_svd(
         trace=solution.trace,
         receipt=receipt,
         alignment=like_input(solution.alignment, X),
+        clipped_share=clipped,
     )
 
 

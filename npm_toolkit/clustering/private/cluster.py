@@ -21,11 +21,11 @@ from npm_toolkit.privacy.cells import ProtectedCells
 from npm_toolkit.privacy.handle import Grant
 from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.rows import ProtectedRows
-from npm_toolkit.privacy.units import Entry, Row
+from npm_toolkit.privacy.units import Entry, Row, refuse_groups
 from npm_toolkit.runtime.checks import check_choice, check_count
 from npm_toolkit.runtime.devices import Device, like_input, require_memory
 from npm_toolkit.runtime.randomness import Seed
-from npm_toolkit.runtime.types import Array, Matrix, Table
+from npm_toolkit.runtime.types import Array, GroupIds, Matrix, Table
 
 # With no hint from the caller, a release under `Entry` has room for subspaces of this dimension.
 _ASSUMED_DIMENSION = 5
@@ -37,6 +37,7 @@ Projection = Literal["auto", "subspace", "sign"] | EarlierRelease
 class _Shared(TypedDict, total=False):
     n_components: int | None
     projection: Projection
+    groups: GroupIds
     ledger: Ledger | None
     seed: Seed
     device: Device
@@ -82,6 +83,7 @@ def private_cluster(
     n_components: int | None = None,
     subspace_dim: int | None = None,
     projection: Projection = "auto",
+    groups: GroupIds = None,
     ledger: Ledger | None = None,
     seed: Seed = None,
     device: Device = None,
@@ -107,7 +109,7 @@ def private_cluster(
     projection : {"auto", "subspace", "sign"}, PrivatePCA or SVDResult
         With `Row`: an earlier release to compress with, which is not paid for again. With `Entry`: compress
         onto a private subspace, or with a ±1 matrix; "auto" goes by the shape.
-    ledger, seed, device, progress
+    groups, ledger, seed, device, progress
         As in `private_svd`. A seeded run is not private.
 
     Examples
@@ -123,6 +125,7 @@ def private_cluster(
     grant, n_clusters = Grant(epsilon, delta, ledger, seed), check_count("n_clusters", n_clusters)
     if isinstance(unit, Entry):
         check_choice("With Entry, projection", projection, ("auto", *private_points.PROJECTIONS))
+        refuse_groups(groups)
         if unit.symmetric:
             raise ValueError("Clustering takes a table of points, so use Entry without symmetric=True.")
         cells = ProtectedCells(X, unit, grant, device)
@@ -131,7 +134,7 @@ def private_cluster(
     earlier = Earlier.of(projection)
     if subspace_dim is not None and (n_components is not None or earlier):
         raise ValueError("With subspace_dim nothing is compressed, so drop n_components and projection.")
-    rows = ProtectedRows(X, unit, grant, device)
+    rows = ProtectedRows(X, unit, grant, device, groups, earlier.schema if earlier else None)
     if subspace_dim is None:
         return _by_landmarks(X, rows, n_clusters, n_components, earlier, progress)
     request = Request(_checked_dimension(subspace_dim, rows.n_columns), progress=progress)
@@ -139,7 +142,7 @@ def private_cluster(
     if 2 * mostly_noise.sum() > n_clusters:
         _warn_of_noise("more rows, fewer columns or a tighter max_norm", stacklevel=3)
     receipt = rows.receipt("The subspaces may be published. A row's label is for that row alone.")
-    return PrivateSubspaces(like_input(bases.mT, X), trace, receipt)
+    return PrivateSubspaces(like_input(bases.mT, X), trace, receipt, rows.schema)
 
 
 def _by_landmarks(
@@ -164,6 +167,7 @@ def _by_landmarks(
         subspace = earlier.subspace(p, rows.device)
         if subspace.spread is None:
             subspace = about_private_mean(rows, subspace.components, subspace.values, count)
+        rows = rows.filled(subspace.mean)
         notes.append(earlier.note)
     else:
         subspace, trace = private_subspace(rows, Request(p, progress=progress), n_components or n_clusters)
@@ -187,6 +191,8 @@ def _by_landmarks(
         compressed_landmarks=like_input(found.points, X),
         trace=trace + found.trace,
         receipt=rows.receipt(*notes),
+        schema=rows.schema,
+        fill=like_input(subspace.mean, X) if rows.schema.holes else None,
     )
 
 

@@ -14,7 +14,7 @@ from npm_toolkit.mechanisms.plan import Request
 from npm_toolkit.privacy.rows import ProtectedRows
 
 # Centring takes about a tenth of the portion that it is shown.
-_CENTRING_PORTION, _SUBSPACE_SHARE = 0.3, 0.15
+_CENTRING_PORTION, _SUBSPACE_SHARE = 0.28, 0.15
 _MEAN_SHARE = 0.02
 # Each axis is scaled by its singular value to this power. More would raise the weak, noisy axes too far.
 _WHITENING = -0.3
@@ -62,7 +62,7 @@ def private_subspace(rows: ProtectedRows, request: Request, least: int) -> tuple
     )
     method = by_row.choose("auto", rows, request.k)
     centring = private_centring(directions.portion(_CENTRING_PORTION), origin, 1.0)
-    centred = directions.centred(centring.mean, centring.radius)
+    centred = centring.view(directions)
     found = by_row.MECHANISMS[method](centred.portion(_SUBSPACE_SHARE), request)
     kept = max(int((~found.mostly_noise).sum()), least)
     values = found.values[:kept].clamp(min=found.noise_floor)

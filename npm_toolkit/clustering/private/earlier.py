@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from npm_toolkit.clustering.private.compression import Subspace
+from npm_toolkit.data.schema import Schema
 from npm_toolkit.notices import SeededRunWarning
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.svd.pca import PrivatePCA
@@ -49,8 +50,13 @@ class Earlier:
     def note(self) -> str:
         return (
             f"The projection is an earlier release ({self.receipt.headline}, for "
-            f"{self.receipt.unit.neighbours}). It is published with this one, and its cost is not included."
+            f"{self.receipt.neighbours}). It is published with this one, and its cost is not included."
         )
+
+    @property
+    def schema(self) -> Schema | None:
+        """How the table is to be read, so that its columns are those of the release."""
+        return self.release.schema_ if isinstance(self.release, PrivatePCA) else None
 
     def width(self, n_columns: int) -> int:
         """Return the number of components, after checking that they fit the data."""
@@ -70,4 +76,10 @@ class Earlier:
             values = tensor(release.singular_values[:p]).clamp(min=release.noise_floor)
             return Subspace(components, values, torch.zeros_like(components[:, 0]))
         spread = math.sqrt(float(release.explained_variance_[:p].sum())) or release.radius_
-        return Subspace(components, tensor(release.singular_values_[:p]), tensor(release.mean_), spread)
+        return Subspace(
+            components,
+            tensor(release.singular_values_[:p]),
+            tensor(release.mean_),
+            spread,
+            tensor(release.scale_),
+        )

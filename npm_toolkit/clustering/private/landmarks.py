@@ -14,7 +14,7 @@ from npm_toolkit.clustering.graph.landmarks import cut_landmarks
 from npm_toolkit.clustering.private.compression import Subspace
 from npm_toolkit.engine.loop import Noisy, Trace, Tracer
 from npm_toolkit.engine.subspaces import clip_rows, unit_rows
-from npm_toolkit.mechanisms.centring import covering_radius, private_lengths
+from npm_toolkit.mechanisms.lengths import Lengths
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.runtime.devices import require_memory
 from npm_toolkit.runtime.progress import track
@@ -84,13 +84,15 @@ def private_centres(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Spend the rest. Return the landmarks in the input's columns, and each cluster's mean and size."""
     share = rows.remaining * _LENGTHS_PART
-    edges, counts = private_lengths(rows, rows.unit.max_norm, share)
-    radius = covering_radius(rows, edges, counts)
+    lengths = Lengths.up_to(rows, rows.unit.max_norm, share)
+    radius, counts = lengths.radius(rows, rows.remaining, power=1), lengths.counts
     sums, sizes = rows.clipped(radius).cluster_sums(
         subspace.embedding, found.points, found.labels, n_clusters, rows.remaining
     )
     centres = clip_rows(sums.value / sizes.value.clamp(min=sizes.scale)[:, None], radius)
-    length = float(counts @ edges / counts.sum()) if counts.any() else radius
+    length = (
+        float(counts @ lengths.middles.clamp(max=lengths.largest) / counts.sum()) if counts.any() else radius
+    )
     return subspace.restored(found.points, length), centres, sizes.value.clamp(min=0)
 
 

@@ -1,6 +1,6 @@
 """What private clustering returns, by unit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Generic, overload
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from npm_toolkit.clustering.bases import nearest_subspace
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.data.matrix.rows import Rows
+from npm_toolkit.data.schema import Schema
 from npm_toolkit.engine.codes import CODED_AT_ONCE, Embedding, landmark_codes
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.privacy.receipt import Receipt
@@ -60,6 +61,7 @@ class PrivateSubspaces(Generic[Values]):
     subspaces: Values
     trace: Trace
     receipt: Receipt
+    schema: Schema | None = None
 
     def __repr__(self) -> str:
         count, dimension, d = self.subspaces.shape
@@ -73,7 +75,7 @@ class PrivateSubspaces(Generic[Values]):
     def predict(self, X: Table, *, device: Device = None) -> Array: ...
     def predict(self, X: Matrix, *, device: Device = None) -> Any:
         """Return the nearest subspace of each row. A label is not private: it is for its own row alone."""
-        rows = _rows_to_label(X, self.subspaces.shape[2], device)
+        rows = _rows_to_label(X, self.subspaces.shape[2], device, self.schema)
         bases = torch.asarray(self.subspaces, device=rows.device, copy=True)
         return like_input(rows.stack(lambda block: nearest_subspace(block, bases)), X)
 
@@ -96,6 +98,8 @@ class PrivateLandmarks(Generic[Values]):
     axes, offset, by_direction, compressed_landmarks
         A row x, first scaled to length 1 if `by_direction`, is compressed to x·axes − offset, and coded on
         the compressed landmarks.
+    schema, fill
+        How a table's columns are read, and what a hole counts as.
     trace : tuple of Record
     receipt : Receipt
     """
@@ -111,6 +115,8 @@ class PrivateLandmarks(Generic[Values]):
     compressed_landmarks: Values
     trace: Trace
     receipt: Receipt
+    schema: Schema | None = None
+    fill: Values | None = None
 
     def __repr__(self) -> str:
         counts = f"{len(self.centres)} clusters of {len(self.landmarks)} landmarks"
@@ -122,20 +128,21 @@ class PrivateLandmarks(Generic[Values]):
     def predict(self, X: Table, *, device: Device = None) -> Array: ...
     def predict(self, X: Matrix, *, device: Device = None) -> Any:
         """Return the cluster that each row's code votes for. A label is for its own row alone."""
-        rows, n_clusters = _rows_to_label(X, len(self.axes), device), len(self.centres)
+        rows, n_clusters = _rows_to_label(X, len(self.axes), device, self.schema), len(self.centres)
         axes, offset, landmarks, labels = (
             torch.asarray(array, device=rows.device, copy=True)
             for array in (self.axes, self.offset, self.compressed_landmarks, self.landmark_labels)
         )
         embedding = Embedding(rows.operand(axes), offset, self.by_direction)
-        rows = replace(rows, max_height=CODED_AT_ONCE)
+        fill = None if self.fill is None else torch.asarray(self.fill, device=rows.device, copy=True)
+        rows = rows.filled(fill).at_most(CODED_AT_ONCE)
         return like_input(
             rows.stack(lambda block: landmark_codes(embedding(block), landmarks).votes(labels, n_clusters)), X
         )
 
 
-def _rows_to_label(X: Matrix, n_columns: int, device: Device) -> Rows:
-    rows = as_rows(X, device)
+def _rows_to_label(X: Matrix, n_columns: int, device: Device, schema: Schema | None) -> Rows:
+    rows = as_rows(X, device, schema)
     if rows.n_columns != n_columns:
         raise ValueError(f"X has {rows.n_columns} columns, and the clusters were found in {n_columns}.")
     return rows

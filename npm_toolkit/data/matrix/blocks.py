@@ -4,6 +4,7 @@ A block may share memory with the caller's input, so nothing that it returns is 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -16,6 +17,9 @@ from torch import Tensor
 _CACHED_BYTES = 2**21
 # The dense kernel beats BLAS on rows at least this long, times a matrix at most this wide.
 _LONG_ROWS, _NARROW_COLUMNS = 512, 32
+
+# From stored values, and their columns' entries of a vector, to new values. It must take 0 to 0.
+CellMap = Callable[[Tensor, Tensor], Tensor]
 
 
 class Block(Protocol):
@@ -48,6 +52,12 @@ class Block(Protocol):
 
     def scaled(self, factors: Tensor) -> "Block":
         """Return the block times `factors`: one for each row, as a column, or one for each column."""
+
+    def cellwise(self, function: CellMap, by_column: Tensor) -> "Block":
+        """Return the block with `function` of each cell."""
+
+    def squared(self, implicit: float) -> "Block":
+        """Return the block with each cell squared. `implicit` is as in `minus`."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,12 @@ class DenseBlock:
 
     def scaled(self, factors: Tensor) -> Block:
         return DenseBlock.of(self.rows, self._copy().mul_(factors))
+
+    def cellwise(self, function: CellMap, by_column: Tensor) -> Block:
+        return DenseBlock.of(self.rows, function(self._copy(), by_column))
+
+    def squared(self, implicit: float) -> Block:
+        return DenseBlock.of(self.rows, self._copy().square_())
 
     def _copy(self) -> Tensor:
         # In row-major float64 a row's norm is rounded the same way wherever and however the row is stored.
@@ -143,6 +159,14 @@ class SparseBlock:
     def scaled(self, factors: Tensor) -> Block:
         return self.holding(sparse.csr_array(self.matrix.multiply(factors.cpu().numpy())))
 
+    def cellwise(self, function: CellMap, by_column: Tensor) -> Block:
+        old = self.matrix
+        values = function(torch.from_numpy(old.data), torch.from_numpy(by_column.cpu().numpy()[old.indices]))
+        return self.holding(sparse.csr_array((values.numpy(), old.indices, old.indptr), shape=old.shape))
+
+    def squared(self, implicit: float) -> Block:
+        return self.holding(self.matrix.power(2))
+
     def holding(self, matrix: sparse.csr_array) -> "SparseBlock":
         """Return a block in the same place with other cells."""
         block = SparseBlock(self.rows, sparse_norms(matrix, self.norms.device), matrix)
@@ -195,6 +219,20 @@ class CentredBlock:
 
     def scaled(self, factors: Tensor) -> Block:
         raise NotImplementedError("Sparse rows are scaled first, and centred afterwards.")
+
+    def cellwise(self, function: CellMap, by_column: Tensor) -> Block:
+        raise NotImplementedError("Sparse rows are mapped first, and centred afterwards.")
+
+    def squared(self, implicit: float) -> Block:
+        # (x − c)² is x(x − 2c), which is sparse, plus c².
+        return self.block.cellwise(lambda x, c: x * (x - 2 * c), self.centre).minus(
+            -(self.centre**2), implicit
+        )
+
+
+def with_short_centre(block: Block, implicit: float) -> Block:
+    """Return the same rows, with at most `implicit` of a centre kept out of the cells."""
+    return block.block.minus(block.centre, implicit) if isinstance(block, CentredBlock) else block
 
 
 def suits_kernel(stored: np.ndarray | Tensor, device: torch.device) -> bool:

@@ -1,13 +1,16 @@
 """Turn whatever matrix a caller has into checked `Rows`, and give results back in kind."""
 
 import os
-import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor
@@ -15,6 +18,7 @@ from torch import Tensor
 from npm_toolkit.data.matrix.blocks import widen
 from npm_toolkit.data.matrix.parts import DensePart, Part, SparsePart
 from npm_toolkit.data.matrix.rows import Rows
+from npm_toolkit.data.schema import TEXT_ADVICE, Schema
 from npm_toolkit.runtime.devices import Device, batch_bytes, free_bytes, resolve_device
 from npm_toolkit.runtime.executor import Executor, is_dask
 from npm_toolkit.runtime.randomness import gaussian
@@ -22,31 +26,86 @@ from npm_toolkit.runtime.randomness import gaussian
 # Parts are large enough to outweigh adding up their results, and many enough to keep every thread busy.
 _DENSE_PART_BYTES = 2**25
 _SPARSE_PART_BYTES = 2**22
+# The size of a block once its categories are 0/1 columns.
+_EXPANDED_CELLS = 2**20
 _SYMMETRY_TOLERANCE = 1e-10
 
 
-def as_rows(matrix: Any, device: Device = None) -> Rows:
+def as_rows(matrix: Any, device: Device = None, schema: Schema | None = None) -> Rows:
     """Check a matrix, in one pass, and return its rows."""
-    rows = open_rows(matrix, device)
+    rows = open_rows(matrix, device, schema)
     rows.survey()
     return rows
 
 
-def open_rows(matrix: Any, device: Device = None) -> Rows:
+def open_rows(matrix: Any, device: Device = None, schema: Schema | None = None) -> Rows:
     """Return a matrix's rows without reading them. Their first pass checks the values.
 
-    It may be NumPy, SciPy sparse, torch, a data frame, a memory map, a Dask array, a pyarrow data set of
-    Parquet files, or the path of a ``.npy`` file or of Parquet data. What lies on disk is streamed.
+    It may be NumPy, SciPy sparse, torch, a data frame, a memory map, a Dask array or frame, a pyarrow data
+    set of Parquet files, or the path of a ``.npy`` file or of Parquet data. What lies on disk is streamed.
     """
-    resolved = resolve_device(device, matrix)
-    if isinstance(matrix, str | os.PathLike):
-        matrix = _open(Path(matrix))
+    resolved, matrix, schema = resolve_device(device, matrix), open_path(matrix), schema or Schema()
+    names = column_names(matrix)
+    if names is None:
+        matrix = _by_position(matrix, schema)
+    elif schema.numeric is not None:
+        schema.check(names)
+    elif not isinstance(matrix, pd.DataFrame):
+        schema = replace(schema, numeric=tuple(names))
+
     if is_dask(matrix):
-        return _dask_rows(matrix, resolved)
+        rows = (_dask_rows if names is None else _dask_frame_rows)(matrix, schema, resolved)
+    elif hasattr(matrix, "get_fragments"):
+        rows = _parquet_rows(matrix, schema, resolved)
+    else:
+        declared = isinstance(matrix, pd.DataFrame) and schema.numeric is not None
+        matrix = as_matrix(schema.stored(matrix) if declared else matrix)
+        rows = Rows(Executor(_parts(matrix, 0, resolved, schema.holes), resolved), *matrix.shape)
+    if schema.levels:
+        width = len(schema.encoded_names)
+        rows = rows.mapped(schema.expanded, width).at_most(max(_EXPANDED_CELLS // width, 1))
+    return replace(rows, holes=schema.holes)
+
+
+def open_path(matrix: Any) -> Any:
+    """Open the path of a ``.npy`` file or of Parquet data. Anything else is returned as it is."""
+    if not isinstance(matrix, str | os.PathLike):
+        return matrix
+    path = Path(matrix)
+    if path.suffix.lower() == ".npy":
+        return np.load(path, mmap_mode="r", allow_pickle=False)
+    if path.is_dir() or path.suffix.lower() == ".parquet":
+        from pyarrow import dataset
+
+        return dataset.dataset(path, format="parquet")
+    raise ValueError(f"{path} is not a .npy file or Parquet data. Load it, and pass the matrix.")
+
+
+def column_names(matrix: Any) -> list[Any] | None:
+    """Return the columns of a frame or of Parquet data, less a saved index. Other matrices have none."""
+    matrix = open_path(matrix)
     if hasattr(matrix, "get_fragments"):
-        return _parquet_rows(matrix, resolved)
-    matrix = as_matrix(matrix)
-    return Rows(Executor(_parts(matrix, 0, resolved), resolved), matrix.shape[0], matrix.shape[1])
+        index = (matrix.schema.pandas_metadata or {}).get("index_columns", [])
+        return [name for name in matrix.schema.names if name not in index]
+    is_frame = isinstance(matrix, pd.DataFrame) or (is_dask(matrix) and hasattr(matrix, "columns"))
+    return list(matrix.columns) if is_frame else None
+
+
+def _by_position(matrix: Any, schema: Schema) -> Any:
+    """Pick the schema's columns from a matrix without names, if it gives positions."""
+    columns = schema.columns
+    if not columns or not all(isinstance(column, Integral) for column in columns):
+        if schema.levels:
+            raise ValueError("The columns were declared by name, so pass a data frame or Parquet data.")
+        return matrix
+    if not is_dask(matrix):
+        matrix = np.asarray(matrix) if schema.levels and not sparse.issparse(matrix) else as_matrix(matrix)
+    schema.check(range(matrix.shape[1]))
+    if not schema.levels:
+        return matrix if columns == [*range(matrix.shape[1])] else matrix[:, columns]
+    if not isinstance(matrix, np.ndarray):
+        raise ValueError("categories takes a data frame, Parquet data or a NumPy array.")
+    return pd.DataFrame(matrix)
 
 
 def as_matrix(matrix: Any) -> np.ndarray | Tensor | sparse.csr_array:
@@ -63,11 +122,10 @@ def as_matrix(matrix: Any) -> np.ndarray | Tensor | sparse.csr_array:
         return _canonical(matrix)
     if np.ma.is_masked(matrix):
         raise ValueError("The matrix has masked cells. Fill them, or drop their rows.")
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(matrix, pandas.DataFrame):
-        _check_columns(
-            {name: pandas.api.types.is_numeric_dtype(kind) for name, kind in matrix.dtypes.items()}
-        )
+    if isinstance(matrix, pd.DataFrame):
+        _check_columns({name: pd.api.types.is_numeric_dtype(kind) for name, kind in matrix.dtypes.items()})
+        if not all(isinstance(kind, np.dtype) for kind in matrix.dtypes):
+            matrix = matrix.to_numpy(dtype=np.float64, na_value=np.nan)
     array = np.asarray(matrix)
     if array.dtype == object:
         try:
@@ -102,7 +160,7 @@ def _check_form(shape: tuple[int, ...], kind: str) -> None:
 
 def _check_columns(is_number: dict[Any, bool]) -> None:
     if others := [name for name, numeric in is_number.items() if not numeric]:
-        raise ValueError(f"Column {others[0]!r} does not hold numbers. Drop it or encode it.")
+        raise ValueError(f"Column {others[0]!r} does not hold numbers. {TEXT_ADVICE}")
 
 
 def _canonical(matrix: Any) -> sparse.csr_array:
@@ -116,14 +174,14 @@ def _canonical(matrix: Any) -> sparse.csr_array:
 
 
 def _parts(
-    matrix: np.ndarray | Tensor | sparse.csr_array, first_row: int, device: torch.device
+    matrix: np.ndarray | Tensor | sparse.csr_array, first_row: int, device: torch.device, holes: bool
 ) -> list[Part]:
     n_rows, n_columns = matrix.shape
     if isinstance(matrix, sparse.csr_array):
         # A row counts as a few cells, for its line in a product.
         size = np.cumsum(np.diff(matrix.indptr) + 4) * 12 // batch_bytes(device, _SPARSE_PART_BYTES)
         edges = [0, *(np.flatnonzero(np.diff(size)) + 1).tolist(), n_rows]
-        return [SparsePart(matrix, slice(a, b), first_row + a, device) for a, b in pairwise(edges)]
+        return [SparsePart(matrix, slice(a, b), first_row + a, device, holes) for a, b in pairwise(edges)]
     if isinstance(matrix, Tensor) and matrix.is_cpu and matrix.dtype == torch.float32:
         matrix = matrix.resolve_neg().numpy()  # The dense kernel reads NumPy.
     height = max(batch_bytes(device, _DENSE_PART_BYTES) // (8 * n_columns), 1)
@@ -132,62 +190,62 @@ def _parts(
     parts: list[Part] = []
     for start in range(0, max(n_rows, 1), height):
         array = matrix[start : start + height]
-        parts.append(DensePart(widen(array, device) if resident else array, first_row + start, device))
+        parts.append(DensePart(widen(array, device) if resident else array, first_row + start, device, holes))
     return parts
 
 
-def _open(path: Path) -> Any:
-    if path.suffix.lower() == ".npy":
-        return np.load(path, mmap_mode="r", allow_pickle=False)
-    if path.is_dir() or path.suffix.lower() == ".parquet":
-        from pyarrow import dataset
-
-        return dataset.dataset(path, format="parquet")
-    raise ValueError(f"{path} is not a .npy file or Parquet data. Load it, and pass the matrix.")
-
-
-def _parquet_rows(data: Any, device: torch.device) -> Rows:
+def _parquet_rows(data: Any, schema: Schema, device: torch.device) -> Rows:
     from pyarrow import types
 
     from npm_toolkit.data.matrix import parquet
 
-    index = (data.schema.pandas_metadata or {}).get("index_columns", [])
     kinds = types.is_floating, types.is_integer, types.is_boolean, types.is_decimal
-    columns = {f.name: any(kind(f.type) for kind in kinds) for f in data.schema if f.name not in index}
-    _check_columns(columns)
-    _check_form((0, len(columns)), "f")
+    fields = map(data.schema.field, schema.numeric or ())
+    _check_columns({field.name: any(kind(field.type) for kind in kinds) for field in fields})
+    _check_form((0, len(schema.columns)), "f")
 
     def load(stretch: parquet.Stretch) -> list[Part]:
-        return _parts(stretch.decode(), stretch.first_row, device)
+        return _parts(stretch.decode(), stretch.first_row, device, schema.holes)
 
-    stretches = parquet.stretches(data, list(columns))
-    shape = sum(stretch.n_rows for stretch in stretches), len(columns)
+    stretches = parquet.stretches(data, schema)
+    shape = sum(stretch.n_rows for stretch in stretches), len(schema.columns)
     if len(stretches) == 1:
         return Rows(Executor(load(stretches[0]), device), *shape)
     loaders = [partial(load, stretch) for stretch in stretches]
     return Rows(Executor(loaders, device, loaded_in_turn=True), *shape)
 
 
-def _dask_rows(data: Any, device: torch.device) -> Rows:
-    import dask
-
-    if hasattr(data, "to_dask_array"):
-        data = data.to_dask_array(lengths=True)
-    _check_form(data.shape, data.dtype.kind)
+def _dask_rows(data: Any, schema: Schema, device: torch.device) -> Rows:
+    _check_form(data.shape, data.dtype.kind if data.ndim > 1 else "f")
     if np.isnan(data.shape).any():
         data = data.copy().compute_chunk_sizes()
     data = data.rechunk({1: -1})
-    first_rows = accumulate(data.chunks[0], initial=0)
-    chunks = data.to_delayed().ravel()
+    return _distributed(data.to_delayed().ravel(), data.chunks[0], int(data.shape[1]), schema, device)
+
+
+def _dask_frame_rows(frame: Any, schema: Schema, device: torch.device) -> Rows:
+    import dask
+
+    _check_form((0, len(schema.columns)), "f")
+    pieces = frame[schema.columns].to_delayed()
+    heights = dask.compute(*map(dask.delayed(len), pieces))
+    return _distributed(pieces, heights, len(schema.columns), schema, device)
+
+
+def _distributed(
+    pieces: Any, heights: Sequence[int], width: int, schema: Schema, device: torch.device
+) -> Rows:
+    import dask
+
+    part_of = dask.delayed(partial(_chunk_part, schema, device), pure=False)
     parts = [
-        dask.delayed(_chunk_part)(chunk, first, device)
-        for chunk, first in zip(chunks, first_rows, strict=False)
+        part_of(piece, first) for piece, first in zip(pieces, accumulate(heights, initial=0), strict=False)
     ]
-    return Rows(Executor(parts, device, distributed=True), int(data.shape[0]), int(data.shape[1]))
+    return Rows(Executor(parts, device, distributed=True), int(sum(heights)), width)
 
 
-def _chunk_part(chunk: Any, first_row: int, device: torch.device) -> Part:
-    matrix = as_matrix(chunk)
+def _chunk_part(schema: Schema, device: torch.device, chunk: Any, first_row: int) -> Part:
+    matrix = as_matrix(schema.stored(chunk) if isinstance(chunk, pd.DataFrame) else chunk)
     if isinstance(matrix, sparse.csr_array):
-        return SparsePart(matrix, slice(0, matrix.shape[0]), first_row, device)
-    return DensePart(matrix, first_row, device)
+        return SparsePart(matrix, slice(0, matrix.shape[0]), first_row, device, schema.holes)
+    return DensePart(matrix, first_row, device, schema.holes)

@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow.dataset import ParquetFragmentScanOptions
 
+from npm_toolkit.data.schema import Schema
+
 # Row groups are decoded together up to this size. A single larger one goes to a temporary file.
 _STRETCH_BYTES = 2**28
 # Arrow holds a few copies of what it decodes in one call.
@@ -23,31 +25,33 @@ _DECODED_CELLS = 2**23
 class Stretch:
     """Row groups that follow each other, each with the row of the stretch that it starts at."""
 
-    columns: list[str]
+    schema: Schema
     dtype: np.dtype
     first_row: int
     groups: list[tuple[Any, int]]
     n_rows: int = 0
 
     def decode(self) -> np.ndarray:
-        by_column = _allocate((len(self.columns), self.n_rows), self.dtype)
+        names = self.schema.columns
+        by_column = _allocate((len(names), self.n_rows), self.dtype)
         for group, start in self.groups:
             width = max(_DECODED_CELLS // _height(group), 1)
-            for first in range(0, len(self.columns), width):
+            for first in range(0, len(names), width):
                 columns = slice(first, first + width)
-                _decode(group, self.columns[columns], by_column[columns, start:])
+                _decode(group, self.schema, names[columns], by_column[columns, start:])
         return by_column.T
 
 
-def stretches(data: Any, columns: list[str]) -> list[Stretch]:
+def stretches(data: Any, schema: Schema) -> list[Stretch]:
     """Divide the rows of a pyarrow data set, in order, into at least one stretch."""
+    columns = schema.columns
     files = [file for file in data.get_fragments() if file.metadata.num_rows]
     dtype = np.result_type(np.float32, *(_dtype(file, columns) for file in files))
     most_rows = _STRETCH_BYTES // (len(columns) * dtype.itemsize)
-    found = [last := Stretch(columns, dtype, 0, [])]
+    found = [last := Stretch(schema, dtype, 0, [])]
     for group in (group for file in files for group in file.split_by_row_group() if _height(group)):
         if last.groups and last.n_rows + _height(group) > most_rows:
-            found.append(last := Stretch(columns, dtype, last.first_row + last.n_rows, []))
+            found.append(last := Stretch(schema, dtype, last.first_row + last.n_rows, []))
         last.groups.append((group, last.n_rows))
         last.n_rows += _height(group)
     return found
@@ -57,7 +61,7 @@ def _height(group: Any) -> int:
     return group.row_groups[0].num_rows
 
 
-def _dtype(file: Any, columns: list[str]) -> type:
+def _dtype(file: Any, columns: list[Any]) -> type:
     kinds = dict(zip(file.physical_schema.names, file.physical_schema.types, strict=True))
     if missing := [name for name in columns if name not in kinds]:
         raise ValueError(f"{file.path} has no column {missing[0]!r}. Every file must hold every column.")
@@ -79,10 +83,14 @@ def _allocate(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
         return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
 
-def _decode(group: Any, columns: list[str], targets: np.ndarray) -> None:
+def _decode(group: Any, schema: Schema, columns: list[Any], targets: np.ndarray) -> None:
     options = ParquetFragmentScanOptions(pre_buffer=False)
     table = group.to_table(columns=columns, batch_size=_height(group), fragment_scan_options=options)
     kind = pa.from_numpy_dtype(targets.dtype)
-    for column, target in zip(table.columns, targets, strict=True):
+    for name, column, target in zip(columns, table.columns, targets, strict=True):
+        if name in schema.levels:
+            # As Python's objects, so that a hole does not turn its neighbours into floats.
+            target[: len(table)] = schema.codes(name, column.to_pandas(integer_object_nulls=True))
+            continue
         # An empty cell becomes NaN, which the check of the rows reports.
         target[: len(table)] = (column if column.type == kind else column.cast(kind, safe=False)).to_numpy()

@@ -16,6 +16,7 @@ from npm_toolkit.data.matrix.blocks import (
     dense_norms,
     sparse_norms,
     suits_kernel,
+    widen,
 )
 from npm_toolkit.runtime.devices import batch_bytes
 
@@ -35,6 +36,7 @@ class DensePart:
     array: np.ndarray | Tensor
     first_row: int
     device: torch.device
+    holes: bool = False
     _norms: Tensor | None = None
 
     def blocks(self, min_rows: int, max_rows: int) -> Iterator[Block]:
@@ -47,7 +49,8 @@ class DensePart:
         for start in range(0, max(n_rows, 1), height):
             rows, first = self.array[start : start + height], self.first_row + start
             if self._norms is None:
-                found.append(norms := _checked(dense_norms(rows, self.device), first))
+                present = _without_holes(widen(rows, self.device)) if self.holes else rows
+                found.append(norms := _checked(dense_norms(present, self.device), first))
             else:
                 norms = self._norms[start : start + height]
             yield DenseBlock(slice(first, first + len(rows)), norms, rows)
@@ -63,6 +66,7 @@ class SparsePart:
     rows: slice
     first_row: int
     device: torch.device
+    holes: bool = False
     _norms: Tensor | None = None
     _resident: SparseBlock | None = None
 
@@ -76,7 +80,10 @@ class SparsePart:
     def _block(self) -> SparseBlock:
         matrix = self._slice()
         if self._norms is None:
-            self._norms = _checked(sparse_norms(matrix, self.device), self.first_row)
+            present = matrix.copy() if self.holes else matrix
+            if self.holes:
+                present.data[np.isnan(present.data)] = 0
+            self._norms = _checked(sparse_norms(present, self.device), self.first_row)
         block = SparseBlock(slice(self.first_row, self.first_row + matrix.shape[0]), self._norms, matrix)
         if self.device.type != "cpu":
             block = self._resident = block.made_resident()
@@ -89,12 +96,18 @@ class SparsePart:
         return sparse.csr_array(arrays, shape=(len(offsets) - 1, self.matrix.shape[1]))
 
 
+def _without_holes(rows: Tensor) -> Tensor:
+    return torch.where(rows.isnan(), 0.0, rows)
+
+
 def _checked(norms: Tensor, first_row: int) -> Tensor:
     bad = (~(norms <= _LONGEST_ROW)).nonzero()
     if len(bad):
         row = int(bad[0])
         found = "NaN" if norms[row].isnan() else f"infinity or a value beyond {_LONGEST_ROW:g}"
+        holes = ' PrivatePCA allows holes with missing="mean".' if found == "NaN" else ""
         raise ValueError(
-            f"Row {first_row + row} of the matrix (counting from 0) contains {found}. Fix the row or drop it."
+            f"Row {first_row + row} of the matrix (counting from 0) contains {found}. "
+            f"Fix the row or drop it.{holes}"
         )
     return norms

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.matrix.blocks import Block, DenseBlock, SparseBlock
+from npm_toolkit.data.matrix.blocks import Block, CellMap, DenseBlock, SparseBlock
 from npm_toolkit.data.matrix.parts import DensePart, Part
 from npm_toolkit.runtime.devices import free_bytes
 from npm_toolkit.runtime.executor import Executor, add_up
@@ -38,13 +38,17 @@ class Extent:
 
 @dataclass(frozen=True)
 class Rows:
-    """A matrix in memory, on disk or on a Dask cluster, seen through `maps`, in blocks of `max_height`."""
+    """A matrix in memory, on disk or on a Dask cluster, seen through `maps`, in blocks of `max_height`.
+
+    If it has `holes`, they count as 0 unless `filled` says otherwise.
+    """
 
     executor: Executor
     n_rows: int
     n_columns: int
     maps: tuple[RowMap, ...] = ()
     max_height: int = 2**62
+    holes: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -52,11 +56,13 @@ class Rows:
 
     def sum(self, function: Callable[[Block], Result], *, min_rows: int = 1) -> Result:
         """Add up `function` of every block. Raise `min_rows` when each result is large."""
-        return self.executor.sum(partial(_reduce, add_up, function, self.maps, min_rows, self.max_height))
+        return self.executor.sum(
+            partial(_reduce, add_up, function, self.filled().maps, min_rows, self.max_height)
+        )
 
     def stack(self, function: Callable[[Block], Tensor]) -> Tensor:
         """Join `function` of every block, in the order of the rows."""
-        on_part = partial(_reduce, _joined, function, self.maps, 1, self.max_height)
+        on_part = partial(_reduce, _joined, function, self.filled().maps, 1, self.max_height)
         return _joined(self.executor.collect(on_part))
 
     def survey(self) -> Extent:
@@ -78,19 +84,39 @@ class Rows:
 
     def mapped(self, row_map: RowMap, n_columns: int | None = None) -> "Rows":
         """Return these rows as `row_map` changes them on every pass. Nothing is stored."""
-        return replace(self, maps=(*self.maps, row_map), n_columns=n_columns or self.n_columns)
+        rows = self.filled()
+        return replace(rows, maps=(*rows.maps, row_map), n_columns=n_columns or self.n_columns)
+
+    def filled(self, values: Tensor | None = None) -> "Rows":
+        """Return the rows with each hole set to its column's entry of `values`, or to 0."""
+        if not self.holes:
+            return self
+        return self._holes_mapped(lambda cells, fill: torch.where(cells.isnan(), fill, cells), values)
+
+    def hole_marks(self) -> "Rows":
+        """Return rows with 1 for each hole and 0 elsewhere."""
+        return self._holes_mapped(lambda cells, _: cells.isnan().double(), None)
+
+    def _holes_mapped(self, function: CellMap, values: Tensor | None) -> "Rows":
+        if values is None:
+            values = torch.zeros(self.n_columns, dtype=torch.float64, device=self.device)
+        return replace(self, holes=False).mapped(methodcaller("cellwise", function, values))
+
+    def at_most(self, height: int) -> "Rows":
+        """Return the rows in blocks no taller than `height`."""
+        return replace(self, max_height=min(self.max_height, height))
 
     def compressed(self, function: Callable[[Block], Tensor], n_columns: int) -> "Rows":
         """Return `function` of the rows as a dense matrix. It is computed once and kept, if there is room."""
         if not self.executor.distributed and 32 * self.n_rows * n_columns > free_bytes(self.device):
             return self.mapped(lambda block: DenseBlock.of(block.rows, function(block)), n_columns)
-        on_part = partial(_reduce, _joined, function, self.maps, 1, self.max_height)
+        on_part = partial(_reduce, _joined, function, self.filled().maps, 1, self.max_height)
         executor = self.executor.map(lambda part: DensePart(on_part(part), part.first_row, part.device))
-        return replace(self, executor=executor, n_columns=n_columns, maps=())
+        return replace(self, executor=executor, n_columns=n_columns, maps=(), holes=False)
 
     def centred_on(self, centre: Tensor, implicit: float = math.inf) -> "Rows":
-        """Return the rows less `centre`. See `Block.minus`."""
-        return self.mapped(methodcaller("minus", centre, implicit))
+        """Return the rows less `centre`, with 0 for a hole. See `Block.minus`."""
+        return self.filled(centre).mapped(methodcaller("minus", centre, implicit))
 
 
 def _reduce(
