@@ -21,5 +21,13 @@ class UnlikeUnitsWarning(UserWarning):
     """The columns' spreads differ so much that the largest unit decides the result."""
 
 
+class UnknownIdsWarning(UserWarning):
+    """The model knows none of the users, or none of the items, that a call names."""
+
+
+class NotRatingsWarning(UserWarning):
+    """The values look like clicks or counts. This is read from raw data, so it is for the curator only."""
+
+
 class ClippingWarning(UserWarning):
     """The released values show that clipping removed a large share of the variance."""

@@ -1,7 +1,8 @@
 """What every model does: score items for users, rank them, fold users in, and save."""
 
+import warnings
 from abc import ABC, abstractmethod
-from typing import Any, Protocol, Self, overload
+from typing import Any, Literal, Protocol, Self, overload
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from npm_toolkit.data.ratings.ids import Ids, encode
 from npm_toolkit.engine.loop import Trace
+from npm_toolkit.notices import UnknownIdsWarning
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.runtime.checks import check_count
 from npm_toolkit.runtime.devices import Device, like_input
@@ -18,6 +20,11 @@ from npm_toolkit.runtime.types import Array, Columns, Id, IdList, PathLike, Rati
 
 # Predictions are made in batches of about this many numbers.
 BATCH_CELLS = 2**19
+# Each batch of lists reads every item's factors, which is slow unless enough users share the pass.
+MIN_BATCH_USERS = 64
+
+Items = Id | IdList | None
+Scored = tuple[Array, Array]
 
 
 class ItemSide(Protocol):
@@ -105,26 +112,127 @@ class Model(ABC):
         return like_input(torch.from_numpy(self._predictions(*self._positions(users, items))), users)
 
     @overload
-    def recommend(self, users: Id, n: int = 10) -> Array: ...
+    def recommend(
+        self,
+        users: Id,
+        n: int = 10,
+        *,
+        among: Items = None,
+        exclude: Items = None,
+        scores: Literal[False] = False,
+    ) -> Array: ...
     @overload
-    def recommend(self, users: IdList, n: int = 10) -> list[Array]: ...
-    def recommend(self, users: Id | IdList, n: int = 10) -> Any:
-        """Return the ids of the `n` best items that a user has not rated, best first.
+    def recommend(
+        self, users: Id, n: int = 10, *, among: Items = None, exclude: Items = None, scores: Literal[True]
+    ) -> Scored: ...
+    @overload
+    def recommend(
+        self,
+        users: IdList,
+        n: int = 10,
+        *,
+        among: Items = None,
+        exclude: Items = None,
+        scores: Literal[False] = False,
+    ) -> list[Array]: ...
+    @overload
+    def recommend(
+        self, users: IdList, n: int = 10, *, among: Items = None, exclude: Items = None, scores: Literal[True]
+    ) -> list[Scored]: ...
+    def recommend(
+        self,
+        users: Id | IdList,
+        n: int = 10,
+        *,
+        among: Items = None,
+        exclude: Items = None,
+        scores: bool = False,
+    ) -> Any:
+        """Return the ids of the `n` best items that a user has not seen, best first.
 
-        The result is an array for a single user, and a list of arrays for a sequence of users. An array is
-        shorter than `n` when fewer items are left.
+        A rating model ranks by predicted rating: what the user would like, not what they will pick next.
+        An unknown user gets the popular items.
+
+        Parameters
+        ----------
+        users : id or sequence of ids
+            Whom to recommend to.
+        n : int
+            The length of a list. It is shorter when fewer items are left.
+        among : sequence of ids, optional
+            Choose only from these items. Unknown ones are ignored.
+        exclude : sequence of ids, optional
+            Leave out these items too. Unknown ones are ignored.
+        scores : bool
+            Give ``(ids, scores)`` in place of each array of ids. The scores are those of `predict`.
+
+        Returns
+        -------
+        ndarray, tuple or list
+            One result for a single user, and a list of results for a sequence of users.
         """
-        n = min(check_count("n", n), len(self._fit.item_ids))
-        rows = torch.from_numpy(find(self._users.ids, users, "users"))
-        item_ids = self.item_ids
-        lists = []
-        for batch in rows.split(1 + BATCH_CELLS // (1 + len(item_ids))):
-            scores = self._scores(batch)
-            scores.numpy()[self._users.rated[batch.numpy()].nonzero()] = -np.inf
-            best, positions = (tensor.numpy() for tensor in scores.topk(n))
-            lists += [item_ids[at[score > -np.inf]] for score, at in zip(best, positions, strict=True)]
-        single = not pd.api.types.is_list_like(users) or getattr(users, "ndim", 1) == 0
-        return lists[0] if single else lists
+        n = check_count("n", n)
+        rows, n_users = _look_up(self._users.ids, users, "users")
+        if n_users > 1 and (rows < 0).all():
+            self._warn_unknown("users")
+        allowed = np.full(len(self._fit.item_ids), among is None)
+        if among is not None:
+            wanted = find(self._fit.item_ids, among, "among")
+            allowed[wanted[wanted >= 0]] = True
+            if len(wanted) and not allowed.any():
+                self._warn_unknown("items in among")
+        if exclude is not None:
+            unwanted = find(self._fit.item_ids, exclude, "exclude")
+            allowed[unwanted[unwanted >= 0]] = False
+
+        top, item_ids = self._top(rows, n, np.flatnonzero(~allowed)), self.item_ids
+        filled = top >= 0
+        lists: list[Any] = [item_ids[at[kept]] for at, kept in zip(top, filled, strict=True)]
+        if scores:
+            values = self._predictions(np.repeat(rows, filled.sum(axis=1)), top[filled])
+            lists = list(zip(lists, np.split(values, filled.sum(axis=1).cumsum())[:-1], strict=True))
+        return lists[0] if _is_single(users) else lists
+
+    def popular_items(self, n: int = 10) -> Array:
+        """Return the ids of the `n` most popular items, which is the list that an unknown user gets."""
+        return self.item_ids[self._by_popularity()[: check_count("n", n)]]
+
+    @overload
+    def similar_items(self, item: Id, n: int = 10, *, scores: Literal[False] = False) -> Array: ...
+    @overload
+    def similar_items(self, item: Id, n: int = 10, *, scores: Literal[True]) -> Scored: ...
+    def similar_items(self, item: Id, n: int = 10, *, scores: bool = False) -> Any:
+        """Return the ids of the `n` other items whose factors have the largest cosine with this item's.
+
+        Items whose factors are all zero are left out. With `scores`, the result is ``(ids, cosines)``.
+        """
+        n = check_count("n", n)
+        if not _is_single(item):
+            raise TypeError("item must be a single id. Call similar_items once for each item.")
+        if not self.rank:
+            raise ValueError("This model has rank 0, so no factors to compare items by. Fit a higher rank.")
+        (at,) = find(self._fit.item_ids, item, "item")
+        if at < 0:
+            raise ValueError(f"The model does not know the item {item!r}. Pass one of its item ids.")
+        vectors = self._item_vectors.double().numpy()
+        lengths = np.linalg.norm(vectors, axis=1)
+        if not lengths[at]:
+            raise ValueError(
+                f"The factors of item {item!r} are all zero, so nothing is like it. Try another."
+            )
+        others = np.setdiff1d(np.flatnonzero(lengths), at, assume_unique=True)
+        cosines = ((vectors @ vectors[at])[others] / lengths[others] / lengths[at]).clip(-1, 1)
+        best = np.argsort(-cosines, kind="stable")[:n]
+        ids = self._fit.item_ids.take(others[best]).to_numpy()
+        return (ids, cosines[best]) if scores else ids
+
+    def item_table(self) -> pd.DataFrame:
+        """Return a row for each item, with the columns ``item``, ``bias`` and ``factor_1`` to ``factor_k``.
+
+        A user with the vector u ranks items by ``bias + u · factors``. The manual says how to get u.
+        """
+        factors = {f"factor_{at}": column for at, column in enumerate(self.item_factors.T, start=1)}
+        return pd.DataFrame({"item": self.item_ids, "bias": self._item_biases.numpy(), **factors})
 
     @abstractmethod
     def fold_in(self, ratings: RatingData, *, columns: Columns = None, device: Device = None) -> Self:
@@ -140,13 +248,60 @@ class Model(ABC):
         self._write(path)
 
     def _positions(self, users: Any, items: Any) -> tuple[np.ndarray, np.ndarray]:
-        rows, columns = find(self._users.ids, users, "users"), find(self._fit.item_ids, items, "items")
+        rows, n_users = _look_up(self._users.ids, users, "users")
+        columns, n_items = _look_up(self._fit.item_ids, items, "items")
         if len(rows) != len(columns) and 1 not in (len(rows), len(columns)):
             raise ValueError(
                 f"There are {len(rows)} users and {len(columns)} items. Give one of each per pair."
             )
+        no_user, no_item = (len(at) > 0 and (at < 0).all() for at in (rows, columns))
+        # One newcomer among known ids is ordinary use.
+        if no_user and no_item:
+            self._warn_unknown("users and items", stacklevel=4)
+        elif (no_user and n_users > 1) or (no_item and n_items > 1):
+            self._warn_unknown("users" if no_user else "items", stacklevel=4)
         rows, columns = np.broadcast_arrays(rows, columns)
         return rows, columns
+
+    def _warn_unknown(self, what: str, stacklevel: int = 3) -> None:
+        advice = "Pass the ids as they were in the data, users before items."
+        if "users" in what:
+            advice = f"{advice} Add new users" if len(self._users.ids) else "It holds no users: add them"
+            advice += " with fold_in."
+        warnings.warn(f"The model knows none of these {what}. {advice}", UnknownIdsWarning, stacklevel)
+
+    def _by_popularity(self) -> np.ndarray:
+        return self._popularity.argsort(descending=True, stable=True).numpy()
+
+    def _top(self, rows: np.ndarray, n: int, barred: np.ndarray | None = None) -> np.ndarray:
+        """Return a row for each user: the positions of their best unseen items, then -1 if they run out."""
+        n_items = len(self._fit.item_ids)
+        top = np.full((len(rows), min(n, n_items)), -1)
+        barred = np.empty(0, dtype=int) if barred is None else barred
+        if (rows < 0).any():
+            order = self._by_popularity()
+            popular = order[~np.isin(order, barred)][:n]
+            top[rows < 0, : len(popular)] = popular
+        known = np.flatnonzero(rows >= 0)
+        size = max(MIN_BATCH_USERS, BATCH_CELLS // (1 + n_items))
+        for start in range(0, len(known), size):
+            batch = known[start : start + size]
+            scores = self._scores(torch.from_numpy(rows[batch]))
+            scores.numpy()[self._users.rated[rows[batch]].nonzero()] = -np.inf
+            scores.numpy()[:, barred] = -np.inf
+            best, positions = scores.topk(top.shape[1])
+            top[batch] = positions.where(best > -np.inf, -1).numpy()
+        return top
+
+    @property
+    def _item_biases(self) -> Tensor:
+        """The part of each item's score that is the same for all users."""
+        return self._item_vectors.new_zeros(len(self._fit.item_ids))
+
+    @property
+    @abstractmethod
+    def _popularity(self) -> Tensor:
+        """A value for each item, highest for the most popular."""
 
     @property
     @abstractmethod
@@ -166,8 +321,17 @@ class Model(ABC):
 
 
 def find(known: Ids, wanted: Any, name: str) -> np.ndarray:
+    return _look_up(known, wanted, name)[0]
+
+
+def _look_up(known: Ids, wanted: Any, name: str) -> tuple[np.ndarray, int]:
+    """Return each wanted id's position or -1, and the number of distinct ids."""
     distinct, positions = encode(wanted, name)
-    return known.find(distinct)[positions]
+    return known.find(distinct)[positions], len(distinct)
+
+
+def _is_single(ids: Any) -> bool:
+    return not pd.api.types.is_list_like(ids) or getattr(ids, "ndim", 1) == 0
 
 
 def dots(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -45,6 +45,8 @@ def write_model(path: str | os.PathLike[str], fit: Fit, users: KnownUsers) -> No
     arrays["mean_ratings"] = users.mean_ratings
     if fit.item_scales:
         arrays["item_scales"] = np.stack(astuple(fit.item_scales))
+    if fit.popularity is not None:
+        arrays["popularity"] = fit.popularity.numpy()
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         np.savez(file, header=np.frombuffer(json.dumps(header).encode(), dtype=np.uint8), **arrays)
 
@@ -110,6 +112,7 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> tuple[Fit
         receipt,
         header["converged"],
         _item_scales(arrays["item_scales"], n_items) if "item_scales" in arrays else None,
+        tensor("popularity", len(item_ids)) if "popularity" in arrays else None,
     )
     return fit, KnownUsers(user_ids, users, rated, tensor("mean_ratings", n_users, dtype=float).numpy())
 

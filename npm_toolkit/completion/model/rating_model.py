@@ -124,12 +124,26 @@ class RatingModel(Model):
     def _item_vectors(self) -> Tensor:
         return self._fit.items.factors[:-1]
 
+    @property
+    def _item_biases(self) -> Tensor:
+        return self._fit.items.biases[:-1]
+
+    @property
+    def _popularity(self) -> Tensor:
+        if self._fit.popularity is not None:
+            return self._fit.popularity
+        rated = self._users.rated
+        # One folded-in user's history must not shape what a private model tells another.
+        if self.receipt is not None or not rated.nnz:
+            return self._item_biases
+        return torch.from_numpy(np.bincount(rated.indices, minlength=rated.shape[1]))
+
     def _predictions(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self._fit.to_ratings(self._values(rows, columns), columns)
 
     def _scores(self, rows: Tensor) -> Tensor:
         users = self._users.side
-        scores = torch.addmm(self._fit.items.biases[:-1], users.factors[rows], self._item_vectors.T)
+        scores = torch.addmm(self._item_biases, users.factors[rows], self._item_vectors.T)
         if not self._fit.item_scales:
             return scores
         values = (scores + users.biases[rows, None]).numpy()

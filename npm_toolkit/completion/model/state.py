@@ -54,6 +54,7 @@ class Fit:
 
     `items` ends with one more row, for an unknown item: the position -1 that `Ids.find` gives it.
     With `item_scales`, `scale` leads to standard scores, and they lead on to ratings.
+    `popularity` holds a private fit's released item counts, with no row for an unknown item.
     """
 
     method: str
@@ -67,6 +68,7 @@ class Fit:
     receipt: Receipt | None = None
     converged: bool | None = None
     item_scales: ItemScales | None = None
+    popularity: torch.Tensor | None = None
 
     def to_values(self, ratings: np.ndarray, items: np.ndarray) -> np.ndarray:
         own = self.item_scales
