@@ -14,6 +14,7 @@ from torch import Tensor
 
 from npm_toolkit.audit.cases import Case
 from npm_toolkit.audit.tape import Draw, Tape
+from npm_toolkit.notices import NotRatingsWarning
 from npm_toolkit.privacy.receipt import Receipt
 
 
@@ -39,6 +40,7 @@ def run(case: Case, data: Any, seed: int, replay: Sequence[Draw] = ()) -> Run:
     tape = Tape(seed, replay)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", NotRatingsWarning)  # It is for the curator only.
         result = case.function(data, epsilon=case.epsilon, delta=case.delta, seed=tape)
     # Other packages' warnings may come once in a process, whatever the data.
     ours = [

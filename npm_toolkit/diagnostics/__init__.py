@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["clustering", "completion", "geometry", "svd"]
+__all__ = ["clustering", "completion", "geometry", "ranking", "svd"]
 
 if TYPE_CHECKING:
-    from npm_toolkit.diagnostics import clustering, completion, geometry, svd
+    from npm_toolkit.diagnostics import clustering, completion, geometry, ranking, svd
 else:
 
     def __getattr__(name: str) -> Any:

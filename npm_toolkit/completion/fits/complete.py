@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from npm_toolkit.completion.fits import altmin, bayes
+from npm_toolkit.completion.fits.not_ratings import check_ratings
 from npm_toolkit.completion.fits.standardize import item_scales, warn_of_unlike_units
 from npm_toolkit.completion.model.rating_model import RatingModel
 from npm_toolkit.data.ratings.triples import Ratings, as_ratings
@@ -36,6 +37,7 @@ def complete(
     ratings : tuple, DataFrame, sparse matrix, ndarray or Tensor
         ``(users, items, values)``; a data frame with those columns; a sparse matrix, whose stored entries
         are the ratings; or a dense one with NaN holes. A repeated pair counts once, at its mean.
+        Times are refused, and clicks or counts give a `NotRatingsWarning`: use `recommender` for those.
     rank : int, optional
         The number of factors. ``"auto"`` treats it as a cap, 24 by default, and fits only biases at 0.
         ``"altmin"`` needs it.
@@ -80,6 +82,7 @@ def complete(
         check_count("max_sweeps", max_sweeps)
     if method == "auto" and (not ridge or max_coherence is not None):
         raise ValueError('ridge and max_coherence belong to method="altmin". Pass that, or remove them.')
+    check_ratings(ratings, columns, warn=method == "auto" and not standardize)
     ratings = as_ratings(ratings, columns)
 
     if method == "altmin":

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from npm_toolkit.completion.fits.not_ratings import check_ratings
 from npm_toolkit.completion.model.prior import Prior
 from npm_toolkit.completion.model.rating_model import RatingModel
 from npm_toolkit.completion.model.state import Fit, Scale
@@ -70,6 +71,7 @@ def private_complete(
     ----------
     ratings : tuple, DataFrame, Dask DataFrame, sparse matrix, ndarray or Tensor
         As for `complete`. A user's rows may lie in any partitions of a Dask data frame.
+        A `NotRatingsWarning` describes the raw data, so it is for the curator only.
     rating_range : (float, float)
         The lowest and highest possible rating, known without looking at the data. Ratings are clipped to it.
     epsilon, delta : float
@@ -114,6 +116,7 @@ def private_complete(
         raise TypeError(f"items must be a sequence of item ids, not {items!r}.")
     catalogue = matrix_columns(ratings) if items is None else encode(items, "items")[0]
     _check_size(catalogue, rank, device)
+    check_ratings(ratings, columns, highest=scale.high)
 
     users = ProtectedRatings(ratings, columns, catalogue, cap, grant, device)
     users = users.rescaled(scale.offset, scale.unit, (scale.low, scale.high))
@@ -125,8 +128,11 @@ def private_complete(
         catalogue = users.catalogue
         note = f"{len(catalogue):,} items were selected privately. {CATALOGUE_ADVICE}"
     trace: list[Record] = []
+    popularity = None
     if len(catalogue):
-        method, side, trace = fit_items(users, take_census(users, n_users, counts), rank, progress)
+        census = take_census(users, n_users, counts)
+        method, side, trace = fit_items(users, census, rank, progress)
+        popularity = census.popularity
     else:
         message = f"No item had enough raters to be selected. {CATALOGUE_ADVICE}"
         warnings.warn(message, MostlyNoiseWarning, stacklevel=2)
@@ -140,9 +146,10 @@ def private_complete(
     receipt = users.receipt(
         note, f"Ratings were clipped to [{scale.low:g}, {scale.high:g}], at most {cap:,} for a user."
     )
-    return RatingModel(
-        Fit(method, catalogue, side, unknown_user, prior, max(noise, MIN_NOISE), scale, tuple(trace), receipt)
+    fit = Fit(
+        method, catalogue, side, unknown_user, prior, max(noise, MIN_NOISE), scale, tuple(trace), receipt
     )
+    return RatingModel(replace(fit, popularity=popularity))
 
 
 def _range_scale(rating_range: Any) -> Scale:

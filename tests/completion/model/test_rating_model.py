@@ -58,7 +58,10 @@ def test_ids_come_out_as_they_went_in(model):
 def test_recommend_ranks_what_the_user_has_not_rated(model):
     for user, best in zip([0, 150, "new"], model.recommend([0, 150, "new"], 100), strict=True):
         assert sorted(best) == sorted(set(ITEMS) - set(ITEMS[USERS.astype(object) == user]))
-        assert (np.diff(model.predict(user, best)) <= 1e-6).all()
+        if user in set(USERS):
+            assert (np.diff(model.predict(user, best)) <= 1e-6).all()
+        else:
+            assert list(best) == list(model.popular_items(len(best)))
     assert list(model.recommend(150, 3)) == list(model.recommend([150], 100)[0][:3])
 
 
