@@ -38,7 +38,10 @@ def test_a_saved_model_folds_in_rows_in_the_tables_units(model, tmp_path):
 
 
 def test_lists_follow_the_predictions(model):
-    assert (np.diff(model.predict("new", model.recommend("new", 8))) <= 0).all()
+    mine = model.fold_in((["me"], [0], model.predict("me", 0) * 1.1))
+    best = mine.recommend("me", 8)
+    assert len(best) == 7
+    assert (np.diff(mine.predict("me", best)) <= 0).all()
 
 
 def test_damaged_scales_are_refused(model, tmp_path):
