@@ -5,7 +5,20 @@ import sys
 
 import typer
 
-from npm_toolkit.cli import audit, cluster, complete, demo, evaluate, inspect, pca, predict, recommend, svd
+from npm_toolkit.cli import (
+    audit,
+    cluster,
+    complete,
+    demo,
+    evaluate,
+    export,
+    inspect,
+    pca,
+    predict,
+    recommend,
+    similar,
+    svd,
+)
 from npm_toolkit.cli.messages import messages_on_stderr, say
 
 app = typer.Typer(
@@ -19,7 +32,9 @@ for command in (
     complete.complete,
     predict.predict,
     recommend.recommend,
+    similar.similar,
     evaluate.evaluate,
+    export.export,
     inspect.inspect,
     pca.pca,
     svd.svd,

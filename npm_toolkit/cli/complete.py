@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from npm_toolkit.cli import options
+from npm_toolkit.cli.events import read_events
+from npm_toolkit.cli.implicit import fit_privately
 from npm_toolkit.cli.messages import announce_exact, announce_personal, on_terminal, tell_curator
+from npm_toolkit.cli.models import describe, print_model
 from npm_toolkit.cli.outputs import as_json, check_outputs, labelled
-from npm_toolkit.cli.ratings import describe, print_model, print_scores, read_ratings, score
+from npm_toolkit.cli.ratings import read_ratings, under_own_name
 from npm_toolkit.cli.scheduler import on_cluster
+from npm_toolkit.cli.scores import print_scores, score, score_events
 from npm_toolkit.io.layout import Layout
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from npm_toolkit.completion.model.rating_model import RatingModel
+    from npm_toolkit import Model, RatingModel
     from npm_toolkit.io.wide import Grid
 
 # The filled table is written in pieces of about this size, so that it is never in memory whole.
@@ -26,11 +30,15 @@ _CHUNK_CELLS = 2**20
 @options.with_layout()
 def complete(
     ratings_file: Annotated[
-        Path, typer.Argument(metavar="RATINGS", help="A table of user, item and rating.")
+        Path, typer.Argument(metavar="RATINGS", help="A table of user, item and rating, or of events.")
     ],
     model_file: Annotated[Path, typer.Option("--model", help="Where to save the model.")],
     layout: Layout,
-    test: Annotated[Path | None, typer.Option(help="Held-out ratings to score the model on.")] = None,
+    implicit: Annotated[
+        bool, typer.Option("--implicit", help="The rows are events, such as clicks: learn to rank items.")
+    ] = False,
+    min_rating: options.MinRating = None,
+    test: Annotated[Path | None, typer.Option(help="Held-out data to score the model on.")] = None,
     filled: Annotated[Path | None, typer.Option(help="Where to write the completed wide table.")] = None,
     rank: Annotated[
         int | None, typer.Option(help="The number of factors. Chosen for you by default.")
@@ -53,13 +61,13 @@ def complete(
         Path | None, options.flag("Privacy", "The public catalogue: one item id a line.")
     ] = None,
     max_items_per_user: Annotated[
-        int | None, options.flag("Privacy", "Use at most this many of a user's ratings.", min=1)
+        int | None, options.flag("Privacy", "Use at most this many of a user's items.", min=1)
     ] = None,
     seed: options.Seed = None,
     device: options.Device = None,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Fit a model to ratings. With --epsilon it is private for each user, and may be published."""
+    """Fit a model to ratings or events. With --epsilon it is private for each user, and may be published."""
     options.check_privacy_flags(
         epsilon,
         delta,
@@ -68,9 +76,15 @@ def complete(
         max_items_per_user=max_items_per_user,
         scheduler=scheduler,
     )
-    if epsilon is not None and rating_range is None:
+    if implicit:
+        for_ratings = {"filled": filled, "standardize": standardize, "method": method != "auto"}
+        options.refuse("is for ratings, not for --implicit", rating_range=rating_range, **for_ratings)
+    else:
+        options.refuse("needs --implicit", min_rating=min_rating)
+    if epsilon is not None and rating_range is None and not implicit:
         raise ValueError(
-            "--epsilon needs --rating-range LO HI. Take it from the rating scale, not from the data."
+            "--epsilon needs --rating-range LO HI. Take it from the rating scale, not from the data. "
+            "For events such as clicks, pass --implicit instead."
         )
     if epsilon is not None:
         options.refuse("has no private form", standardize=standardize)
@@ -83,11 +97,28 @@ def complete(
     from npm_toolkit.io.write import write_table
 
     catalogue = list(read_id_list(items, "item", layout.encoding).categories) if items else None
+    settings: dict[str, Any] = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}
+    settings |= {"max_items_per_user": max_items_per_user} if max_items_per_user else {}
+    if implicit:
+        log = read_events(ratings_file, layout, min_rating, private=epsilon is not None)
+        if log.min_rating is None:
+            options.refuse(f"needs a column of ratings or counts in {ratings_file}", min_rating=min_rating)
+        hits = read_events(test, layout, min_rating).events() if test else None
+        reading: dict[str, Any] = {"columns": tuple(log.rows), "min_rating": min_rating}
+        if epsilon is None:
+            ranker = nt.recommender(log.rows, **reading, **settings)
+        else:
+            if catalogue is None and layout.wide:
+                catalogue = list(log.rows["item"].cat.categories)
+            ranker = fit_privately(log, catalogue, scheduler, epsilon=epsilon, delta=delta, **settings)
+        _save(ranker, model_file, plot)
+        own = ranker.fold_in(log.rows, **reading, device=device) if ranker.receipt and test else ranker
+        _report(ranker, None if hits is None else score_events(own, hits, options.LIST_LENGTH), json)
+        return
+
     file = read_ratings(ratings_file, layout)
     ratings, grid = file.ratings, file.grid
     held_out = read_ratings(test, layout).ratings if test else None
-
-    settings: dict[str, Any] = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}
     if epsilon is None or delta is None:
         model = nt.complete(ratings, method=method, standardize=standardize, **settings)
     else:
@@ -99,22 +130,30 @@ def complete(
             tell_curator(f"{n_outside:,} ratings are of items outside the catalogue, and are not used.")
         if rating_range and (n_clipped := (~ratings["rating"].between(*rating_range)).sum()):
             tell_curator(f"{n_clipped:,} ratings lie outside --rating-range, and are clipped to it.")
-        settings |= {"max_items_per_user": max_items_per_user} if max_items_per_user else {}
-        named = file.under_own_name()
+        named = under_own_name(ratings, file.roles)
         settings["columns"] = tuple(named.columns)
         with on_cluster(named, scheduler) as data:
             model = nt.private_complete(
                 data, rating_range=rating_range, epsilon=epsilon, delta=delta, items=catalogue, **settings
             )
-    model.save(model_file)
-    if plot:
-        nt.plots.save(nt.plots.trace(model.trace), plot)
+    _save(model, model_file, plot)
 
     personal = model.fold_in(ratings, device=device) if model.receipt and (test or filled) else model
     if filled:
         write_table(_filled(personal, ratings, grid), filled, header=not grid or grid.column_ids is not None)
         announce_personal(filled)
-    scores = None if held_out is None else score(personal, held_out)
+    _report(model, None if held_out is None else score(personal, held_out), json)
+
+
+def _save(model: "Model", path: Path, plot: Path | None) -> None:
+    from npm_toolkit import plots
+
+    model.save(path)
+    if plot:
+        plots.save(plots.trace(model.trace), plot)
+
+
+def _report(model: "Model", scores: dict[str, Any] | None, json: bool) -> None:
     if json:
         print(as_json({**describe(model), "test": scores}))
     else:

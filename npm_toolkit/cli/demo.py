@@ -70,7 +70,7 @@ def _completion(device: str | None) -> "Figure":
     import pandas as pd
 
     import npm_toolkit as nt
-    from npm_toolkit.cli.ratings import score
+    from npm_toolkit.cli.scores import score
 
     n_users, n_items, n_ratings = 10_000, 200, 400_000
     print(f"2. Matrix completion: {n_ratings:,} generated star ratings, {n_users:,} users, {n_items} items\n")

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 from npm_toolkit.cli import options
+from npm_toolkit.cli.models import describe, print_model
 from npm_toolkit.cli.outputs import as_json, check_outputs
-from npm_toolkit.cli.ratings import describe, print_model
 
 
 def inspect(model_file: options.ModelFile, json: options.Json = False, plot: options.Plot = None) -> None:

@@ -10,7 +10,9 @@ from npm_toolkit.notices import (
     ClippingWarning,
     GuessedColumnWarning,
     MostlyNoiseWarning,
+    NotRatingsWarning,
     SeededRunWarning,
+    UnknownIdsWarning,
     UnlikeUnitsWarning,
 )
 
@@ -49,12 +51,17 @@ def messages_on_stderr() -> Iterator[None]:
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            for notice in (*_PUBLISHABLE, GuessedColumnWarning):
+            for notice in (*_PUBLISHABLE, GuessedColumnWarning, NotRatingsWarning, UnknownIdsWarning):
                 warnings.simplefilter("default", notice)
             warnings.showwarning = _show_warning
             yield
     finally:
         log.removeHandler(handler)
+
+
+def without_unknown_ids_warning() -> warnings.catch_warnings:
+    """Silence the library's warning where a command counts the unknown ids itself."""
+    return warnings.catch_warnings(action="ignore", category=UnknownIdsWarning)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:

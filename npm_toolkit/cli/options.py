@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from npm_toolkit.privacy.units import Entry, Row
 
 
+LIST_LENGTH = 10
+
+
 def flag(panel: str, text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
 
@@ -54,8 +57,12 @@ MatrixFile = Annotated[
 ]
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file from `complete --model`.")]
 History = Annotated[
-    Path | None, typer.Option(help="Ratings of the users to fold in. A private model needs it.")
+    Path | None, typer.Option(help="Ratings or events of the users to fold in. A private model needs it.")
 ]
+MinRating = Annotated[
+    float | None, typer.Option(help="The least rating or count that makes a row an event.", metavar="R")
+]
+Top = Annotated[int, typer.Option("--top", "-n", help="Items for each user.", min=1)]
 
 _LAYOUT_FLAGS: dict[str, tuple[Any, ...]] = {
     "wide": (bool, "Ratings have a row for each user and a column for each item.", "--wide"),

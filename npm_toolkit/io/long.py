@@ -7,19 +7,28 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from npm_toolkit.data.roles import RATING_ROLES, WHOLE_NAMES, Roles, find_roles, meaning, simplify
+from npm_toolkit.data.roles import RATING_ROLES, WHOLE_NAMES, Roles, find_roles, meaning, says_time, simplify
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.table import Table, heads_numbers, is_number, is_word, read_table
+from npm_toolkit.io.times import holds_dates, holds_times
 from npm_toolkit.io.values import read_ids, read_numbers
 
 # With no names to go by, only a timestamp or a weight may follow the columns that are wanted.
-_MAX_UNNAMED_COLUMNS = 4
+MAX_UNNAMED_COLUMNS = 4
+_FOR_EVENTS = "For events with no rating, such as clicks, use complete --implicit."
 
 
 def read_long(path: Path, layout: Layout) -> tuple[pd.DataFrame, Roles]:
     """Return the columns user, item and rating (ids as categories of strings), and which the file's were."""
     table, found = _read_roles(path, layout, RATING_ROLES)
     columns = list(found.positions)
+    # Large numbers are taken at their word where a name or a flag calls them ratings.
+    vouched = (layout.columns and not says_time(found.names[2])) or meaning(found.names[2]).role == "rating"
+    if holds_dates(table, columns[2]) or (not vouched and holds_times(table, columns[2])):
+        raise ValueError(
+            f"{path}: column {table.label(columns[2])} holds times, not ratings. "
+            f"Pass --columns to say where the ratings are. {_FOR_EVENTS}"
+        )
     values = read_numbers(table, columns[2:], (), "Fix it, or pass --missing {} to skip such rows.")[:, 0]
     known = ~np.isnan(values)
     if not known.any():
@@ -87,7 +96,8 @@ def read_edges(path: Path, layout: Layout, nodes: pd.Index) -> scipy.sparse.csr_
 def _read_roles(path: Path, layout: Layout, roles: tuple[str, ...]) -> tuple[Table, Roles]:
     given = layout.columns[: len(roles)]
     if given and len(given) < len(roles):
-        raise ValueError(f"--columns needs {len(roles)} columns for {path}: {','.join(roles)}.")
+        events = f" {_FOR_EVENTS}" if "rating" in roles else ""
+        raise ValueError(f"--columns needs {len(roles)} columns for {path}: {','.join(roles)}.{events}")
     given_names = {simplify(name) for name in given if not name.isdecimal()}
     known = given_names.union(*(WHOLE_NAMES[role] for role in roles))
 
@@ -120,22 +130,23 @@ def _find_columns(table: Table, roles: tuple[str, ...]) -> tuple[list[int], bool
     in_use = table.columns_in_use()
     if table.names is None:
         columns, spare = in_use[: len(roles)], in_use[len(roles) :]
-        if len(roles) <= len(in_use) <= _MAX_UNNAMED_COLUMNS and _is_plausible(table, columns, spare):
+        if len(roles) <= len(in_use) <= MAX_UNNAMED_COLUMNS and is_plausible(table, columns, spare):
             return columns, "user" in roles
     elif found := find_roles([table.names[column] for column in in_use], roles):
         columns = [in_use[at] for at in found.positions]
         all_named = tuple(meaning(name, roles).role for name in found.names) == roles
-        if all_named or _is_plausible(table, columns, []):
+        if all_named or is_plausible(table, columns, []):
             return columns, found.guessed
-    shown = ", ".join(table.label(column) for column in in_use[:8]) + (", ..." if len(in_use) > 8 else "")
+    no_rating = len(in_use) == 2 or any(holds_times(table, column) for column in in_use[:8])
+    events = f" {_FOR_EVENTS}" if "rating" in roles and no_rating else ""
     wide = ", or --wide if each item has a column" if "rating" in roles else ""
     raise ValueError(
-        f"{table.path}: cannot tell which of the {len(in_use)} columns ({shown}; {table.rows.form}) are "
-        f"{', '.join(roles)}. Pass --columns with their names or positions, in that order{wide}."
+        f"{table.path}: cannot tell which of the {table.listed(in_use)} are "
+        f"{', '.join(roles)}. Pass --columns with their names or positions, in that order{wide}.{events}"
     )
 
 
-def _is_plausible(table: Table, columns: list[int], spare: list[int]) -> bool:
+def is_plausible(table: Table, columns: list[int], spare: list[int]) -> bool:
     """Ids are not fractions, and ratings are smaller than a timestamp that follows them."""
 
     def numbers(column: int) -> np.ndarray:

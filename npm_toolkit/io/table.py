@@ -45,6 +45,10 @@ class Table:
     def name(self, column: int) -> str:
         return (self.names and self.names[column]) or f"column {column + 1}"
 
+    def listed(self, columns: list[int]) -> str:
+        shown = ", ".join(map(self.label, columns[:8])) + (", ..." if len(columns) > 8 else "")
+        return f"{len(columns)} columns ({shown}; {self.rows.form})"
+
     def sample(self, column: int) -> list[str]:
         return self.rows.rows(slice(SAMPLE_ROWS)).block([column]).to_pylist()
 

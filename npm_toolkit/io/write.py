@@ -46,6 +46,11 @@ def write_table(chunks: Iterable[pd.DataFrame], path: Path, *, header: bool = Tr
         _write_chunks(chunks, stream, "\t" if path.suffix.lower() == ".tsv" else ",", header)
 
 
+def write_parquet(table: pd.DataFrame, path: Path) -> None:
+    with atomic_path(path) as scratch:
+        table.to_parquet(scratch, index=False)
+
+
 def _write_chunks(chunks: Iterable[pd.DataFrame], stream: TextIO, separator: str, header: bool) -> None:
     for chunk in chunks:
         # Columns go by position, since an item may share its name with the column of ids.

@@ -1,0 +1,55 @@
+import pytest
+
+from npm_toolkit.io.events import read_events
+from npm_toolkit.io.layout import Layout
+from npm_toolkit.io.long import read_long
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        (tmp_path / "e.csv").write_text(content)
+        return tmp_path / "e.csv"
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("content", "user_column", "values"),
+    [
+        ("user,item\n007,a\n8,b\n", "user", None),
+        ("track_id,listener_id,plays\na,007,3\nb,8,1\n", "listener_id", [3, 1]),
+        ("timestamp,user,item\n5,007,a\n6,8,b\n", "user", None),
+        ("user,item,when\n007,a,2024-01-02\n8,b,2024-01-03\n", "user", None),
+        ("007,a\n8,b\n", "column 1", None),
+        ("007,a,1400000000\n8,b,1400000001\n", "column 1", None),
+        ("007,2024-01-02 10:00,a\n8,2024-01-02 11:00,b\n", "column 1", None),
+        ("007,a,4,1400000000123\n8,b,2,1400000001123\n", "column 1", [4, 2]),
+    ],
+)
+def test_events_are_found_and_times_ignored(saved, content, user_column, values):
+    rows, roles = read_events(saved(content), Layout(), private=True)
+    assert rows[["user", "item"]].to_numpy().tolist() == [["007", "a"], ["8", "b"]]
+    assert (rows["value"].tolist() if "value" in rows else None) == values
+    assert roles.names[0] == user_column
+
+
+@pytest.mark.parametrize("content", ["ann,Heat\nbo,Up\n", "Critic,Beer\nbo,Up\n", "ann,Heat\n1,2\n3,4\n"])
+def test_a_private_run_asks_about_a_first_row_that_may_be_a_record(saved, content):
+    with pytest.raises(ValueError, match="--header or --no-header"):
+        read_events(saved(content), Layout(), private=True)
+    assert read_events(saved(content), Layout(header=False), private=True)[1].names[0] == "column 1"
+
+
+@pytest.mark.parametrize("content", ["ann,Heat\nann,Up\n", "u1,i1\nu2,i2\n", "Critic,Beer\nbo,Beer\n"])
+def test_a_first_row_like_those_below_is_a_record(saved, content):
+    rows, roles = read_events(saved(content), Layout(), private=True)
+    assert (len(rows), roles.names[0], roles.guessed) == (2, "column 1", True)
+
+
+@pytest.mark.parametrize(
+    "content", ["user,item\n1,2\n", "user,item,timestamp\n1,2,3\n", "1,2,1400000000\n", "1,2,2024-01-02\n"]
+)
+def test_events_are_not_read_as_ratings(saved, content):
+    with pytest.raises(ValueError, match="--implicit"):
+        read_long(saved(content), Layout())
