@@ -106,6 +106,8 @@ def _find_columns(table: Table) -> tuple[list[int], bool]:
             pass  # Its advice is for a data frame.
         else:
             kept = [in_use[at] for at in found.positions]
+            if len(kept) == 2:
+                kept += _count_column(table, found, [column for column in in_use if column not in kept])
             if others := [table.label(column) for column in in_use if column not in kept]:
                 table.notes.append(f"left out column {', '.join(others)}")
             return kept, found.guessed
@@ -113,3 +115,20 @@ def _find_columns(table: Table) -> tuple[list[int], bool]:
         f"{table.path}: cannot tell which of the {table.listed(in_use)} are user and item. "
         "Pass --columns with their names or positions, in that order, then any count or rating."
     )
+
+
+def _count_column(table: Table, found: Roles, spare: list[int]) -> list[int]:
+    """Return the column named as a count or rating, if any. To drop it would make events of its zeros."""
+    named = [column for column in spare if table.names and table.names[column]]
+    counts = [
+        column
+        for column in named
+        if meaning(table.name(column)).role not in ("user", "item")
+        and len(event_roles(["user", "item", table.name(column)]).positions) == 3
+    ]
+    if len(counts) > 1:
+        raise ValueError(
+            f"{table.path}: any of the {table.listed(counts)} could hold the counts. "
+            f"Pass --columns {','.join(found.names)} followed by one of them, or by none."
+        )
+    return counts

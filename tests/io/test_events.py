@@ -19,6 +19,7 @@ def saved(tmp_path):
     [
         ("user,item\n007,a\n8,b\n", "user", None),
         ("track_id,listener_id,plays\na,007,3\nb,8,1\n", "listener_id", [3, 1]),
+        ("user,item,plays,notes,userId2\n007,a,3,x,1\n8,b,0,y,2\n", "user", [3, 0]),
         ("timestamp,user,item\n5,007,a\n6,8,b\n", "user", None),
         ("user,item,when\n007,a,2024-01-02\n8,b,2024-01-03\n", "user", None),
         ("007,a\n8,b\n", "column 1", None),
@@ -53,3 +54,8 @@ def test_a_first_row_like_those_below_is_a_record(saved, content):
 def test_events_are_not_read_as_ratings(saved, content):
     with pytest.raises(ValueError, match="--implicit"):
         read_long(saved(content), Layout())
+
+
+def test_two_columns_of_counts_stop_the_reader(saved):
+    with pytest.raises(ValueError, match="--columns user,item followed"):
+        read_events(saved("user,item,plays,clicks\na,b,1,2\n"), Layout())
