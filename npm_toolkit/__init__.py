@@ -20,6 +20,7 @@ _HOMES = {
     "PrivateLandmarks": "clustering.private.results",
     "PrivatePCA": "svd.pca",
     "PrivateSubspaces": "clustering.private.results",
+    "RankingModel": "completion.ranking.model",
     "RatingModel": "completion.model.rating_model",
     "Receipt": "privacy.receipt",
     "Row": "privacy.units",
@@ -27,11 +28,13 @@ _HOMES = {
     "Spectral": "privacy.units",
     "SubspaceClustering": "clustering.estimator",
     "complete": "completion.fits.complete",
-    "load_model": "completion.model.rating_model",
+    "load_model": "loading",
     "noisy_power_method": "engine.power_method",
     "private_cluster": "clustering.private.cluster",
     "private_complete": "completion.private.complete",
+    "private_recommender": "completion.ranking.private",
     "private_svd": "svd.private",
+    "recommender": "completion.ranking.plain",
     "sparse_codes": "clustering.lasso.codes",
 }
 _MODULES = ("datasets", "diagnostics", "notices", "plots")

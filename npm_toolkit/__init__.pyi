@@ -11,10 +11,13 @@ from npm_toolkit.clustering.private.results import PrivateSubspaces as PrivateSu
 from npm_toolkit.completion.fits.complete import complete as complete
 from npm_toolkit.completion.model.base import Model as Model
 from npm_toolkit.completion.model.rating_model import RatingModel as RatingModel
-from npm_toolkit.completion.model.rating_model import load_model as load_model
 from npm_toolkit.completion.private.complete import private_complete as private_complete
+from npm_toolkit.completion.ranking.model import RankingModel as RankingModel
+from npm_toolkit.completion.ranking.plain import recommender as recommender
+from npm_toolkit.completion.ranking.private import private_recommender as private_recommender
 from npm_toolkit.engine.power_method import PowerResult as PowerResult
 from npm_toolkit.engine.power_method import noisy_power_method as noisy_power_method
+from npm_toolkit.loading import load_model as load_model
 from npm_toolkit.privacy.ledger import Ledger as Ledger
 from npm_toolkit.privacy.receipt import Receipt as Receipt
 from npm_toolkit.privacy.units import Entry as Entry

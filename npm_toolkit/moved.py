@@ -19,7 +19,7 @@ _MOVED = {
     "completion.ids": {"Ids": "data.ratings.ids.Ids"},
     "completion.model": {
         "Model": "completion.model.rating_model.RatingModel",
-        "load_model": "completion.model.rating_model.load_model",
+        "load_model": "loading.load_model",
     },
     "completion.prior": {"Prior": "completion.model.prior.Prior"},
     "completion.private": {"private_complete": "completion.private.complete.private_complete"},

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from typing import Any
+from unittest.mock import patch
 
 from npm_toolkit.audit import neighbours
 from npm_toolkit.audit.forms import SHORT, Form, matrix_forms, rating_forms, table_forms
 from npm_toolkit.audit.neighbours import Pair
 from npm_toolkit.clustering.private.cluster import private_cluster
 from npm_toolkit.completion.private.complete import private_complete
+from npm_toolkit.completion.ranking import mechanism
+from npm_toolkit.completion.ranking.private import private_recommender
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.privacy.units import Entry, Row, Spectral
@@ -43,7 +46,14 @@ class Case:
 
 
 def all_cases() -> list[Case]:
-    return [*_svd_cases(), *_pca_cases(), *_table_cases(), *_completion_cases(), *_clustering_cases()]
+    return [
+        *_svd_cases(),
+        *_pca_cases(),
+        *_table_cases(),
+        *_completion_cases(),
+        *_recommender_cases(),
+        *_clustering_cases(),
+    ]
 
 
 def _rows() -> Inputs:
@@ -153,6 +163,22 @@ def _completion_cases() -> Iterator[Case]:
             f"completion, {name}, catalogue", partial(fit, rank=rank, items=range(n_items)), DELTA, *inputs
         )
         yield Case(f"completion, {name}, selection", partial(fit, rank=rank), DELTA, *inputs)
+
+
+def _recommender_cases() -> Iterator[Case]:
+    def fit(events: Any, head: int = mechanism.HEAD_ITEMS, **options: Any) -> Any:
+        # A short head sends the other items through the power step.
+        with patch.object(mechanism, "HEAD_ITEMS", head):
+            return private_recommender(
+                events, min_rating=2, max_items_per_user=neighbours.MAX_ITEMS_PER_USER, **options
+            )
+
+    inputs = neighbours.user_pairs(_MANY_ITEMS), rating_forms(neighbours.stored_users(_MANY_ITEMS))
+    yield Case("recommender, catalogue", partial(fit, items=range(_MANY_ITEMS)), DELTA, *inputs)
+    yield Case(
+        "recommender, long tail", partial(fit, items=range(_MANY_ITEMS), head=12, rank=3), DELTA, *inputs
+    )
+    yield Case("recommender, selection", fit, DELTA, *inputs)
 
 
 def _clustering_cases() -> Iterator[Case]:

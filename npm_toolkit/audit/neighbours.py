@@ -128,6 +128,7 @@ def table_pairs() -> dict[str, Pair]:
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(3000, 3)) * [1, 10, 0.1], columns=["a", "b", "c"])
     frame = frame.mask(rng.random(frame.shape) < 0.1).assign(kind=rng.choice(["x", "y", "z"], 3000))
+    frame.loc[::50, ["a", "b", "c"]] = np.nan
     frame["person"] = (np.arange(3000) // 2).astype(str)
 
     def plus(base: pd.DataFrame, *cells: Any) -> Pair:

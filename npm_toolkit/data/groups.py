@@ -11,6 +11,8 @@ from npm_toolkit.data.ratings.ids import encode
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.runtime.executor import is_dask
 
+_IDS = "__npm_toolkit_groups__"
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -35,6 +37,30 @@ def without_group_column(matrix: Any, groups: Any, schema: Schema) -> Schema:
     return replace(
         schema, numeric=tuple(name for name in names if name != groups and name not in schema.levels)
     )
+
+
+def in_fixed_order(matrix: Any, groups: Any) -> tuple[Any, Any]:
+    """Sort each partition of a Dask frame by person, as a shuffle orders its rows anew on every pass."""
+    if groups is None or not (is_dask(matrix) and hasattr(matrix, "columns")):
+        return matrix, groups
+    import dask.dataframe
+
+    if not isinstance(groups, str):
+        if not isinstance(groups, dask.dataframe.Series):
+            raise ValueError(
+                "The rows of a Dask frame have no fixed order, so groups must name one of its columns."
+            )
+        matrix = matrix.assign(**{_IDS: groups})
+    column = groups if isinstance(groups, str) else _IDS
+    pieces = [dask.delayed(_sorted)(piece, column) for piece in matrix.to_delayed()]
+    fixed = dask.dataframe.from_delayed(pieces, meta=matrix, verify_meta=False)
+    if isinstance(groups, str):
+        return fixed, groups
+    return fixed.drop(columns=_IDS), fixed[_IDS].rename(groups.name)
+
+
+def _sorted(piece: pd.DataFrame, column: str) -> pd.DataFrame:
+    return piece.iloc[encode(piece[column], "groups")[1].argsort(kind="stable")]
 
 
 def read_groups(matrix: Any, groups: Any, n_rows: int) -> Groups:

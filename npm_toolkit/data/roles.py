@@ -58,6 +58,7 @@ _NAME_WORDS = _set("name title login email handle nickname", "s")
 # After these, a noun is a statistic ("avg_rating") or someone on the receiving end ("rated_user_id").
 _STATISTICS = _set("n num number count total avg average mean median min max")
 _RECEIVERS = _set("rated target to other friend followed")
+_COUNTS = _set("count click play playcount view visit purchase listen event weight n num quantity qty", "s")
 _STAMPS = _set("timestamp tstamp stamp ts datetime unixtime at")
 # Any other kind of time, such as "watch_time", may be a length of time and so a rating.
 _MOMENTS = _set("unix date review rating event create created update updated click order purchase")
@@ -121,6 +122,36 @@ def rating_roles(names: Sequence[Hashable], columns: Sequence[Hashable] | None =
         f"Cannot tell the user, item and rating among the columns {_shown(labels)} of ratings. "
         "Pass columns=(user, item, rating) with their labels, or frame.to_numpy() for a wide table."
     )
+
+
+def event_roles(names: Sequence[Hashable], columns: Sequence[Hashable] | None = None) -> Roles:
+    """Find the user and the item, and then the count or rating if there is one. A time is neither.
+
+    Examples
+    --------
+    >>> event_roles(["timestamp", "movieId", "userId"]).names
+    ('userId', 'movieId')
+    """
+    labels = list(names)
+    if columns is not None:
+        positions = _pinned(labels, columns, sizes=(2, 3))
+        return Roles(positions, tuple(str(labels[at]) for at in positions))
+    text = [str(label) for label in labels]
+    three = find_roles(text, RATING_ROLES)
+    if three and (meaning(three.names[2]).role == "rating" or _may_count(three.names[2])):
+        return three
+    if roles := find_roles(text, RATING_ROLES[:2]) or three:
+        return Roles(roles.positions[:2], roles.names[:2], roles.guessed)
+    raise ValueError(
+        f"Cannot tell the user and the item among the columns {_shown(labels)} of events. "
+        "Pass columns=(user, item) or columns=(user, item, count) with their labels."
+    )
+
+
+def _may_count(name: str) -> bool:
+    """Any other third column, such as the kind of event or a device, says nothing of how often."""
+    parts = words(name)
+    return all(map(str.isdigit, parts)) or parts[0] == "column" or bool(_COUNTS & set(parts))
 
 
 def find_roles(names: Sequence[str], roles: Sequence[str]) -> Roles | None:
@@ -254,10 +285,15 @@ def _may_hold(role: str, name: str, says: Meaning, chosen: dict[str, Meaning], i
     return says.about != {"item"} or "item" in chosen
 
 
-def _pinned(labels: list[Hashable], columns: Sequence[Hashable]) -> tuple[int, ...]:
+def _pinned(
+    labels: list[Hashable], columns: Sequence[Hashable], sizes: tuple[int, ...] = (3,)
+) -> tuple[int, ...]:
     ordered = isinstance(columns, Iterable) and not isinstance(columns, str | bytes | set | frozenset | dict)
-    if not ordered or len(wanted := list(columns)) != 3:
-        raise ValueError(f"columns is {columns!r}. Pass three labels in order: columns=(user, item, rating).")
+    if not ordered or len(wanted := list(columns)) not in sizes:
+        raise ValueError(
+            f"columns is {columns!r}. Pass {'two or ' * (2 in sizes)}three labels in order: "
+            "columns=(user, item, rating)."
+        )
     positions = tuple(_position(labels, label) for label in wanted)
     if len(set(positions)) < len(positions):
         raise ValueError(

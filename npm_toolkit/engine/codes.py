@@ -23,17 +23,23 @@ _SWEEPS = 6
 
 @dataclass(frozen=True, eq=False)
 class Embedding:
-    """The map from x to x·axes − offset, scaled to length 1. With `by_direction`, x is scaled so first."""
+    """The map from x to x·axes − offset, scaled to length 1. With `by_direction`, x is scaled so first.
+
+    A result shorter than `least` is 0. It would be rounding error, which other rows can affect, scaled up.
+    """
 
     axes: Tensor
     offset: Tensor
     by_direction: bool
+    least: float = 0.0
 
     def __call__(self, block: Block) -> Tensor:
         coordinates = block.times(self.axes)
         if self.by_direction:
             coordinates = coordinates * unit_factors(block.norms)[:, None]
-        return unit_rows(coordinates - self.offset)
+        coordinates = coordinates - self.offset
+        lengths = coordinates.norm(dim=1, keepdim=True)
+        return coordinates * unit_factors(lengths * (lengths > self.least))
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.groups import read_groups, without_group_column
+from npm_toolkit.data.groups import in_fixed_order, read_groups, without_group_column
 from npm_toolkit.data.matrix.blocks import with_short_centre
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.schema import Schema
@@ -48,6 +48,7 @@ class ProtectedRows(Handle[Row]):
     ) -> None:
         super().__init__(unit, grant)
         self.schema = without_group_column(X, groups, schema or Schema())
+        X, groups = in_fixed_order(X, groups)
         rows = open_rows(X, device, self.schema)
         self._rows = rows.at_most(rounding.block_height(rows.n_rows, "rows"))
         self._extent = self._rows.survey()
@@ -242,7 +243,9 @@ class ProtectedRows(Handle[Row]):
 
     def _embedding(self, given: Embedding) -> Embedding:
         axes = self._operand(given.axes)
-        return Embedding(axes, self._public(given.offset, axes.shape[1]), bool(given.by_direction))
+        return Embedding(
+            axes, self._public(given.offset, axes.shape[1]), bool(given.by_direction), float(given.least)
+        )
 
     def _pull(self, multiplier: Tensor, weigh: Callable[[Tensor], Tensor], share: float, name: str) -> Noisy:
         """Σ x wᵀ, where w is `weigh` of the row's own z = Qᵀx, clipped to length 1.

@@ -136,11 +136,11 @@ class User:
 
     @property
     def neighbours(self) -> str:
-        return "all of one user's ratings, added or removed"
+        return "all of one user's ratings or events, added or removed"
 
     @property
     def caveat(self) -> str:
-        return "A user's own predictions use their ratings, and are for that user alone."
+        return "A user's own predictions use their history, and are for that user alone."
 
 
 Unit = Row | Entry | Spectral | User

@@ -6,17 +6,21 @@ here come from `user_terms`.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from npm_toolkit.data.ratings.observed import Observed
-from npm_toolkit.engine.subspaces import clip_factors, clip_rows
+from npm_toolkit.engine.subspaces import clip_factors, clip_rows, unit_rows
 from npm_toolkit.privacy.sensitive import Sensitive
 from npm_toolkit.runtime.executor import Executor
 
 # A Gram matrix is summed over this many users at a time, as dense rows.
 _DENSE_USERS = 4096
+# A sparse product is faster while it has this many times fewer terms than the dense one.
+_SPARSE_COST = 100
 
 
 def user_total(users: Executor, statistic: Callable[[Any], Tensor], cap: float) -> Sensitive:
@@ -26,6 +30,11 @@ def user_total(users: Executor, statistic: Callable[[Any], Tensor], cap: float) 
         return statistic(block).clamp(-cap, cap)[block.counts > 0].sum()
 
     return Sensitive(users.sum(term), l2=cap)
+
+
+def user_vectors(users: Executor, vectors: Callable[[Any], Tensor], cap: float) -> Sensitive:
+    """Σ v, where v is the user's row of `vectors`, clipped to length `cap`."""
+    return Sensitive(users.sum(lambda block: clip_rows(vectors(block), cap).sum(dim=0)), l2=cap)
 
 
 def user_gram(users: Executor, vectors: Callable[[Any], Tensor]) -> Sensitive:
@@ -64,11 +73,25 @@ def item_products(users: Executor, parts: Callable[[Any], tuple[Tensor, Tensor]]
     return Sensitive(users.sum(term), l2=cap)
 
 
+def item_pulls(users: Executor, cells: Callable[[Any], Tensor], basis: Tensor) -> Sensitive:
+    """Σ x zᵀ for x as in `item_sums`, clipped to length 1, and z = Qᵀx scaled to length 1 at most."""
+
+    def term(block: Observed) -> Tensor:
+        clipped = _clip_users(block, cells(block), 1.0)
+        by_item = replace(block, values=clipped).transposed()
+        return by_item.sum(clip_rows(unit_rows(block.sum(basis, clipped)), 1.0), by_item.values)
+
+    return Sensitive(users.sum(term), l2=1)
+
+
 def item_gram(users: Executor, cells: Callable[[Any], Tensor]) -> Sensitive:
     """Σ xxᵀ for x as in `item_sums`, clipped to length 1. A term has norm ‖x‖²."""
 
     def term(block: Observed) -> Tensor:
         clipped = _clip_users(block, cells(block), 1.0)
+        if _SPARSE_COST * float(block.counts.double().square().sum()) < block.n_rows * block.n_columns**2:
+            rows = replace(block, values=clipped).to_scipy()
+            return torch.from_numpy((rows.T @ rows).toarray()).to(clipped.device)
         total = clipped.new_zeros(block.n_columns, block.n_columns)
         sizes = [int(counts.sum()) for counts in block.counts.split(_DENSE_USERS)]
         chunks = (tensor.split(sizes) for tensor in (block.rows, block.columns, clipped))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.ratings.observed import Observed
+from npm_toolkit.engine import ranking
 from npm_toolkit.engine.half_step import Side, half_step
 from npm_toolkit.engine.subspaces import unit_rows
 from npm_toolkit.engine.systems import packed_indices
@@ -32,7 +33,7 @@ def even_weights(block: Observed) -> Tensor:
 
 def weights(item_weights: Tensor, block: Observed) -> Tensor:
     """Return the weight of each rating. A user's weights have length 1."""
-    return _unit_length(block, block.of_columns(item_weights))
+    return ranking.unit_weights(block, item_weights)
 
 
 def means(block: Observed, cells: Tensor) -> Tensor:
@@ -66,6 +67,19 @@ def held_out_excess(items: Side, block: Observed) -> Tensor:
 def held_out_gain(items: Side, block: Observed) -> Tensor:
     biases = Side(items.means[:, :1], items.covariances[:, :1])
     return held_out_excess(biases, block) - held_out_excess(items, block)
+
+
+def ranking_gains(
+    item_weights: Tensor, factors: Tensor, strengths: Tensor, biases: Tensor, one_in: int, block: Observed
+) -> Tensor:
+    """Return by how much each candidate's NDCG passes the last one's. One in `one_in` users is asked."""
+    asked = (block.totals(block.columns.long()) % one_in == 0) & (block.counts > 1)
+    block = block.of_some_rows(asked.nonzero()[:, 0])
+    is_held = ranking.held_out(block)
+    seen, held = block.take(~is_held), block.take(is_held)
+    users = seen.sum(factors * item_weights[:, None], weights(item_weights, seen))
+    scores = ranking.ndcg(seen, held, users, factors, strengths, biases)
+    return scores[:, :-1] - scores[:, -1:]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

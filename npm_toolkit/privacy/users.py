@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.ratings import user_blocks
+from npm_toolkit.data.ratings.events import AsRatings
 from npm_toolkit.data.ratings.ids import Ids
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.data.ratings.triples import Ratings
-from npm_toolkit.data.roles import rating_roles
 from npm_toolkit.engine.loop import Noisy
 from npm_toolkit.privacy import rounding, user_sums, user_terms
 from npm_toolkit.privacy.handle import Grant, Handle
@@ -34,7 +34,7 @@ class ProtectedUsers(Handle[User]):
     def __init__(
         self,
         ratings: Any,
-        columns: Columns,
+        columns: Columns | AsRatings,
         catalogue: Ids | None,
         max_items: int,
         grant: Grant,
@@ -43,11 +43,12 @@ class ProtectedUsers(Handle[User]):
         if grant.pure:
             raise ValueError("Protecting users takes Gaussian noise, so delta must be above 0, such as 1e-6.")
         super().__init__(User(), grant, SELECTION_DELTA_PART * grant.delta if catalogue is None else 0.0)
+        read = columns if isinstance(columns, AsRatings) else AsRatings(columns)
         if isinstance(ratings, pd.DataFrame) or (is_dask(ratings) and hasattr(ratings, "columns")):
-            roles = rating_roles(ratings.columns, columns)
+            roles = read.roles(ratings)
             roles.warn_if_guessed(stacklevel=3)
             self._column = roles.names[0]
-        blocks = user_blocks.by_user(ratings, columns, device)
+        blocks = user_blocks.by_user(ratings, read, device)
         self._catalogue, self._max_items, self.device = catalogue, max_items, blocks.device
         self._listed = user_blocks.item_ids(blocks) if catalogue is None else catalogue
         self._blocks = blocks.map(partial(_lay_out, self._listed, max_items, self.device))
@@ -75,14 +76,20 @@ class ProtectedUsers(Handle[User]):
         query = user_sums.item_sums(self._blocks, user_terms.even_weights, 1.0)
         seen = self._listed.text.tolist()
         names, counts = self._whole.select(query, seen, self._max_items, share, "item selection")
-        selected = Ids.from_text(names)
+        return self._only(Ids.from_text(names)), counts
+
+    def restricted(self, positions: Tensor) -> Self:
+        """Return a view with just the items at these public positions of the catalogue, in its order."""
+        return self._only(self.catalogue.take(positions.unique().cpu().numpy()))
+
+    def _only(self, selected: Ids) -> Self:
         positions = torch.as_tensor(selected.find(self._listed), dtype=torch.int32, device=self.device)
 
         def renumbered(block: Observed) -> Observed:
             columns = block.of_columns(positions)
-            return replace(block, columns=columns, n_columns=len(names)).take(columns >= 0)
+            return replace(block, columns=columns, n_columns=len(selected)).take(columns >= 0)
 
-        return self._view(_blocks=self._blocks.map(renumbered), _catalogue=selected, _listed=selected), counts
+        return self._view(_blocks=self._blocks.map(renumbered), _catalogue=selected, _listed=selected)
 
     def item_counts(self, share: float) -> Noisy:
         """For each item, Σ 1/√t over its users, where t is how many items the user has."""
@@ -98,6 +105,34 @@ class ProtectedUsers(Handle[User]):
         """Σ xxᵀ for the x of `weight_sums`."""
         query = user_sums.item_gram(self._by_item, partial(user_terms.weights, self._each(item_weights)))
         return self._budget.release(query, share, "item-item weights")
+
+    def weight_step(self, item_weights: Tensor, basis: Tensor, share: float) -> Noisy:
+        """Σ x zᵀ for the x of `weight_sums`, where z is Qᵀx scaled to length 1: a power step."""
+        cells, basis = (
+            partial(user_terms.weights, self._each(item_weights)),
+            self._public(basis, len(self.catalogue), None),
+        )
+        return self._budget.release(user_sums.item_pulls(self._by_item, cells, basis), share, "item factors")
+
+    def ranking_gains(
+        self,
+        item_weights: Tensor,
+        factors: Tensor,
+        strengths: Tensor,
+        biases: Tensor,
+        one_in: int,
+        cap: float,
+        share: float,
+    ) -> Noisy:
+        """Σ of how much better each candidate than the last ranks a user's held-out items, up to `cap`."""
+        self._public(factors, len(self.catalogue), self._public(strengths, None, None).shape[1])
+        self._public(biases, len(strengths), len(self.catalogue))
+        gains = partial(
+            user_terms.ranking_gains, self._each(item_weights), factors, strengths, biases, one_in
+        )
+        return self._budget.release(
+            user_sums.user_vectors(self._by_item, gains, cap), share, "gain over popularity"
+        )
 
     def _each(self, values: Tensor) -> Tensor:
         """Check that `values` holds one number for each item."""

@@ -78,3 +78,12 @@ def test_the_person_column_is_no_data_afterwards_either():
 def test_unclear_groups_are_refused(X, options, message):
     with pytest.raises(ValueError, match=message):
         svd(X, **options)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_weights_stay_with_their_rows_when_a_dask_frame_changes_its_order(by_name):
+    frame = dask.dataframe.from_pandas(FRAME, 3).map_partitions(lambda piece: piece.sample(frac=1))
+    result = svd(frame, groups="who") if by_name else svd(frame[list("abcdef")], groups=frame["who"])
+    np.testing.assert_allclose(result.components, svd(POINTS).components, atol=1e-6)
+    with pytest.raises(ValueError, match="no fixed order"):
+        svd(frame, groups=PEOPLE)

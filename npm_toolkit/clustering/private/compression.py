@@ -16,6 +16,7 @@ from npm_toolkit.privacy.rows import ProtectedRows
 # Centring takes about a tenth of the portion that it is shown.
 _CENTRING_PORTION, _SUBSPACE_SHARE = 0.28, 0.15
 _MEAN_SHARE = 0.02
+_ROUNDING = 1e-11
 # Each axis is scaled by its singular value to this power. More would raise the weak, noisy axes too far.
 _WHITENING = -0.3
 
@@ -37,7 +38,9 @@ class Subspace:
     @property
     def embedding(self) -> Embedding:
         axes = (self.components.T / self.scale).T * self._weights
-        return Embedding(axes, self.mean @ axes, by_direction=self.spread is None)
+        # A row with only holes is exactly the mean.
+        least = _ROUNDING * float((self.mean.abs() @ axes.abs()).norm())
+        return Embedding(axes, self.mean @ axes, self.spread is None, least)
 
     def restored(self, points: Tensor, length: float) -> Tensor:
         """Return rows that the embedding maps to `points`. If it goes by direction, they have this length."""

@@ -58,7 +58,10 @@ class Model(ABC):
 
     @property
     def method(self) -> str:
-        """How it was fitted: "bayes" or "altmin"; if private, "biases", "power" or "item-item"."""
+        """How it was fitted: "bayes" or "altmin"; if private, "biases", "power" or "item-item".
+
+        A ranking model has "spectral", or "popularity" if private factors did not help.
+        """
         return self._fit.method
 
     @property
@@ -210,7 +213,10 @@ class Model(ABC):
         if not _is_single(item):
             raise TypeError("item must be a single id. Call similar_items once for each item.")
         if not self.rank:
-            raise ValueError("This model has rank 0, so no factors to compare items by. Fit a higher rank.")
+            raise ValueError(
+                "This model has rank 0, so no factors to compare items by. Fit a higher rank or, "
+                "if it is private, with more users or a larger epsilon."
+            )
         (at,) = find(self._fit.item_ids, item, "item")
         if at < 0:
             raise ValueError(f"The model does not know the item {item!r}. Pass one of its item ids.")
@@ -243,7 +249,7 @@ class Model(ABC):
         if self.receipt is not None and len(self._users.ids):
             raise ValueError(
                 "This private model has users folded in, and they are not private. Save the model that "
-                "private_complete returned, and call fold_in after loading it."
+                "the private fit returned, and call fold_in after loading it."
             )
         self._write(path)
 

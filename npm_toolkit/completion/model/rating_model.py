@@ -17,6 +17,7 @@ from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.data.ratings.triples import Ratings, as_ratings
 from npm_toolkit.engine.half_step import Side
 from npm_toolkit.engine.systems import packed_indices
+from npm_toolkit.releases.archive import Archive
 from npm_toolkit.runtime.devices import Device, require_memory, resolve_device
 from npm_toolkit.runtime.types import Columns, Id, IdList, PathLike, RatingData
 
@@ -158,24 +159,8 @@ class RatingModel(Model):
         return biases + dots(users.factors, items.factors, rows, columns)
 
 
-def load_model(path: PathLike) -> RatingModel:
-    """Read a model that `Model.save` wrote. Loading runs no code from the file.
-
-    Raises
-    ------
-    ValueError
-        If the file is damaged, is not a model, or has a newer format.
-
-    Examples
-    --------
-    >>> import pathlib, tempfile, npm_toolkit as nt
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "model.npz")
-    ...     nt.complete((["ann", "bo"], ["007", "007"], [4, 4])).save(path)
-    ...     nt.load_model(path).item_ids
-    array(['007'], dtype=object)
-    """
-    return RatingModel(*read_model(path))
+def read_rating_model(archive: Archive) -> RatingModel:
+    return RatingModel(*read_model(archive))
 
 
 def _variances(users: Side, items: Side, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -1,18 +1,22 @@
 """Matrix completion that is private for each user. The argument is in docs/privacy.md."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import pandas as pd
 import torch
 
 from npm_toolkit.completion.fits.not_ratings import check_ratings
 from npm_toolkit.completion.model.prior import Prior
 from npm_toolkit.completion.model.rating_model import RatingModel
 from npm_toolkit.completion.model.state import Fit, Scale
+from npm_toolkit.completion.private.catalogue import (
+    LARGEST_CAP,
+    MAX_ITEMS_PER_USER,
+    catalogued,
+    public_catalogue,
+)
 from npm_toolkit.completion.private.census import (
     NUMBER_SHARE,
     mean_of,
@@ -21,12 +25,11 @@ from npm_toolkit.completion.private.census import (
     take_census,
 )
 from npm_toolkit.completion.private.items import MAX_POWER_RANK, fit_items
-from npm_toolkit.data.ratings.ids import Ids, encode
-from npm_toolkit.data.ratings.triples import Ratings, matrix_columns
+from npm_toolkit.data.ratings.ids import Ids
+from npm_toolkit.data.ratings.triples import Ratings
 from npm_toolkit.engine.half_step import Side
 from npm_toolkit.engine.loop import Record
 from npm_toolkit.engine.systems import pack
-from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.handle import Grant
 from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.ratings import ProtectedRatings
@@ -36,16 +39,9 @@ from npm_toolkit.runtime.devices import Device, require_memory, resolve_device
 from npm_toolkit.runtime.randomness import Seed
 from npm_toolkit.runtime.types import Columns, RatingData
 
-# Clipping bounds a user's effect, not this cap, and the selection threshold grows only with its logarithm.
-MAX_ITEMS_PER_USER = 1000
-# The threshold is computed for every count up to the cap.
-LARGEST_CAP = 10**7
-# Without a catalogue, selection takes this share of the budget.
-SELECTION_SHARE = 0.3
 # Few users' held-out squared errors lie further than this from the usual one.
 ERROR_CAP = 2.0
 MIN_NOISE = 0.05
-CATALOGUE_ADVICE = "A public catalogue of items would help: it keeps every item and saves budget."
 
 
 def private_complete(
@@ -112,9 +108,7 @@ def private_complete(
     scale, grant = _range_scale(rating_range), Grant(epsilon, delta, ledger, seed)
     device = resolve_device(device, ratings)
     cap = check_count("max_items_per_user", max_items_per_user, 1, LARGEST_CAP)
-    if items is not None and not pd.api.types.is_list_like(items):
-        raise TypeError(f"items must be a sequence of item ids, not {items!r}.")
-    catalogue = matrix_columns(ratings) if items is None else encode(items, "items")[0]
+    catalogue = public_catalogue(ratings, items)
     _check_size(catalogue, rank, device)
     check_ratings(ratings, columns, highest=scale.high)
 
@@ -122,11 +116,8 @@ def private_complete(
     users = users.rescaled(scale.offset, scale.unit, (scale.low, scale.high))
     n_users = release_user_count(users)
     users, mean, spread = standardize(users, n_users)
-    counts, note = None, "The columns are public." if items is None else "The catalogue is public."
-    if catalogue is None:
-        users, counts = users.select_items(SELECTION_SHARE)
-        catalogue = users.catalogue
-        note = f"{len(catalogue):,} items were selected privately. {CATALOGUE_ADVICE}"
+    users, counts, note = catalogued(users, catalogue, listed=items is not None)
+    catalogue = users.catalogue
     trace: list[Record] = []
     popularity = None
     if len(catalogue):
@@ -134,8 +125,6 @@ def private_complete(
         method, side, trace = fit_items(users, census, rank, progress)
         popularity = census.popularity
     else:
-        message = f"No item had enough raters to be selected. {CATALOGUE_ADVICE}"
-        warnings.warn(message, MostlyNoiseWarning, stacklevel=2)
         method, side = "biases", Side.certain(torch.zeros(1, 0, dtype=torch.float64, device=device))
     noise = NOISE_VARIANCE + mean_of(users.errors(side[:-1], ERROR_CAP, NUMBER_SHARE), n_users, ERROR_CAP)
 
@@ -167,8 +156,6 @@ def _range_scale(rating_range: Any) -> Scale:
 
 
 def _check_size(catalogue: Ids | None, rank: int | None, device: torch.device) -> None:
-    if catalogue is not None and not len(catalogue):
-        raise ValueError("items is empty. List the catalogue, or leave items out to select them privately.")
     n_items = None if catalogue is None else len(catalogue)
     width = MAX_POWER_RANK if rank is None else check_count("rank", rank, 0, n_items, "the number of items")
     # The items' packed covariances, twice. A selection has at least as many items as it has factors.

@@ -99,7 +99,11 @@ def _by_position(matrix: Any, schema: Schema) -> Any:
             raise ValueError("The columns were declared by name, so pass a data frame or Parquet data.")
         return matrix
     if not is_dask(matrix):
-        matrix = np.asarray(matrix) if schema.levels and not sparse.issparse(matrix) else as_matrix(matrix)
+        # NumPy would choose one type for a whole list, and so let one row change the text of others.
+        mixed = schema.levels and not sparse.issparse(matrix)
+        matrix = (
+            np.asarray(matrix, None if hasattr(matrix, "dtype") else object) if mixed else as_matrix(matrix)
+        )
     schema.check(range(matrix.shape[1]))
     if not schema.levels:
         return matrix if columns == [*range(matrix.shape[1])] else matrix[:, columns]

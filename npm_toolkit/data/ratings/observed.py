@@ -64,9 +64,17 @@ class Observed:
         offsets = torch.nn.functional.pad(kept.cumsum(0, dtype=torch.int32), (1, 0))[self.offsets]
         return Observed(offsets, self.columns[kept], self.values[kept], self.n_columns)
 
-    def transposed(self) -> "Observed":
+    def to_scipy(self) -> scipy.sparse.csr_array:
         arrays = tuple(tensor.cpu().numpy() for tensor in (self.values, self.columns, self.offsets))
-        flipped = scipy.sparse.csr_array(arrays, shape=(self.n_rows, self.n_columns)).tocsc()
+        return scipy.sparse.csr_array(arrays, shape=(self.n_rows, self.n_columns))
+
+    def of_some_rows(self, rows: Tensor) -> "Observed":
+        """Return the rows with these rising numbers, and no others."""
+        kept = self.take(self.of_rows(torch.zeros_like(self.counts).index_fill_(0, rows, 1) > 0))
+        return replace(kept, offsets=torch.cat([kept.offsets[rows], kept.offsets[-1:]]))
+
+    def transposed(self) -> "Observed":
+        flipped = self.to_scipy().tocsc()
         offsets, columns, values = (
             torch.as_tensor(array, device=self.values.device)
             for array in (flipped.indptr, flipped.indices, flipped.data)

@@ -68,7 +68,8 @@ def as_ratings(ratings: Any, columns: Sequence[Hashable] | None = None) -> Ratin
             raise ValueError(f"ratings is a tuple of {len(ratings)}. Pass (users, items, values).")
         return _from_triples(*ratings)
     if _is_matrix(ratings):
-        return _from_matrix(ratings)
+        every_column = matrix_columns(ratings)
+        return _from_triples(*matrix_cells(ratings), every_column)
     raise TypeError(
         "ratings must be a tuple (users, items, values), a data frame, a sparse matrix or an array with "
         f"NaN holes, not {type(ratings).__name__}."
@@ -102,8 +103,8 @@ def _is_matrix(ratings: Any) -> bool:
     return isinstance(ratings, torch.Tensor | np.ndarray) or scipy.sparse.issparse(ratings)
 
 
-def _from_matrix(matrix: Any) -> Ratings:
-    columns = matrix_columns(matrix)
+def matrix_cells(matrix: Any) -> tuple[Any, Any, Any]:
+    """Return the row, the column and the value of each cell that is stored and is no hole."""
     if scipy.sparse.issparse(matrix):
         cells = matrix.tocoo()
         users, items, values = cells.row, cells.col, cells.data
@@ -117,7 +118,7 @@ def _from_matrix(matrix: Any) -> Ratings:
             message = "ratings was read as users by 3 items. For rows of triples, pass tuple(array.T)."
             warnings.warn(message, stacklevel=4)
         values = dense[users, items]
-    return _from_triples(users, items, values, columns)
+    return users, items, values
 
 
 def checked_triples(

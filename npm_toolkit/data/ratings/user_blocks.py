@@ -9,11 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from npm_toolkit.data.ratings.events import AsRatings
 from npm_toolkit.data.ratings.ids import TEXT, Ids
-from npm_toolkit.data.ratings.triples import Ratings, as_ratings, checked_triples, frame_triples
-from npm_toolkit.data.roles import rating_roles
+from npm_toolkit.data.ratings.triples import Ratings, as_ratings, checked_triples
 from npm_toolkit.runtime.executor import Executor, is_dask
-from npm_toolkit.runtime.types import Columns
 
 # A CPU block is small enough to stay in cache, yet large beside its result, which has a row for each item.
 BLOCK_RATINGS, BLOCK_RATINGS_PER_ITEM = 2**17, 16
@@ -23,13 +22,9 @@ GPU_BLOCK_RATINGS = 2**24
 BLOCK_USERS = 2**14
 
 
-def by_user(ratings: Any, columns: Columns, device: torch.device) -> Executor:
+def by_user(ratings: Any, read: AsRatings, device: torch.device) -> Executor:
     """Return blocks of `Ratings`, with all of a user's in one."""
-    return (
-        _shuffled(ratings, columns, device)
-        if is_dask(ratings)
-        else _split(as_ratings(ratings, columns), device)
-    )
+    return _shuffled(ratings, read, device) if is_dask(ratings) else _split(read(ratings), device)
 
 
 def item_ids(blocks: Executor) -> Ids:
@@ -47,19 +42,19 @@ def _split(ratings: Ratings, device: torch.device) -> Executor:
     return Executor([ratings.of_users(first, last) for first, last in pairwise([*firsts, n_users])], device)
 
 
-def _shuffled(frame: Any, columns: Columns, device: torch.device) -> Executor:
+def _shuffled(frame: Any, read: AsRatings, device: torch.device) -> Executor:
     """Bring each user's rows of a Dask data frame into one partition, and make that a block."""
     if not hasattr(frame, "map_partitions") or frame.ndim != 2:
         raise TypeError("A Dask collection of ratings must be a data frame of user, item and rating.")
-    rating_roles(frame.columns, columns)
+    read.roles(frame)
     meta = {"user": TEXT, "item": TEXT, "rating": np.float64}
-    spelled = frame.map_partitions(partial(_with_text_ids, columns), meta=meta)
+    spelled = frame.map_partitions(partial(_with_text_ids, read), meta=meta)
     # The task-based shuffle recomputes just what a lost worker held.
     shuffled = spelled.shuffle("user", shuffle_method="tasks")
     return Executor(shuffled.to_delayed(), device, distributed=True).map(as_ratings)
 
 
-def _with_text_ids(columns: Columns, partition: pd.DataFrame) -> pd.DataFrame:
+def _with_text_ids(read: AsRatings, partition: pd.DataFrame) -> pd.DataFrame:
     """Spell ids as text, so that 7 and "7" meet in the shuffle. Repeated pairs are merged after it."""
-    user_ids, users, item_ids, items, values = checked_triples(*frame_triples(partition, columns))
+    user_ids, users, item_ids, items, values = checked_triples(*read.triples(partition))
     return pd.DataFrame({"user": user_ids.text[users], "item": item_ids.text[items], "rating": values})

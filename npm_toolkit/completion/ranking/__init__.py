@@ -1,0 +1,1 @@
+"""Top-N recommendations from events, with and without privacy."""
