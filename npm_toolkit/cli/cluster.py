@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from npm_toolkit.cli import options
+from npm_toolkit.cli.graphs import input_files, read_graph
 from npm_toolkit.cli.messages import announce_personal, on_terminal, say
 from npm_toolkit.cli.outputs import check_outputs, files_in, labelled, write_release
 from npm_toolkit.cli.scheduler import on_cluster
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _FILES = ("labels.csv", "release.csv", "subspaces.csv", "landmarks.csv", "centres.csv", "receipt.json")
 
 
-@options.with_layout(without=("wide", "missing", "columns"))
+@options.with_layout(without=("wide", "missing"))
 def cluster(
     matrix_file: options.MatrixFile,
     layout: Layout,
@@ -44,6 +45,7 @@ def cluster(
     max_norm: options.MaxNorm = None,
     person_column: options.PersonColumn = None,
     max_change: options.MaxChange = None,
+    nodes: options.Nodes = None,
     subspace_dim: Annotated[
         int | None, options.flag("Privacy", "With --max-norm: release subspaces of this dimension.", min=1)
     ] = None,
@@ -55,27 +57,36 @@ def cluster(
     scheduler: options.Scheduler = None,
     key: options.Key = None,
 ) -> None:
-    """Group rows by the subspace that each lies near, and print their labels as CSV."""
+    """Group rows by subspace, or a graph's nodes by community, and print their labels as CSV."""
     private_only = {"max_norm": max_norm, "max_change": max_change, "subspace_dim": subspace_dim, "out": out}
     options.check_privacy_flags(
-        epsilon, delta, scheduler=scheduler, person_column=person_column, **private_only
+        epsilon, delta, scheduler=scheduler, person_column=person_column, nodes=nodes, **private_only
     )
+    if nodes:
+        for_points = {"components": components, "projection": projection, "subspace_dim": subspace_dim}
+        options.refuse("does not go with --nodes", max_norm=max_norm, max_change=max_change, **for_points)
+    else:
+        options.refuse("is for an edge list, which needs --nodes", columns=layout.columns or None)
     if epsilon is not None:
         options.refuse("has no private form", affine=affine, penalty=penalty)
         if clusters is None or out is None:
             raise ValueError("--epsilon needs --clusters, and --out for the released values and the receipt.")
         if max_norm is None:
             options.refuse("needs --max-norm", subspace_dim=subspace_dim, person_column=person_column)
-        unit = options.choose_unit(max_norm, max_change)
+        unit = None if nodes else options.choose_unit(max_norm, max_change)
     elif components is None:
         options.refuse("needs --components, the number of columns to keep", projection=projection)
-    check_outputs([matrix_file], files=files_in(out, _FILES) if out else [], plot=plot)
+    check_outputs(input_files(matrix_file, nodes), files=files_in(out, _FILES) if out else [], plot=plot)
 
     import npm_toolkit as nt
     from npm_toolkit.io.matrices import read_matrix
     from npm_toolkit.io.write import print_table
 
-    matrix = read_matrix(matrix_file, layout, key=key, person=person_column, by_row=max_norm is not None)
+    matrix = (
+        read_graph(matrix_file, nodes, layout)
+        if nodes
+        else read_matrix(matrix_file, layout, key=key, person=person_column, by_row=max_norm is not None)
+    )
     settings: dict[str, Any] = {"n_components": components, "device": device, "progress": on_terminal()}
     if out is None:
         settings |= {"projection": projection, "affine": affine, "penalty": penalty, "random_state": seed}
@@ -86,15 +97,18 @@ def cluster(
         say(f"Found {model.n_clusters_} clusters. This is not private.")
     else:
         settings |= {"projection": projection or "auto", "subspace_dim": subspace_dim, "seed": seed}
-        settings |= {"n_clusters": clusters, "unit": unit, "epsilon": epsilon, "delta": delta}
+        settings |= {"n_clusters": clusters, "unit": unit or nt.Edge(), "epsilon": epsilon, "delta": delta}
         with on_cluster(matrix.values, scheduler) as data:
             result = nt.private_cluster(data, groups=matrix.people, **settings)
-            write_release(out, _released_tables(result, matrix), result.receipt)
+            facts = {"method": result.method} if nodes else {}
+            write_release(out, _released_tables(result, matrix), result.receipt, **facts)
             labels = result.labels if max_norm is None else result.predict(data)
         if plot:
             nt.plots.save(_picture(result), plot)
+        if nodes:
+            say(f"Method: {result.method}.")
         say(result.receipt)
-    if max_change is None:
+    if max_change is None and not nodes:
         announce_personal("the labels on standard output")
     print_table(_label_table(labels, matrix), json=json)
 
@@ -108,7 +122,7 @@ def _picture(result: Any) -> "Figure":
 
     if hasattr(result, "landmarks"):
         return plots.landmark_graph(result.affinity, result.landmark_labels)
-    if hasattr(result, "labels"):
+    if hasattr(result, "release"):
         return plots.affinity(result.affinity, result.labels)
     return plots.trace(result.trace)
 
@@ -124,7 +138,7 @@ def _released_tables(result: Any, matrix: "Matrix") -> "dict[str, pd.DataFrame]"
     if hasattr(result, "subspaces"):
         owners = np.repeat(range(len(result.subspaces)), [len(basis) for basis in result.subspaces])
         return {"subspaces.csv": labelled(np.vstack(result.subspaces), "cluster", owners, matrix.column_ids)}
-    return {
-        "labels.csv": _label_table(result.labels, matrix),
-        "release.csv": labelled(result.release, "id", matrix.row_ids),
-    }
+    tables = {"labels.csv": _label_table(result.labels, matrix)}
+    if hasattr(result, "release"):
+        tables["release.csv"] = labelled(result.release, "id", matrix.row_ids)
+    return tables

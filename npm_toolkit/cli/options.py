@@ -45,6 +45,16 @@ PersonColumn = Annotated[
         callback=_not_empty,
     ),
 ]
+Nodes = Annotated[
+    str | None,
+    flag(
+        "Privacy",
+        "MATRIX is an edge list on these public nodes: N for 0 to N - 1, a range such as 1-N, a file of ids, "
+        "or LEFT,RIGHT if it is bipartite. Protects one edge.",
+        metavar="N|1-N|FILE",
+        callback=_not_empty,
+    ),
+]
 Seed = Annotated[int | None, flag("Running", "Repeat a run exactly. A seeded run is NOT private.", min=0)]
 Device = Annotated[str | None, flag("Running", "cpu, cuda or cuda:N.")]
 Scheduler = Annotated[str | None, flag("Running", "Run on this trusted Dask scheduler.", metavar="ADDRESS")]

@@ -1,18 +1,16 @@
 """``npm-toolkit svd``."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from npm_toolkit.cli import options
+from npm_toolkit.cli.graphs import input_files, read_graph
 from npm_toolkit.cli.messages import on_terminal
 from npm_toolkit.cli.outputs import as_json, check_outputs, files_in, labelled, print_rows, write_release
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.io.layout import Layout
-
-if TYPE_CHECKING:
-    from npm_toolkit.io.matrices import Matrix
 
 _FILES = ("components.csv", "singular_values.csv", "left_vectors.csv", "receipt.json")
 
@@ -37,14 +35,10 @@ def svd(
         bool,
         options.flag("Privacy", "With --max-change: protect any change of that spectral norm.", "--spectral"),
     ] = False,
-    nodes: Annotated[
-        str | None,
-        options.flag(
-            "Privacy", "MATRIX is an edge list on these public nodes. Protects one edge.", metavar="N|FILE"
-        ),
-    ] = None,
+    nodes: options.Nodes = None,
     method: Annotated[
-        Literal["auto", "power", "covariance", "exponential"], typer.Option(help="The mechanism.")
+        Literal["auto", "power", "covariance", "exponential", "randomized-response"],
+        typer.Option(help="The mechanism. randomized-response needs --nodes."),
     ] = "auto",
     plot: options.Plot = None,
     json: options.Json = False,
@@ -59,17 +53,18 @@ def svd(
         options.refuse(
             "does not go with --nodes", max_norm=max_norm, max_change=max_change, spectral=spectral
         )
-        max_change, symmetric = 1, True
     else:
         options.refuse("is for an edge list, which needs --nodes", columns=layout.columns or None)
+        if method == "randomized-response":
+            raise ValueError("--method randomized-response is for an edge list, which needs --nodes.")
     if max_norm is not None:
         options.refuse("goes with --max-change, not --max-norm", symmetric=symmetric, spectral=spectral)
     else:
         options.refuse("needs --max-norm", person_column=person_column)
     if spectral:
         options.refuse("does not go with --spectral", symmetric=symmetric)
-    unit = options.choose_unit(max_norm, max_change, symmetric)
-    check_outputs([matrix_file, Path(nodes) if nodes else None], files=files_in(out, _FILES), plot=plot)
+    unit = None if nodes else options.choose_unit(max_norm, max_change, symmetric)
+    check_outputs(input_files(matrix_file, nodes), files=files_in(out, _FILES), plot=plot)
 
     import pandas as pd
 
@@ -79,13 +74,13 @@ def svd(
     matrix = (
         read_matrix(matrix_file, layout, key=key, person=person_column, by_row=max_norm is not None)
         if nodes is None
-        else _read_graph(matrix_file, nodes, layout)
+        else read_graph(matrix_file, nodes, layout)
     )
     with on_cluster(matrix.values, scheduler) as data:
         result = nt.private_svd(
             data,
             rank,
-            unit=nt.Spectral(max_change) if spectral and max_change else unit,
+            unit=nt.Spectral(max_change) if spectral and max_change else unit or nt.Edge(),
             epsilon=epsilon,
             delta=delta,
             groups=matrix.people,
@@ -123,16 +118,3 @@ def svd(
     else:
         print_rows([("component", "singular value", "noise", "alignment"), *values.itertuples(index=False)])
         print(f"Method: {result.method}. Noise floor: {result.noise_floor:.4g}.\n{result.receipt}")
-
-
-def _read_graph(path: Path, nodes: str, layout: Layout) -> "Matrix":
-    import pandas as pd
-
-    from npm_toolkit.io.long import read_edges, read_id_list
-    from npm_toolkit.io.matrices import Matrix
-
-    if nodes.isdecimal():
-        ids = list(map(str, range(int(nodes))))
-    else:
-        ids = list(read_id_list(Path(nodes), "node", layout.encoding).categories)
-    return Matrix(read_edges(path, layout, pd.Index(ids)), ids, ids)

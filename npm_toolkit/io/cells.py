@@ -10,6 +10,7 @@ import re
 import zipfile
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -38,6 +39,9 @@ _PLAIN_CELL = r'^(?:[^"]*|\s*"[^"]*"\s*)$'
 _MEMORY_PER_BYTE = 7
 # Python strings take ten times the memory of Arrow's, so they are handed over in chunks.
 _CHUNK_CELLS = 500_000
+
+# Rewrites the lines of a text file, one for one, before they are cut into cells.
+Tidy = Callable[[pa.Array], pa.Array]
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,9 @@ class Cells:
         return np.where(n_before > 0, np.maximum(filled[n_before - 1] + 1 - self.starts, 0), 0)
 
 
-def read_cells(path: Path, layout: Layout, *, one_column_is_fine: bool = False) -> Cells:
+def read_cells(
+    path: Path, layout: Layout, *, one_column_is_fine: bool = False, tidy: Tidy | None = None
+) -> Cells:
     """Read delimited text (plain, gzip or zip), a workbook or Parquet."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
@@ -103,6 +109,8 @@ def read_cells(path: Path, layout: Layout, *, one_column_is_fine: bool = False) 
     ) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"{path} is damaged, or is not what its name says: {cause}") from None
+    if tidy:
+        lines = tidy(lines)
     separator = layout.separator or _find_separator(lines, layout.skip_lines or 0, one_column_is_fine)
     mark = SEPARATORS.get(separator.replace(r"\t", "tab"), separator)
     form = {mark: name for name, mark in SEPARATORS.items()}.get(mark, mark)

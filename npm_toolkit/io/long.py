@@ -1,13 +1,13 @@
-"""Tables with one record a line: ratings, pairs, lists of ids and edges."""
+"""Tables with one record a line: ratings, pairs and lists of ids."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
 
 from npm_toolkit.data.roles import RATING_ROLES, WHOLE_NAMES, Roles, find_roles, meaning, says_time, simplify
+from npm_toolkit.io.cells import Tidy
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.table import Table, heads_numbers, is_number, is_word, read_table
 from npm_toolkit.io.times import holds_dates, holds_times
@@ -20,7 +20,7 @@ _FOR_EVENTS = "For events with no rating, such as clicks, use complete --implici
 
 def read_long(path: Path, layout: Layout) -> tuple[pd.DataFrame, Roles]:
     """Return the columns user, item and rating (ids as categories of strings), and which the file's were."""
-    table, found = _read_roles(path, layout, RATING_ROLES)
+    table, found = read_roles(path, layout, RATING_ROLES)
     columns = list(found.positions)
     # Large numbers are taken at their word where a name or a flag calls them ratings.
     vouched = (layout.columns and not says_time(found.names[2])) or meaning(found.names[2]).role == "rating"
@@ -50,7 +50,7 @@ def describe_ratings(values: np.ndarray, n_users: int, n_items: int) -> str:
 
 def read_pairs(path: Path, layout: Layout) -> pd.DataFrame:
     """Return the columns user and item."""
-    table, found = _read_roles(path, layout, ("user", "item"))
+    table, found = read_roles(path, layout, ("user", "item"))
     users, items = found.positions
     table.report([f"{len(table.rows):,} pairs"])
     return pd.DataFrame({"user": read_ids(table, users, "user"), "item": read_ids(table, items, "item")})
@@ -71,29 +71,10 @@ def read_id_list(path: Path, role: str, encoding: str | None) -> pd.Categorical:
     return ids
 
 
-def read_edges(path: Path, layout: Layout, nodes: pd.Index) -> scipy.sparse.csr_array:
-    """Return the symmetric 0/1 adjacency matrix on the caller's nodes."""
-    table, found = _read_roles(path, layout, ("source", "target"))
-    ends = []
-    for column in found.positions:
-        ids = read_ids(table, column, "node")
-        positions = nodes.get_indexer(ids.categories)[ids.codes]
-        if (positions < 0).any():
-            row = int(np.argmax(positions < 0))
-            raise ValueError(
-                f'{table.where(row)}: node "{ids[row]}" is not among the {len(nodes):,} nodes. '
-                "Give --nodes a count N for the nodes 0 to N - 1, or a file that lists them all."
-            )
-        ends.append(positions)
-    both_ways = (np.concatenate(ends), np.concatenate(ends[::-1]))
-    adjacency = scipy.sparse.csr_array((np.ones(len(both_ways[0])), both_ways), shape=(len(nodes),) * 2)
-    adjacency.data[:] = 1
-    n_edges = scipy.sparse.triu(adjacency).nnz
-    table.report([f"{len(table.rows):,} lines give {n_edges:,} undirected edges of weight 1"])
-    return adjacency
-
-
-def _read_roles(path: Path, layout: Layout, roles: tuple[str, ...]) -> tuple[Table, Roles]:
+def read_roles(
+    path: Path, layout: Layout, roles: tuple[str, ...], tidy: Tidy | None = None
+) -> tuple[Table, Roles]:
+    """Return a table, and which of its columns play these roles."""
     given = layout.columns[: len(roles)]
     if given and len(given) < len(roles):
         events = f" {_FOR_EVENTS}" if "rating" in roles else ""
@@ -114,7 +95,7 @@ def _read_roles(path: Path, layout: Layout, roles: tuple[str, ...]) -> tuple[Tab
         # Nor is a record whose rating is missing a header: its user's id would be named in a receipt.
         return heads_numbers(row, below) and not recurs and sum(map(bool, row)) >= len(roles)
 
-    table = read_table(path, layout, is_header)
+    table = read_table(path, layout, is_header, tidy=tidy)
     pinned = [table.column(name, "--columns") for name in given]
     columns, guessed = (pinned, False) if pinned else _find_columns(table, roles)
     if len(set(columns)) < len(columns):

@@ -29,8 +29,8 @@ class Matrix:
     """An array, memory map, sparse array or Parquet data set, with the ids that its file gives."""
 
     values: Any
-    row_ids: list[str] | None = None
-    column_ids: list[str] | None = None
+    row_ids: list[str] | pd.Index | None = None
+    column_ids: list[str] | pd.Index | None = None
     people: pd.Series | None = None
 
 

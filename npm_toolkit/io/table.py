@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from npm_toolkit.data.roles import simplify
-from npm_toolkit.io.cells import COMMENT_MARKS, SAMPLE_ROWS, Cells, is_parquet, read_cells
+from npm_toolkit.io.cells import COMMENT_MARKS, SAMPLE_ROWS, Cells, Tidy, is_parquet, read_cells
 from npm_toolkit.io.layout import Layout
 
 log = logging.getLogger(__name__)
@@ -107,10 +107,15 @@ def heads_numbers(row: list[str], below: list[list[str]]) -> bool:
 
 
 def read_table(
-    path: Path, layout: Layout, is_header: HeaderTest, *, one_column_is_fine: bool = False
+    path: Path,
+    layout: Layout,
+    is_header: HeaderTest,
+    *,
+    one_column_is_fine: bool = False,
+    tidy: Tidy | None = None,
 ) -> Table:
     """Read a file as a rectangle, or say which line does not fit."""
-    cells = read_cells(path, layout, one_column_is_fine=one_column_is_fine)
+    cells = read_cells(path, layout, one_column_is_fine=one_column_is_fine, tidy=tidy)
     notes = [cells.form]
     if layout.skip_lines and not is_parquet(path):
         cells = cells.rows(cells.lines > layout.skip_lines)
@@ -154,6 +159,9 @@ def _find_top(path: Path, head: Cells, layout: Layout, is_header: HeaderTest) ->
 
     def is_title(index: int) -> bool:
         first = next(filter(None, rows[index]), "")
+        # KONECT's comments may have as many words as its rows have cells.
+        if first == "%" and head.form == "separator space":
+            return True
         lone_word = sizes[index] == 1 and is_word(first) and usual_size > 1
         return lone_word or (f"{first} ".startswith(COMMENT_MARKS) and head.counts[index] != head.counts[-1])
 

@@ -55,7 +55,7 @@ def test_an_edge_list_is_embedded_on_the_callers_nodes(cli):
     Path("nodes.txt").write_text("".join(f"n{a}\n" for a in range(8)))
     result = cli("svd e.txt --nodes nodes.txt -k 1 --epsilon 1e4 --delta 1e-6 --out out --json").json()
     assert result["singular_values"] == pytest.approx([5], abs=0.2)
-    assert result["receipt"]["unit"] == {"kind": "Entry", "max_change": 1, "symmetric": True}
+    assert result["receipt"]["unit"]["kind"] == "Edge"
     assert list(pd.read_csv("out/components.csv", index_col=0)) == [f"n{a}" for a in range(8)]
 
 

@@ -3,13 +3,12 @@ import logging
 import zipfile
 from types import SimpleNamespace
 
-import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
 
 from npm_toolkit.io.layout import Layout
-from npm_toolkit.io.long import read_edges, read_id_list, read_long, read_pairs
+from npm_toolkit.io.long import read_id_list, read_long, read_pairs
 
 RECORDS = [("007", "Amélie", 4.5), ("7", "Heat", 3.0), ("Zoë", "Amélie", 1.0), ("007", "Heat", 2.5)]
 BODY = "007,Amélie,4.5\n7,Heat,3\nZoë,Amélie,1\n007,Heat,2.5\n"
@@ -198,10 +197,7 @@ def test_id_lists(write, content):
     assert list(read_id_list(write(content), "item", None).categories) == ["Big Fish", "La Haine", "007"]
 
 
-def test_edges_become_a_symmetric_zero_one_matrix_on_the_callers_nodes(write):
-    path = write("# Nodes: 3\n# FromNodeId\tToNodeId\n0\t1\n1\t0\n0\t1\n2\t1\n", "edges.txt")
-    expected = np.zeros((4, 4))
-    expected[[0, 1, 1, 2], [1, 0, 2, 1]] = 1
-    assert (read_edges(path, Layout(), pd.Index(list("0123"))).toarray() == expected).all()
-    with pytest.raises(ValueError, match=r'line 6: node "2".*--nodes'):
-        read_edges(path, Layout(), pd.Index(list("01")))
+@pytest.mark.parametrize("time", ["", " 1400000000"])
+def test_konect_comments_as_wide_as_a_row_are_skipped(write, time):
+    path = write(f"% bip weighted\n% 2 2 2\n1 1 5{time}\n2 2 3{time}\n", "out.ratings")
+    assert records(path) == [("1", "1", 5), ("2", "2", 3)]
