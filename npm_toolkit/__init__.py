@@ -12,10 +12,12 @@ keep_earlier_modules()
 # Each name is imported on first use, so that the command line starts without torch.
 # Editors and type checkers read the same list in __init__.pyi.
 _HOMES = {
+    "Edge": "privacy.units",
     "Entry": "privacy.units",
     "Ledger": "privacy.ledger",
     "Model": "completion.model.base",
     "PowerResult": "engine.power_method",
+    "PrivateCommunities": "clustering.private.results",
     "PrivateLabels": "clustering.private.results",
     "PrivateLandmarks": "clustering.private.results",
     "PrivatePCA": "svd.pca",

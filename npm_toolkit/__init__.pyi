@@ -5,6 +5,7 @@ from npm_toolkit import plots as plots
 from npm_toolkit.clustering.estimator import SubspaceClustering as SubspaceClustering
 from npm_toolkit.clustering.lasso.codes import sparse_codes as sparse_codes
 from npm_toolkit.clustering.private.cluster import private_cluster as private_cluster
+from npm_toolkit.clustering.private.results import PrivateCommunities as PrivateCommunities
 from npm_toolkit.clustering.private.results import PrivateLabels as PrivateLabels
 from npm_toolkit.clustering.private.results import PrivateLandmarks as PrivateLandmarks
 from npm_toolkit.clustering.private.results import PrivateSubspaces as PrivateSubspaces
@@ -20,6 +21,7 @@ from npm_toolkit.engine.power_method import noisy_power_method as noisy_power_me
 from npm_toolkit.loading import load_model as load_model
 from npm_toolkit.privacy.ledger import Ledger as Ledger
 from npm_toolkit.privacy.receipt import Receipt as Receipt
+from npm_toolkit.privacy.units import Edge as Edge
 from npm_toolkit.privacy.units import Entry as Entry
 from npm_toolkit.privacy.units import Row as Row
 from npm_toolkit.privacy.units import Spectral as Spectral

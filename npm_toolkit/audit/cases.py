@@ -1,5 +1,6 @@
 """Every mechanism that the library ships, called as a user would call it. A new mechanism gets a row here."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,15 +9,25 @@ from typing import Any
 from unittest.mock import patch
 
 from npm_toolkit.audit import neighbours
-from npm_toolkit.audit.forms import SHORT, Form, matrix_forms, rating_forms, table_forms
+from npm_toolkit.audit.forms import (
+    BLOCKS,
+    DASK_ARRAY,
+    SHORT,
+    SPARSE_PARTS,
+    Form,
+    matrix_forms,
+    rating_forms,
+    table_forms,
+)
 from npm_toolkit.audit.neighbours import Pair
+from npm_toolkit.clustering.private import communities as private_communities
 from npm_toolkit.clustering.private.cluster import private_cluster
 from npm_toolkit.completion.private.complete import private_complete
 from npm_toolkit.completion.ranking import mechanism
 from npm_toolkit.completion.ranking.private import private_recommender
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.privacy.units import Entry, Row, Spectral
+from npm_toolkit.privacy.units import Edge, Entry, Row, Spectral
 from npm_toolkit.svd.pca import PrivatePCA
 from npm_toolkit.svd.private import private_svd
 
@@ -53,6 +64,7 @@ def all_cases() -> list[Case]:
         *_completion_cases(),
         *_recommender_cases(),
         *_clustering_cases(),
+        *_graph_cases(),
     ]
 
 
@@ -191,6 +203,21 @@ def _clustering_cases() -> Iterator[Case]:
         yield Case("clustering, Row, subspaces", partial(fit, unit=Row(1), subspace_dim=1), delta, *rows)
         yield Case("clustering, Row, landmarks", partial(fit, unit=Row(1)), delta, *rows)
     yield Case("clustering, Row, an earlier SVD", _after_svd, DELTA, {"a huge row": rows[0]["a huge row"]})
+
+
+def _graph_cases() -> Iterator[Case]:
+    def communities(X: Any, ratio: float, **options: Any) -> Any:
+        # The choice of mechanism is made to fall either way.
+        with patch.object(private_communities, "_NOISE_RATIO", ratio):
+            return private_cluster(X, 2, unit=Edge(), **options)
+
+    pairs = neighbours.edge_pairs()
+    stored = dict.fromkeys((BLOCKS, SPARSE_PARTS, DASK_ARRAY), pairs["one more edge"])
+    for name, ratio in (("power", 0), ("randomized-response", math.inf)):
+        yield Case(
+            f"SVD, Edge, {name}", partial(private_svd, k=2, unit=Edge(), method=name), DELTA, pairs, stored
+        )
+        yield Case(f"communities, {name}", partial(communities, ratio=ratio), DELTA, pairs)
 
 
 def _after_svd(X: Any, **options: Any) -> Any:

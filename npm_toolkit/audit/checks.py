@@ -45,9 +45,11 @@ def receipt_faults(case: Case, run: Run) -> Iterator[str]:
 
     costs = [line.sensitivity / line.scale for line in receipt.releases]
     gaussian = {line.mechanism == "gaussian" for line in receipt.releases}
-    if gaussian != {case.delta > 0}:
+    # One randomized response is pure, and so holds at any δ.
+    pure = not case.delta or [line.mechanism for line in receipt.releases] == ["randomized response"]
+    if gaussian != {not pure}:
         yield f"The kind of noise does not fit δ = {case.delta:g}."
-    elif case.delta:
+    elif not pure:
         mu, epsilon = math.hypot(*costs), case.epsilon
         delta = norm.cdf(mu / 2 - epsilon / mu) - math.exp(epsilon + norm.logcdf(-mu / 2 - epsilon / mu))
         if delta + receipt.selection_delta > case.delta:

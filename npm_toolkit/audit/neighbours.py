@@ -74,6 +74,20 @@ def entry_pairs(symmetric: bool) -> dict[str, Pair]:
     }
 
 
+def edge_pairs() -> dict[str, Pair]:
+    graph = np.triu(np.random.default_rng(0).random((24, 24)) < 0.3, 1).astype(float)
+    graph += graph.T
+    graph[0, 1] = graph[1, 0] = 0
+    heavy = graph.copy()
+    heavy[0, 1] = heavy[1, 0] = heavy[2, 2] = 1e6
+    repeated = sparse.coo_array((np.ones(8), ([0, 5] * 4, [5, 0] * 4)), shape=(24, 24))
+    return {
+        "one more edge": with_change(graph, 0, 1, symmetric=True),
+        "a heavy edge and a loop": (graph, heavy),
+        "a repeated edge in an empty graph": (sparse.coo_array((24, 24)), repeated),
+    }
+
+
 def spectral_pairs() -> dict[str, Pair]:
     rng = np.random.default_rng(0)
     # Orthonormal columns stretch every vector by the full bound.

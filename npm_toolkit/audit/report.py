@@ -114,4 +114,8 @@ def _epsilon_reached(recorded: Run, replayed: Run) -> float:
         movement(draw, other) / draw.scale for draw, other in zip(recorded.draws, replayed.draws, strict=True)
     ]
     delta = recorded.receipt.delta - recorded.receipt.selection_delta
-    return gaussian_epsilon(math.hypot(*costs), delta) if delta else sum(costs)
+    return (
+        gaussian_epsilon(math.hypot(*costs), delta)
+        if recorded.draws[0].mechanism == "gaussian"
+        else sum(costs)
+    )

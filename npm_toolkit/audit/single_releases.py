@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,6 +57,12 @@ def _direction(budget: Callable[[], Budget], present: bool, copies: int) -> Tens
     return torch.stack([budget().direction(score, 1, "direction")[0] ** 2 for _ in draws])
 
 
+def _response(budget: Callable[[], Budget], present: bool, copies: int) -> Tensor:
+    released = _filled(0, copies)
+    released[torch.from_numpy(budget().respond(np.arange(copies * present), copies, "pairs"))] = 1
+    return released
+
+
 def _selection(others: float, budget: Callable[[], Budget], present: bool, copies: int) -> Tensor:
     """An item with this count from `others`. The statistic is its released count, or 0 if it is left out."""
     keys = [str(key) for key in range(copies // _COPIES_PER_KEY)]
@@ -72,6 +79,7 @@ SINGLE_RELEASES = (
     SingleRelease("one release, Laplace", _number, 0.0),
     SingleRelease("one release, symmetric Laplace", _mirrored_pair, 0.0),
     SingleRelease("one release, exponential", _direction, 0.0),
+    SingleRelease("one release, randomized response", _response, 0.0),
     SingleRelease("one selection, a popular item", partial(_selection, _POPULAR), DELTA, DELTA / 2),
     SingleRelease("one selection, one user's item", partial(_selection, 0.0), DELTA, DELTA / 2),
 )

@@ -55,6 +55,15 @@ class Tape(Sampler):
         sample = partial(super().add, counts, "gaussian", scale)
         return self._draw(sample, "gaussian", scale, counts, tuple(keys), max_keys)
 
+    def flip(self, ones: np.ndarray, length: int, scale: float) -> np.ndarray:
+        """It is recorded as vectors of bits, whose summed difference is the number of edges that differ."""
+
+        def bits(places: np.ndarray) -> Tensor:
+            return torch.from_numpy(np.bincount(places, minlength=length).astype(np.float64))
+
+        sample = partial(super().flip, ones, length, scale)
+        return np.flatnonzero(self._draw(lambda: bits(sample()), "randomized response", scale, bits(ones)))
+
     def gaussian(self, count: int) -> np.ndarray:
         return self._bare("gaussian", super().gaussian(count))
 

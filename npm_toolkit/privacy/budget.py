@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,14 @@ from npm_toolkit.privacy.rounding import MARGIN
 from npm_toolkit.privacy.sampler import Sampler
 from npm_toolkit.privacy.sensitive import Score, Sensitive
 from npm_toolkit.privacy.units import Neighbours
+
+# Past this ε a flip is rarer than one in 10¹⁰ pairs, and the gaps between flips would outgrow a float64.
+_MOST_RESPONSE_EPSILON = 25.0
+
+
+def response_scale(epsilon: float) -> float:
+    """Return 1/ε for a randomized response. The margin covers the rounding of its chance."""
+    return MARGIN / min(epsilon, _MOST_RESPONSE_EPSILON)
 
 
 class Budget:
@@ -69,6 +78,20 @@ class Budget:
         scale = self._charge(score.value, name, "exponential", score.sensitivity, share)
         return self._sampler.direction(score.value, scale)
 
+    @property
+    def holds_pure(self) -> bool:
+        return self._ledger is None or self.guarantee.pure
+
+    def respond(self, ones: np.ndarray, length: int, name: str) -> np.ndarray:
+        """Spend all of ε on flipping bits, of which neighbours differ in one. That needs no δ."""
+        if not self.holds_pure:
+            raise RuntimeError("A ledger with delta above 0 cannot hold a pure release.")
+        scale = response_scale(self.guarantee.epsilon)
+        self._charge(
+            torch.zeros(0, dtype=torch.float64, device="cpu"), name, "randomized response", 1, 1, scale
+        )
+        return self._sampler.flip(ones, length, scale)
+
     def select(
         self, counts: Sensitive, keys: Sequence[str], max_keys: int, share: float, name: str
     ) -> tuple[list[str], Noisy]:
@@ -94,7 +117,9 @@ class Budget:
         cost = share * self.guarantee.cost
         return MARGIN * sensitivity / (cost if self.guarantee.pure else math.sqrt(cost))
 
-    def _charge(self, value: Tensor, name: str, mechanism: str, sensitivity: float, share: float) -> float:
+    def _charge(
+        self, value: Tensor, name: str, mechanism: str, sensitivity: float, share: float, scale: float = 0
+    ) -> float:
         if os.getpid() != self._process:
             raise RuntimeError("A forked copy of a budget cannot be spent.")
         if value.dtype != torch.float64 or not 0 < sensitivity < math.inf:
@@ -107,7 +132,7 @@ class Budget:
             )
         if self._ledger is not None and not self.releases:
             self._ledger._charge(self._neighbours, self.guarantee)
-        scale = self._scale(sensitivity, share)
+        scale = scale or self._scale(sensitivity, share)
         self.releases += (Release(name, mechanism, float(sensitivity), float(scale), float(share)),)
         return scale
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.matrix.inputs import open_rows, require_symmetric
+from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.loop import Noisy
 from npm_toolkit.privacy import rounding
 from npm_toolkit.privacy.handle import Grant, Handle
 from npm_toolkit.privacy.sensitive import Sensitive
-from npm_toolkit.privacy.units import Entry, Spectral
+from npm_toolkit.privacy.units import Edge, Entry, Spectral
 from npm_toolkit.runtime.devices import Device
 from npm_toolkit.runtime.types import Matrix
 
@@ -22,12 +23,12 @@ from npm_toolkit.runtime.types import Matrix
 _MAX_HEIGHT = 2**15
 
 
-class ProtectedCells(Handle[Entry | Spectral]):
+class ProtectedCells(Handle[Entry | Edge | Spectral]):
     """A matrix whose shape is public, and whose entries are not."""
 
-    def __init__(self, X: Matrix, unit: Entry | Spectral, grant: Grant, device: Device = None) -> None:
+    def __init__(self, X: Matrix, unit: Entry | Edge | Spectral, grant: Grant, device: Device = None) -> None:
         super().__init__(unit, grant)
-        rows = replace(open_rows(X, device), max_height=_MAX_HEIGHT)
+        rows = self._opened(X, device).at_most(_MAX_HEIGHT)
         shape = rows.n_rows, rows.n_columns
         height = rounding.unclipped_height(rows.survey(), shape, unit.max_change, grant.pure)
         self._rows = replace(rows, max_height=height)
@@ -35,10 +36,13 @@ class ProtectedCells(Handle[Entry | Spectral]):
         if self.symmetric:
             require_symmetric(self._rows)
 
+    def _opened(self, X: Matrix, device: Device) -> Rows:
+        return open_rows(X, device)
+
     @property
     def symmetric(self) -> bool:
         """Whether the unit says so. The data is never asked."""
-        return isinstance(self.unit, Entry) and self.unit.symmetric
+        return isinstance(self.unit, Edge) or (isinstance(self.unit, Entry) and self.unit.symmetric)
 
     def product(self, multiplier: Tensor, share: float, name: str, *, transposed: bool = False) -> Noisy:
         """AQ, or AᵀQ."""

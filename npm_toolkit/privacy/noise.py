@@ -30,6 +30,11 @@ def grid_step(scale: float) -> float:
     return step
 
 
+def flip_chance(scale: float) -> float:
+    """Return the p at which a flipped bit has ε = 1 / `scale`."""
+    return 1 / (1 + math.exp(1 / scale))
+
+
 class Noise:
     """Noise from the system's cryptographic generator or, in tests, from a seed."""
 
@@ -57,6 +62,28 @@ class Noise:
             chunk[:] = add_rounded(chunk, law, float(scale), step, self._words(len(chunk)), self._more_bytes)
         noisy = torch.from_numpy(result).to(value.device)
         return (noisy + noisy.T).div_(2) if symmetric else noisy
+
+    def flip(self, ones: np.ndarray, length: int, scale: float) -> np.ndarray:
+        """Flip each of `length` bits with `flip_chance`. Take and return the sorted places of the ones.
+
+        The gap before a flip is geometric: an exponential value, rounded down. `add_rounded` does that
+        exactly, so the bits are exactly independent, and the time follows the number of flips.
+        """
+        spread, runs, place = -1 / math.log1p(-flip_chance(scale)), [ones], -1
+        while place < length:
+            count = min(_CHUNK, 8 + int((length - place) / spread))
+            # The last bit of a word is the sign.
+            gaps = add_rounded(
+                np.full(count, -0.5), LAWS["laplace"], spread, 1.0, self._words(count) | 1, self._more_bytes
+            )
+            places = place + np.cumsum(gaps.astype(np.int64) + 1)
+            runs.append(places[places < length])
+            place = int(places[-1])
+        both = np.concatenate(runs)
+        del runs
+        both.sort(kind="stable")  # It merges the two sorted runs.
+        differs = np.r_[True, both[1:] != both[:-1], True]
+        return both[(differs[1:] & differs[:-1])[: len(both)]]
 
     def direction(self, score: Tensor, scale: float) -> Tensor:
         """Draw a unit vector u with density proportional to exp(uᵀ·score·u / scale).

@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from npm_toolkit.privacy.units import Entry, Row, Spectral, Unit, User
+from npm_toolkit.privacy.units import Edge, Entry, Row, Spectral, Unit, User
 
-_UNITS = {unit.__name__: unit for unit in (Row, Entry, Spectral, User)}
+_UNITS = {unit.__name__: unit for unit in (Row, Entry, Edge, Spectral, User)}
 _GROUPED_CAVEAT = (
     "The columns are public. The rows with one id in groups are one person, and all people count equally."
 )
@@ -14,7 +14,7 @@ _GROUPED_CAVEAT = (
 
 @dataclass(frozen=True)
 class Release:
-    """One use of a mechanism: "gaussian", "laplace" or "exponential".
+    """One use of a mechanism: "gaussian", "laplace", "exponential" or "randomized response".
 
     Its cost is `sensitivity / scale`: a μ for Gaussian noise, and otherwise an ε.
     """
@@ -32,7 +32,7 @@ class Receipt:
 
     Attributes
     ----------
-    unit : Row, Entry, Spectral or User
+    unit : Row, Entry, Edge, Spectral or User
     epsilon, delta : float
     seeded : bool
         If true, the noise can be reproduced and the guarantee does not hold.

@@ -1,7 +1,7 @@
 """Privacy units. Each says which two inputs are neighbours, and so what a guarantee protects."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from npm_toolkit.runtime.checks import check_positive
 
@@ -99,6 +99,28 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Edge:
+    """Protect one edge of an undirected graph, given as its symmetric adjacency matrix.
+
+    Any entry that is not 0 is an edge, and the diagonal is ignored. The nodes are public.
+    """
+
+    max_change: ClassVar[float] = 1.0
+
+    @property
+    def key(self) -> Neighbours:
+        return Neighbours("edge", self.max_change)
+
+    @property
+    def neighbours(self) -> str:
+        return "one edge, added or removed"
+
+    @property
+    def caveat(self) -> str:
+        return "One edge is protected, not a person with all of their edges. The nodes are public."
+
+
+@dataclass(frozen=True)
 class Spectral:
     """Protect any change of bounded spectral norm.
 
@@ -143,7 +165,7 @@ class User:
         return "A user's own predictions use their history, and are for that user alone."
 
 
-Unit = Row | Entry | Spectral | User
+Unit = Row | Entry | Edge | Spectral | User
 
 
 def refuse_groups(groups: object) -> None:

@@ -40,6 +40,11 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
+def total_bytes(device: torch.device) -> int:
+    """Return all the memory of `device`. Unlike what is free, it does not depend on the data."""
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+
+
 def batch_bytes(device: torch.device, on_cpu: int) -> int:
     """Return the size of one batch: `on_cpu`, chosen to suit a cache, or a share of a GPU's free memory."""
     return min(free_bytes(device) // 16, 2**30) if device.type == "cuda" else on_cpu

@@ -8,22 +8,23 @@ from torch import Tensor
 
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.engine.subspaces import fix_signs
-from npm_toolkit.mechanisms import by_entry, by_row
+from npm_toolkit.mechanisms import by_edge, by_entry, by_row
 from npm_toolkit.mechanisms.lengths import private_clipped_share, warn_if_clipped
 from npm_toolkit.mechanisms.plan import Request, Solution
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.cells import ProtectedCells
+from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.handle import Grant
 from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.privacy.rows import ProtectedRows
-from npm_toolkit.privacy.units import Entry, Row, Spectral, refuse_groups
+from npm_toolkit.privacy.units import Edge, Entry, Row, Spectral, refuse_groups
 from npm_toolkit.runtime.checks import check_choice, check_count
 from npm_toolkit.runtime.devices import Device, like_input
 from npm_toolkit.runtime.randomness import Seed
 from npm_toolkit.runtime.types import Array, GroupIds, Matrix, Table, Values
 
-Method = Literal["auto", "power", "covariance", "exponential"]
+Method = Literal["auto", "power", "covariance", "exponential", "randomized-response"]
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class _Options(TypedDict, total=False):
     progress: bool
 
 
-_Unit = Row | Entry | Spectral
+_Unit = Row | Entry | Edge | Spectral
 
 
 @overload
@@ -93,7 +94,7 @@ def private_svd(
     X: Matrix,
     k: int,
     *,
-    unit: Row | Entry | Spectral,
+    unit: Row | Entry | Edge | Spectral,
     epsilon: float,
     delta: float,
     groups: GroupIds = None,
@@ -113,14 +114,14 @@ def private_svd(
         NumPy, SciPy sparse, torch, a data frame, a memory map, a Dask array, or the path of a ``.npy`` file
         or Parquet data. It is not centred: `PrivatePCA` does that.
     k : int
-    unit : Row, Entry or Spectral
+    unit : Row, Entry, Edge or Spectral
         What is protected.
     epsilon, delta : float
         ``delta=0`` gives pure ε-privacy.
     groups : sequence or str, optional
         With `Row`: each row's person, or the column that holds them. All of a person's rows are protected.
-    method : {"auto", "power", "covariance", "exponential"}
-        The last two are for `Row`, and "exponential" for ``delta=0``.
+    method : {"auto", "power", "covariance", "exponential", "randomized-response"}
+        "covariance" is for `Row`, "exponential" for `Row` with ``delta=0``, and the last for `Edge`.
     refine : bool
         False leaves the textbook algorithm: no pooling, rescaling, flattening or shrinkage.
     iterations : int, optional
@@ -139,16 +140,20 @@ def private_svd(
     >>> abs(result.components).argmax(axis=1), result.method
     (array([0, 1]), 'covariance')
     """
-    if not isinstance(unit, Row | Entry | Spectral):
+    if not isinstance(unit, Row | Entry | Edge | Spectral):
         raise TypeError(
-            f"unit must be Row(max_norm), Entry(max_change) or Spectral(max_change), not {unit!r}."
+            f"unit must be Row(max_norm), Entry(max_change), Edge() or Spectral(max_change), not {unit!r}."
         )
     grant = Grant(epsilon, delta, ledger, seed)
     if isinstance(unit, Row):
         by_row.check_method(method, grant.pure)
     else:
         refuse_groups(groups)
-        check_choice(f"With {type(unit).__name__}, method", method, ("auto", "power"))
+        check_choice(
+            f"With {type(unit).__name__}, method",
+            method,
+            ("auto", "power", *[by_edge.RESPONSE] * isinstance(unit, Edge)),
+        )
     if iterations is not None:
         check_choice("With iterations, method", method, ("auto", "power"))
         iterations, method = check_count("iterations", iterations), "power"
@@ -161,9 +166,13 @@ def private_svd(
         solution = by_row.MECHANISMS[chosen](rows, Request(k, refine, iterations, progress))
         receipt = rows.receipt()
     else:
-        cells = ProtectedCells(X, unit, grant, device)
+        cells = (ProtectedEdges if isinstance(unit, Edge) else ProtectedCells)(X, unit, grant, device)
         k = check_count("k", k, 1, min(cells.n_rows, cells.n_columns), "the shorter side of the matrix")
-        chosen, solution = "power", by_entry.power(cells, Request(k, refine, iterations, progress))
+        request, chosen = Request(k, refine, iterations, progress), "power"
+        if isinstance(cells, ProtectedEdges) and (chosen := by_edge.choose(method, cells, k)) != "power":
+            solution = by_edge.randomized_response(cells, request)
+        else:
+            solution = by_entry.power(cells, request)
         receipt, clipped = cells.receipt(), None
     warn_if_mostly_noise(solution, receipt)
     warn_if_clipped(clipped or 0, "If that is not meant, raise max_norm.")
@@ -190,6 +199,8 @@ def warn_if_mostly_noise(solution: Solution, receipt: Receipt) -> None:
         remedy = (
             "more rows, fewer columns, a tighter bound"
             if isinstance(receipt.unit, Row)
+            else "a denser graph"
+            if isinstance(receipt.unit, Edge)
             else "a smaller max_change"
         )
         remedy += ", delta above 0" if receipt.delta == 0 else ""

@@ -10,18 +10,25 @@ from torch import Tensor
 from npm_toolkit.clustering.pipeline import cluster_points
 from npm_toolkit.clustering.private import landmarks
 from npm_toolkit.clustering.private import points as private_points
+from npm_toolkit.clustering.private.communities import private_communities
 from npm_toolkit.clustering.private.compression import about_private_mean, private_subspace
 from npm_toolkit.clustering.private.earlier import Earlier, EarlierRelease
-from npm_toolkit.clustering.private.results import PrivateLabels, PrivateLandmarks, PrivateSubspaces
+from npm_toolkit.clustering.private.results import (
+    PrivateCommunities,
+    PrivateLabels,
+    PrivateLandmarks,
+    PrivateSubspaces,
+)
 from npm_toolkit.clustering.private.subspaces import private_subspaces
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.mechanisms.plan import Request
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.cells import ProtectedCells
+from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.handle import Grant
 from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.rows import ProtectedRows
-from npm_toolkit.privacy.units import Entry, Row, refuse_groups
+from npm_toolkit.privacy.units import Edge, Entry, Row, refuse_groups
 from npm_toolkit.runtime.checks import check_choice, check_count
 from npm_toolkit.runtime.devices import Device, like_input, require_memory
 from npm_toolkit.runtime.randomness import Seed
@@ -73,11 +80,19 @@ def private_cluster(
 def private_cluster(
     X: Table, n_clusters: int, *, unit: Entry, subspace_dim: int | None = None, **options: Unpack[_Options]
 ) -> PrivateLabels[Array]: ...
+@overload
+def private_cluster(
+    X: Tensor, n_clusters: int, *, unit: Edge, **options: Unpack[_Options]
+) -> PrivateCommunities[Tensor]: ...
+@overload
+def private_cluster(
+    X: Table, n_clusters: int, *, unit: Edge, **options: Unpack[_Options]
+) -> PrivateCommunities[Array]: ...
 def private_cluster(
     X: Matrix,
     n_clusters: int,
     *,
-    unit: Entry | Row,
+    unit: Edge | Entry | Row,
     epsilon: float,
     delta: float,
     n_components: int | None = None,
@@ -88,7 +103,7 @@ def private_cluster(
     seed: Seed = None,
     device: Device = None,
     progress: bool = False,
-) -> PrivateLabels[Any] | PrivateLandmarks[Any] | PrivateSubspaces[Any]:
+) -> PrivateCommunities[Any] | PrivateLabels[Any] | PrivateLandmarks[Any] | PrivateSubspaces[Any]:
     """Cluster the rows of `X` under differential privacy.
 
     Parameters
@@ -96,10 +111,11 @@ def private_cluster(
     X : matrix of shape (n, d)
         Any matrix that `private_svd` takes.
     n_clusters : int
-    unit : Row or Entry
+    unit : Row, Entry or Edge
         `Row` protects a person, and gives landmarks by which each row can label itself. Rows are clustered by
         their direction, so `max_norm` affects the centres only. `Entry` protects one attribute, not a
-        person, and gives labels that may be published.
+        person, and gives labels that may be published. With `Edge`, `X` is a graph's adjacency matrix, and
+        the labels are its communities.
     epsilon, delta : float
     n_components : int, optional
         The number of columns after compression. There is a default for each unit.
@@ -120,14 +136,30 @@ def private_cluster(
     >>> result.centres.shape, result.predict(X).shape
     ((2, 20), (6000,))
     """
-    if not isinstance(unit, Entry | Row):
-        raise TypeError(f"unit must be Entry(max_change) or Row(max_norm), not {unit!r}.")
+    if not isinstance(unit, Edge | Entry | Row):
+        raise TypeError(
+            f"unit must be Entry(max_change) or Row(max_norm), or Edge() for a graph, not {unit!r}."
+        )
     grant, n_clusters = Grant(epsilon, delta, ledger, seed), check_count("n_clusters", n_clusters)
+    if isinstance(unit, Edge):
+        refuse_groups(groups)
+        if (n_components, subspace_dim, projection) != (None, None, "auto"):
+            raise ValueError("n_components, subspace_dim and projection do not apply to Edge. Drop them.")
+        edges = ProtectedEdges(X, unit, grant, device)
+        found = private_communities(
+            edges, check_count("n_clusters", n_clusters, 1, edges.n_rows, "the nodes")
+        )
+        if found.mostly_noise:
+            _warn_of_noise("fewer communities or a denser graph", stacklevel=3)
+        receipt = edges.receipt("The labels may be published.")
+        return PrivateCommunities(like_input(found.labels, X), found.method, found.trace, receipt)
     if isinstance(unit, Entry):
         check_choice("With Entry, projection", projection, ("auto", *private_points.PROJECTIONS))
         refuse_groups(groups)
         if unit.symmetric:
-            raise ValueError("Clustering takes a table of points, so use Entry without symmetric=True.")
+            raise ValueError(
+                "Clustering takes a table of points, so use Entry without symmetric=True, or Edge()."
+            )
         cells = ProtectedCells(X, unit, grant, device)
         return _by_entry(X, cells, n_clusters, n_components, subspace_dim, str(projection), progress)
 

@@ -47,6 +47,28 @@ class PrivateLabels(Generic[Values]):
 
 
 @dataclass(frozen=True)
+class PrivateCommunities(Generic[Values]):
+    """The result under `Edge`. All of it may be published.
+
+    Attributes
+    ----------
+    labels : array of shape (n,)
+        Each node's community.
+    method : {"randomized-response", "power"}
+    trace : tuple of Record
+    receipt : Receipt
+    """
+
+    labels: Values
+    method: str
+    trace: Trace
+    receipt: Receipt
+
+    def __repr__(self) -> str:
+        return f"<PrivateCommunities: {len(self.labels):,} nodes, by {self.method}; {self.receipt.headline}>"
+
+
+@dataclass(frozen=True)
 class PrivateSubspaces(Generic[Values]):
     """The result with `subspace_dim`. Its attributes may be published; what `predict` returns may not.
 

@@ -21,8 +21,8 @@ from npm_toolkit.runtime.types import Columns, RatingData
 # An item weighs its count to this power, or the leading vectors would be little more than popular items.
 _WEIGHT_EXPONENT = -0.4
 # Ranks are tried in steps of about √2, in blocks that widen while the best rank is the block's last.
-_RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_BLOCKS = (32, 192, 512)
+_RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640)
+_BLOCKS = (32, 192, 640)
 # The weakest directions of a block converge last, so it has this part more than is used.
 _SPARE = 0.15
 _STEPS, _LAST_STEPS = 3, 2

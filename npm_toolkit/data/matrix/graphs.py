@@ -1,0 +1,50 @@
+"""An undirected graph as a 0/1 matrix, and as the numbers of its pairs of nodes."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from npm_toolkit.data.matrix.blocks import Block, SparseBlock
+from npm_toolkit.data.matrix.inputs import as_rows
+
+
+def adjacency(matrix: Any) -> sparse.csr_array:
+    """Return 1 for each entry off the diagonal that is not 0, in memory. Refuse a directed graph."""
+    rows = as_rows(matrix, "cpu")
+    if rows.n_rows != rows.n_columns:
+        raise ValueError(
+            f"A graph's adjacency matrix is square, and this one is {rows.n_rows:,} × {rows.n_columns:,}. "
+            "For a list of edges, build the matrix with scipy.sparse.coo_array."
+        )
+    cells = sparse.vstack(rows.sum(_stored), format="coo")
+    kept = (cells.data != 0) & (cells.row != cells.col)
+    graph = sparse.csr_array((np.ones(kept.sum()), (cells.row[kept], cells.col[kept])), shape=cells.shape)
+    if (graph != graph.T).nnz:
+        raise ValueError("The matrix is not symmetric, and Edge is for undirected graphs. Pass A + A.T.")
+    return graph
+
+
+def pair_numbers(graph: sparse.csr_array) -> np.ndarray:
+    """Number the pairs i < j row by row, and return those of the edges, in order."""
+    upper = sparse.triu(graph, 1, format="coo")
+    return np.sort(_firsts(graph.shape[0])[upper.row] + upper.col - upper.row - 1)
+
+
+def from_pair_numbers(numbers: np.ndarray, n: int) -> sparse.csr_array:
+    """Return the upper triangle that has these pairs."""
+    firsts = _firsts(n)
+    offsets = np.searchsorted(numbers, firsts)
+    columns = numbers - np.repeat(firsts[:-1] - np.arange(n) - 1, np.diff(offsets))
+    index = np.int32 if max(n, len(numbers)) < 2**31 else np.int64
+    cells = np.ones(len(numbers), np.int8), columns.astype(index), offsets.astype(index)
+    return sparse.csr_array(cells, shape=(n, n))
+
+
+def _firsts(n: int) -> np.ndarray:
+    """Return the number of each row's first pair, and then the count of all pairs."""
+    return np.r_[0, np.cumsum(np.arange(n - 1, -1, -1))]
+
+
+def _stored(block: Block) -> list[sparse.csr_array]:
+    return [block.matrix if isinstance(block, SparseBlock) else sparse.csr_array(block.dense().numpy())]

@@ -1,0 +1,98 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from scipy import sparse, stats
+
+import npm_toolkit as nt
+from npm_toolkit.clustering.private import communities
+from npm_toolkit.data.matrix.graphs import adjacency, from_pair_numbers, pair_numbers
+from npm_toolkit.diagnostics.clustering import accuracy
+from npm_toolkit.diagnostics.svd import captured_variance
+from npm_toolkit.notices import MostlyNoiseWarning
+from npm_toolkit.privacy import exact
+from npm_toolkit.privacy.edges import ProtectedEdges
+from npm_toolkit.privacy.handle import Grant
+from npm_toolkit.privacy.noise import Noise
+
+GROUPS = np.arange(450) % 3
+HUBS = np.where(np.arange(450) < 15, 3.0, 1.0)
+UPPER = np.triu(
+    np.random.default_rng(0).random((450, 450))
+    < np.where(GROUPS[:, None] == GROUPS, 0.3, 0.02) * np.outer(HUBS, HUBS),
+    1,
+)
+GRAPH = sparse.csr_array(UPPER | UPPER.T, dtype=float)
+
+
+def svd(A=GRAPH, **options):
+    return nt.private_svd(A, 3, **{"unit": nt.Edge(), "epsilon": 4, "delta": 1e-6, "seed": 0} | options)
+
+
+def test_bits_are_flipped_independently_with_the_stated_chance():
+    ones = np.arange(0, 400_000, 2)
+    bits = np.bincount(Noise(0).flip(ones, 400_000, 1 / 1.5), minlength=400_000)
+    flipped, p = bits != (np.arange(400_000) % 2 == 0), 1 / (1 + np.exp(1.5))
+    pairs = np.bincount(2 * flipped[::2] + flipped[1::2])
+    assert stats.chisquare(pairs, 200_000 * np.outer([1 - p, p], [1 - p, p]).ravel()).pvalue > 1e-3
+
+
+def test_the_slow_path_gives_the_same_flips(monkeypatch):
+    fast = Noise(1).flip(np.array([3]), 300, 0.5)
+    monkeypatch.setattr(exact, "LIBRARY_ERROR", 1.0)
+    np.testing.assert_array_equal(Noise(1).flip(np.array([3]), 300, 0.5), fast)
+
+
+def test_the_cost_follows_the_flips_and_not_the_pairs():
+    assert 300 < len(Noise(0).flip(np.zeros(0, int), 10**13, 1 / 24)) < 450
+
+
+def test_pairs_are_numbered_and_found_again():
+    np.testing.assert_array_equal(from_pair_numbers(pair_numbers(adjacency(GRAPH)), 450).toarray(), UPPER)
+
+
+def test_a_response_is_unbiased():
+    released = ProtectedEdges(GRAPH, nt.Edge(), Grant(1, 0, seed=0)).respond()
+    error = released.times(torch.eye(450, dtype=torch.float64)).numpy() - GRAPH
+    assert abs(error.mean()) < 0.015
+    assert error.std() == pytest.approx(released.deviation, rel=0.01)
+
+
+@pytest.mark.parametrize("method", ["power", "randomized-response"])
+def test_both_mechanisms_find_the_leading_vectors(method, device):
+    result = svd(method=method, device=device)
+    assert result.method == method
+    assert captured_variance(GRAPH, result.components) > 0.95
+    true = np.linalg.norm(GRAPH @ result.components.T, axis=0)
+    assert (abs(result.singular_values - true) < 4 * result.singular_value_noise).all()
+
+
+def test_the_choice_follows_the_budget_the_size_and_the_ledger():
+    assert (svd().method, svd(delta=0, epsilon=1).method) == ("randomized-response",) * 2
+    assert svd(sparse.csr_array((30_000, 30_000)), epsilon=1, iterations=None).method == "power"
+    gaussian, pure = nt.Ledger(9, 1e-6), nt.Ledger(9, 0)
+    assert svd(ledger=gaussian, seed=None).method == "power"
+    with pytest.raises(ValueError, match="cannot hold"):
+        svd(ledger=gaussian, seed=None, method="randomized-response")
+    svd(ledger=gaussian, seed=None, unit=nt.Entry(1, symmetric=True))
+    assert (svd(ledger=pure, seed=None, delta=0).method, pure.spent) == ("randomized-response", 4)
+
+
+def test_weights_and_loops_do_not_count_and_a_directed_graph_is_refused():
+    np.testing.assert_array_equal(svd(7 * GRAPH + sparse.eye_array(450)).components, svd().components)
+    with pytest.raises(ValueError, match="not symmetric"):
+        svd(UPPER)
+
+
+@pytest.mark.parametrize(("ratio", "method"), [(0, "power"), (np.inf, "randomized-response")])
+def test_communities_are_found_despite_hubs_and_noise_is_announced(ratio, method, monkeypatch, device):
+    monkeypatch.setattr(communities, "_NOISE_RATIO", ratio)
+    options = {"unit": nt.Edge(), "delta": 1e-6, "seed": 0, "device": device}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MostlyNoiseWarning)
+        found = nt.private_cluster(GRAPH, 3, epsilon=3, **options)
+    assert found.method == method
+    assert accuracy(GROUPS, found.labels) > 0.97
+    with pytest.warns(MostlyNoiseWarning):
+        nt.private_cluster(sparse.csr_array((450, 450)), 3, epsilon=0.5, **options)
