@@ -14,6 +14,7 @@ keep_earlier_modules()
 _HOMES = {
     "Edge": "privacy.units",
     "Entry": "privacy.units",
+    "Forecast": "svd.forecast",
     "Ledger": "privacy.ledger",
     "Model": "completion.model.base",
     "PowerResult": "engine.power_method",
@@ -30,6 +31,8 @@ _HOMES = {
     "Spectral": "privacy.units",
     "SubspaceClustering": "clustering.estimator",
     "complete": "completion.fits.complete",
+    "forecast": "svd.forecast",
+    "load": "loading",
     "load_model": "loading",
     "noisy_power_method": "engine.power_method",
     "private_cluster": "clustering.private.cluster",

@@ -18,6 +18,7 @@ from npm_toolkit.completion.ranking.plain import recommender as recommender
 from npm_toolkit.completion.ranking.private import private_recommender as private_recommender
 from npm_toolkit.engine.power_method import PowerResult as PowerResult
 from npm_toolkit.engine.power_method import noisy_power_method as noisy_power_method
+from npm_toolkit.loading import load as load
 from npm_toolkit.loading import load_model as load_model
 from npm_toolkit.privacy.ledger import Ledger as Ledger
 from npm_toolkit.privacy.receipt import Receipt as Receipt
@@ -25,6 +26,8 @@ from npm_toolkit.privacy.units import Edge as Edge
 from npm_toolkit.privacy.units import Entry as Entry
 from npm_toolkit.privacy.units import Row as Row
 from npm_toolkit.privacy.units import Spectral as Spectral
+from npm_toolkit.svd.forecast import Forecast as Forecast
+from npm_toolkit.svd.forecast import forecast as forecast
 from npm_toolkit.svd.pca import PrivatePCA as PrivatePCA
 from npm_toolkit.svd.private import SVDResult as SVDResult
 from npm_toolkit.svd.private import private_svd as private_svd

@@ -1,15 +1,37 @@
 """Open any saved result. Each kind is imported only when a file holds it."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from npm_toolkit.releases.archive import Archive, read_archive
 from npm_toolkit.runtime.types import PathLike
 
 _MODELS = {
-    "rating model": "completion.model.rating_model.read_rating_model",
-    "ranking model": "completion.ranking.model.read_ranking_model",
+    "rating model": "completion.model.rating_model:read_rating_model",
+    "ranking model": "completion.ranking.model:read_ranking_model",
 }
+_READERS = _MODELS | {
+    "svd": "svd.private:SVDResult._from_archive",
+    "pca": "svd.pca:PrivatePCA._from_archive",
+    "clustering": "clustering.estimator:SubspaceClustering._from_archive",
+    "communities": "clustering.private.results:PrivateCommunities._from_archive",
+    "labels": "clustering.private.results:PrivateLabels._from_archive",
+    "landmarks": "clustering.private.results:PrivateLandmarks._from_archive",
+    "subspaces": "clustering.private.results:PrivateSubspaces._from_archive",
+}
+
+
+def load(path: PathLike) -> Any:
+    """Read any result that `save` wrote: an SVD, a PCA, a clustering or a model. No code from the file runs.
+
+    Arrays come back as NumPy.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is none of ours, or has a newer format.
+    """
+    return read_archive(path, dict.fromkeys(_READERS, _built))
 
 
 def load_model(path: PathLike) -> Any:
@@ -33,5 +55,4 @@ def load_model(path: PathLike) -> Any:
 
 
 def _built(archive: Archive) -> Any:
-    home, _, name = _MODELS[archive.kind].rpartition(".")
-    return getattr(import_module(f"npm_toolkit.{home}"), name)(archive)
+    return resolve_name(f"npm_toolkit.{_READERS[archive.kind]}")(archive)

@@ -1,10 +1,10 @@
 """Subspace clustering as a scikit-learn estimator."""
 
-from typing import Any, Self, overload
+from typing import Any, ClassVar, Self, overload
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, ClusterMixin
+from sklearn.base import ClusterMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
@@ -13,10 +13,11 @@ from npm_toolkit.clustering.bases import fit_basis, nearest_subspace
 from npm_toolkit.clustering.lasso.codes import checked_penalty
 from npm_toolkit.clustering.pipeline import LANDMARKS, cluster_points
 from npm_toolkit.clustering.points import Points, as_points, dense_rows, leading_axes, lifted, unit_points
-from npm_toolkit.clustering.projections import RandomProjection, Subspace, project
+from npm_toolkit.clustering.projections import RandomProjection, Subspace, components_of, project
 from npm_toolkit.clustering.refinement import held_out_fit
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.engine.subspaces import unit_rows
+from npm_toolkit.releases.estimators import SavedEstimator
 from npm_toolkit.runtime.checks import check_count
 from npm_toolkit.runtime.devices import Device, like_input, resolve_device
 from npm_toolkit.runtime.randomness import Seed, public_rng
@@ -27,7 +28,7 @@ _MAX_COLUMNS = 2048
 _REDUCED_COLUMNS = 512
 
 
-class SubspaceClustering(ClusterMixin, BaseEstimator):
+class SubspaceClustering(ClusterMixin, SavedEstimator):
     """Group points by the subspace that each lies near. This is not private.
 
     Each point is written as a sparse combination of the others, and the graph of those codes is cut.
@@ -78,6 +79,9 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
     >>> model.n_clusters_, model.bases_[0].shape
     (4, (3, 30))
     """
+
+    _KIND = "clustering"
+    _SHAPES: ClassVar[dict[str, str]] = {"labels_": "n", "offsets_": "kd", "affinity_matrix_": "nn"}
 
     def __init__(
         self,
@@ -152,6 +156,15 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+    def __sklearn_clone__(self) -> Self:
+        """Keep a given subspace as it is. A clone of a fitted PCA would not be fitted."""
+        twin = super().__sklearn_clone__()
+        twin.projection = self.projection
+        return twin
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"projection": components_of(self.projection)}
 
     def _checked(self, X: Any, reset: bool) -> Points:
         if isinstance(X, np.ndarray):

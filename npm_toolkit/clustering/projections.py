@@ -58,8 +58,13 @@ def project(
     return np.vstack([to_dense(apply(points[i : i + height])) for i in range(0, max(n_rows, 1), height)])
 
 
+def components_of(subspace: Any) -> Any:
+    """Return the matrix that a result or a fitted estimator holds. Anything else is returned as it is."""
+    return getattr(subspace, "components", getattr(subspace, "components_", subspace))
+
+
 def _given(subspace: Any, n_components: int | None, n_columns: int) -> np.ndarray:
-    matrix = to_dense(as_points(getattr(subspace, "components", getattr(subspace, "components_", subspace))))
+    matrix = to_dense(as_points(components_of(subspace)))
     if matrix.shape[1] != n_columns or not len(matrix):
         raise ValueError(
             f"projection has shape {matrix.shape}, and the points have {n_columns} columns. "

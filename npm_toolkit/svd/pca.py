@@ -4,12 +4,12 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any, Literal, Self, overload
+from typing import Any, ClassVar, Literal, Self, overload
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
@@ -26,6 +26,7 @@ from npm_toolkit.privacy.handle import Grant
 from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Row
+from npm_toolkit.releases.estimators import SavedEstimator
 from npm_toolkit.runtime.checks import check_choice, check_count
 from npm_toolkit.runtime.devices import Device, like_input
 from npm_toolkit.runtime.executor import is_dask
@@ -41,7 +42,7 @@ _DOMINANT = 4.0
 _UNLIKE_RANGES = 1000.0
 
 
-class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, SavedEstimator):
     """Principal components that protect each person. Means, scales and the clipping radius are paid for too.
 
     The fitted attributes may be published. What `transform` returns for a row is for that row alone.
@@ -97,6 +98,15 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     >>> PrivatePCA(2, epsilon=2, delta=1e-6, bounds=(0, 16)).fit_transform(pixels).shape
     (1797, 2)
     """
+
+    _KIND, _HIDDEN = "pca", ("_selects", "_n_features_out")
+    _SHAPES: ClassVar[dict[str, str]] = {
+        "components_": "kd",
+        "mean_": "d",
+        "scale_": "d",
+        "explained_variance_": "k",
+        "singular_values_": "k",
+    }
 
     def __init__(
         self,

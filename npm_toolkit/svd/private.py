@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypedDict, Unpack, overload
+from typing import Any, ClassVar, Generic, Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
 
@@ -19,6 +19,7 @@ from npm_toolkit.privacy.ledger import Ledger
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Edge, Entry, Row, Spectral, refuse_groups
+from npm_toolkit.releases.fields import Saved
 from npm_toolkit.runtime.checks import check_choice, check_count
 from npm_toolkit.runtime.devices import Device, like_input
 from npm_toolkit.runtime.randomness import Seed
@@ -28,7 +29,7 @@ Method = Literal["auto", "power", "covariance", "exponential", "randomized-respo
 
 
 @dataclass(frozen=True)
-class SVDResult(Generic[Values]):
+class SVDResult(Saved, Generic[Values]):
     """Released values only: all of it may be published.
 
     Attributes
@@ -51,6 +52,15 @@ class SVDResult(Generic[Values]):
     clipped_share : float or None
         Under `Row` with `refine`: the estimated share of the summed squares that clipping removed.
     """
+
+    _KIND: ClassVar[str] = "svd"
+    _SHAPES: ClassVar[dict[str, str]] = {
+        "components": "kd",
+        "singular_values": "k",
+        "singular_value_noise": "k",
+        "left_vectors": "nk?",
+        "alignment": "k?",
+    }
 
     components: Values
     singular_values: Values

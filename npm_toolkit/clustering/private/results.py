@@ -1,7 +1,7 @@
 """What private clustering returns, by unit."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, overload
+from typing import Any, ClassVar, Generic, overload
 
 import torch
 from scipy import sparse
@@ -14,12 +14,13 @@ from npm_toolkit.data.schema import Schema
 from npm_toolkit.engine.codes import CODED_AT_ONCE, Embedding, landmark_codes
 from npm_toolkit.engine.loop import Trace
 from npm_toolkit.privacy.receipt import Receipt
+from npm_toolkit.releases.fields import Saved
 from npm_toolkit.runtime.devices import Device, like_input
 from npm_toolkit.runtime.types import Array, Matrix, Table, Values
 
 
 @dataclass(frozen=True)
-class PrivateLabels(Generic[Values]):
+class PrivateLabels(Saved, Generic[Values]):
     """The result under `Entry`. All of it may be published.
 
     Attributes
@@ -35,6 +36,9 @@ class PrivateLabels(Generic[Values]):
     receipt : Receipt
     """
 
+    _KIND: ClassVar[str] = "labels"
+    _SHAPES: ClassVar[dict[str, str]] = {"labels": "n", "release": "np", "affinity": "nn"}
+
     labels: Values
     release: Values
     affinity: sparse.csr_array
@@ -47,7 +51,7 @@ class PrivateLabels(Generic[Values]):
 
 
 @dataclass(frozen=True)
-class PrivateCommunities(Generic[Values]):
+class PrivateCommunities(Saved, Generic[Values]):
     """The result under `Edge`. All of it may be published.
 
     Attributes
@@ -59,6 +63,9 @@ class PrivateCommunities(Generic[Values]):
     receipt : Receipt
     """
 
+    _KIND: ClassVar[str] = "communities"
+    _SHAPES: ClassVar[dict[str, str]] = {"labels": "n"}
+
     labels: Values
     method: str
     trace: Trace
@@ -69,7 +76,7 @@ class PrivateCommunities(Generic[Values]):
 
 
 @dataclass(frozen=True)
-class PrivateSubspaces(Generic[Values]):
+class PrivateSubspaces(Saved, Generic[Values]):
     """The result with `subspace_dim`. Its attributes may be published; what `predict` returns may not.
 
     Attributes
@@ -79,6 +86,9 @@ class PrivateSubspaces(Generic[Values]):
     trace : tuple of Record
     receipt : Receipt
     """
+
+    _KIND: ClassVar[str] = "subspaces"
+    _SHAPES: ClassVar[dict[str, str]] = {"subspaces": "krd"}
 
     subspaces: Values
     trace: Trace
@@ -103,7 +113,7 @@ class PrivateSubspaces(Generic[Values]):
 
 
 @dataclass(frozen=True)
-class PrivateLandmarks(Generic[Values]):
+class PrivateLandmarks(Saved, Generic[Values]):
     """The result under `Row`. Its attributes may be published; what `predict` returns may not.
 
     Attributes
@@ -126,6 +136,19 @@ class PrivateLandmarks(Generic[Values]):
     receipt : Receipt
     """
 
+    _KIND: ClassVar[str] = "landmarks"
+    _SHAPES: ClassVar[dict[str, str]] = {
+        "landmarks": "md",
+        "landmark_labels": "m",
+        "centres": "kd",
+        "sizes": "k",
+        "affinity": "mm",
+        "axes": "dp",
+        "offset": "p",
+        "compressed_landmarks": "mp",
+        "fill": "d?",
+    }
+
     landmarks: Values
     landmark_labels: Values
     centres: Values
@@ -139,6 +162,10 @@ class PrivateLandmarks(Generic[Values]):
     receipt: Receipt
     schema: Schema | None = None
     fill: Values | None = None
+
+    def __post_init__(self) -> None:
+        if not all(label in range(len(self.centres)) for label in self.landmark_labels.tolist()):
+            raise ValueError("a landmark's label is that of no cluster")
 
     def __repr__(self) -> str:
         counts = f"{len(self.centres)} clusters of {len(self.landmarks)} landmarks"
