@@ -214,13 +214,18 @@ def check_method(method: str, pure: bool) -> None:
         raise ValueError('method="exponential" needs delta=0.')
 
 
+def automatic(n_columns: int, pure: bool) -> str:
+    """Return the method that "auto" stands for."""
+    if pure:
+        return "exponential" if n_columns <= _MAX_EXPONENTIAL_COLUMNS else "power"
+    return "covariance" if n_columns <= _MAX_COVARIANCE_COLUMNS else "power"
+
+
 def choose(method: str, rows: ProtectedRows, k: int) -> str:
     """Settle "auto" from public quantities, which the row count is not, and check that the job fits."""
     d = rows.n_columns
-    if method == "auto" and rows.pure:
-        method = "exponential" if d <= _MAX_EXPONENTIAL_COLUMNS else "power"
-    elif method == "auto":
-        method = "covariance" if d <= _MAX_COVARIANCE_COLUMNS else "power"
+    if method == "auto":
+        method = automatic(d, rows.pure)
     if method == "power":
         require_memory(
             8 * 24 * d * k, f"Iterating on {d:,} × {k:,}", "Ask for fewer components.", rows.device
