@@ -37,11 +37,12 @@ class SavedEstimator(BaseEstimator):
 
     @classmethod
     def _from_archive(cls, archive: Archive) -> Self:
-        fitted = read_fields(archive, cls._SHAPES) | {"trace_": archive.trace}
+        fitted: dict[str, Any] = read_fields(archive, cls._SHAPES) | {"trace_": archive.trace}
         estimator = cls(**fitted.pop("settings"))
         if not all(map(cls._is_state, fitted)):
             raise ValueError("it has a field of another kind")
         if "feature_names_in_" in fitted:
             fitted["feature_names_in_"] = np.array(fitted["feature_names_in_"], dtype=object)
-        vars(estimator).update(fitted | ({"receipt_": archive.receipt} if archive.receipt else {}))
+        for name, value in (fitted | ({"receipt_": archive.receipt} if archive.receipt else {})).items():
+            setattr(estimator, name, value)
         return estimator

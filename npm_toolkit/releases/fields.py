@@ -18,7 +18,7 @@ from npm_toolkit.runtime.types import PathLike
 
 
 class Saved:
-    """Gives a dataclass `save`. `_SHAPES` has a letter for each axis of each array, and like letters agree."""
+    """Gives a dataclass `save`. In `_SHAPES` each axis of each array has a letter, and like letters agree."""
 
     _KIND: ClassVar[str]
     _SHAPES: ClassVar[dict[str, str]]

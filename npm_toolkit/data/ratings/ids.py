@@ -60,6 +60,9 @@ def encode(values: Any, name: str) -> tuple[Ids, np.ndarray]:
     The ids are sorted by their text, which hides the order in which they were seen.
     """
     values = _as_column(values, name)
+    if pd.api.types.infer_dtype(values) == "string":
+        # pandas 2 compares Python's strings up to a NUL only, and the first one seen would name the rest.
+        values = pd.array(values, dtype=TEXT)
     codes, distinct = pd.factorize(values)
     if (codes < 0).any():
         raise ValueError(

@@ -97,3 +97,7 @@ def test_equal_ids_are_spelled_alike_whichever_comes_first():
 def test_the_mean_of_repeats_does_not_depend_on_their_order():
     means = {as_ratings(([0] * 3, [0] * 3, values)).values[0] for values in permutations([1e18, -1e18, 15])}
     assert len(means) == 1
+
+
+def test_ids_that_differ_after_a_nul_stay_apart():
+    assert len(as_ratings((["u"] * 3, ["a\0b", "a", "a"], [1, 2, 3])).item_ids) == 2
