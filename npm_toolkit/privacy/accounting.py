@@ -16,13 +16,13 @@ from scipy.special import log_ndtr, ndtri
 from npm_toolkit.runtime.checks import check_positive
 
 # Beyond this range the curve can no longer be evaluated to the accuracy that the noise margin covers.
-_MIN_EPSILON, _MAX_EPSILON = 1e-4, 1e9
+MIN_EPSILON, MAX_EPSILON = 1e-4, 1e9
 
 
 def check_budget(epsilon: Any, delta: Any, selection_delta: Any = 0.0) -> tuple[float, float, float]:
     """Return the three as floats, or refuse them."""
-    if not _MIN_EPSILON <= check_positive("epsilon", epsilon) <= _MAX_EPSILON:
-        raise ValueError(f"epsilon must be from {_MIN_EPSILON:g} to {_MAX_EPSILON:g}, not {epsilon}.")
+    if not MIN_EPSILON <= check_positive("epsilon", epsilon) <= MAX_EPSILON:
+        raise ValueError(f"epsilon must be from {MIN_EPSILON:g} to {MAX_EPSILON:g}, not {epsilon}.")
     if not isinstance(delta, Real) or not 0 <= float(delta) < 1:
         raise ValueError(f"delta must be at least 0 and below 1, such as 1e-6, not {delta!r}.")
     if not isinstance(selection_delta, Real) or (

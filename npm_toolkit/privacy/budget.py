@@ -37,8 +37,15 @@ class Budget:
     """
 
     def __init__(
-        self, neighbours: Neighbours, guarantee: Guarantee, sampler: Sampler, ledger: Ledger | None = None
+        self,
+        neighbours: Neighbours,
+        guarantee: Guarantee,
+        sampler: Sampler,
+        ledger: Ledger | None = None,
+        command: str = "",
+        unit: str = "",
     ) -> None:
+        self._command, self._unit, self.grouped = command, unit, False
         self.guarantee = guarantee
         self.releases: tuple[Release, ...] = ()
         self._neighbours, self._sampler, self._ledger = neighbours, sampler, ledger
@@ -131,7 +138,7 @@ class Budget:
                 f"{name} asks for {share:.6g} of the budget, and {self.remaining:.6g} is left."
             )
         if self._ledger is not None and not self.releases:
-            self._ledger._charge(self._neighbours, self.guarantee)
+            self._ledger._charge(self._neighbours, self.guarantee, self._command, self._unit, self.grouped)
         scale = scale or self._scale(sensitivity, share)
         self.releases += (Release(name, mechanism, float(sensitivity), float(scale), float(share)),)
         return scale

@@ -23,12 +23,13 @@ BoundUnit = TypeVar("BoundUnit", bound=Unit)
 
 @dataclass(frozen=True)
 class Grant:
-    """The privacy arguments of one call, checked."""
+    """The privacy arguments of one call, checked. `command` names the call in a ledger."""
 
     epsilon: float
     delta: float
     ledger: Ledger | None = None
     seed: Seed | Sampler = None
+    command: str = ""
 
     def __post_init__(self) -> None:
         check_budget(self.epsilon, self.delta)
@@ -59,10 +60,9 @@ class Handle(Generic[BoundUnit]):
     def __init__(self, unit: BoundUnit, grant: Grant, selection_delta: float = 0.0) -> None:
         self._unit = unit
         self._column: str | None = None
-        self._grouped = False
         sampler = grant.seed if isinstance(grant.seed, Sampler) else Sampler(grant.seed)
         guarantee = Guarantee(*check_budget(grant.epsilon, grant.delta, selection_delta))
-        self._whole = Budget(unit.key, guarantee, sampler, grant.ledger)
+        self._whole = Budget(unit.key, guarantee, sampler, grant.ledger, grant.command, type(unit).__name__)
         self._budget: Budget | Portion = self._whole
         self._seeded = grant.seed is not None
         self.rng: np.random.Generator = sampler.public
@@ -101,7 +101,7 @@ class Handle(Generic[BoundUnit]):
             cap.selection_delta,
             notes,
             self._column,
-            self._grouped,
+            self._whole.grouped,
         )
 
     @staticmethod

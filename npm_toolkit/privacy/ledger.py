@@ -1,43 +1,24 @@
 """A cap on the combined cost of several private calls on one data set."""
 
-import math
 import os
-import threading
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from datetime import UTC, datetime
+from typing import Any, Self
 
-from npm_toolkit.privacy.accounting import check_budget, gaussian_epsilon, gaussian_mu
+from npm_toolkit.privacy.accounting import check_budget
+from npm_toolkit.privacy.ledger_account import ROUNDING, Charge, Guarantee
+from npm_toolkit.privacy.ledger_report import LedgerReport
+from npm_toolkit.privacy.ledger_store import FileStore, MemoryStore
 from npm_toolkit.privacy.units import Neighbours
 
-# Forgives rounding in a sum of costs. The margin on every noise scale is far larger.
-ROUNDING = 1e-12
-
-
-@dataclass(frozen=True)
-class Guarantee:
-    """An (ε, δ) in which `selection_delta` of the δ is set aside for selecting items."""
-
-    epsilon: float
-    delta: float
-    selection_delta: float
-
-    @property
-    def pure(self) -> bool:
-        return self.delta == 0
-
-    @property
-    def cost(self) -> float:
-        """The quantity that adds up over releases: ε if pure, and otherwise μ²."""
-        return (
-            self.epsilon if self.pure else gaussian_mu(self.epsilon, self.delta - self.selection_delta) ** 2
-        )
+__all__ = ["ROUNDING", "Guarantee", "Ledger"]
 
 
 class Ledger:
     """Cap the combined privacy cost of the calls that are given this ledger.
 
-    A call that would pass the cap is refused before it reads any data. Copies share their state,
-    pickling fails and a forked process is refused, so no clone, grid search or pool can reset the count.
+    A call that would pass the cap is refused before it reads any data. Copies share their state, so no
+    clone, grid search or pool can reset the count. ``Ledger(epsilon, delta)`` lives in one process: pickling
+    fails and a fork is refused. `Ledger.create` and `Ledger.open` keep it in a file, for any process.
 
     Parameters
     ----------
@@ -45,7 +26,7 @@ class Ledger:
         The guarantee of all calls together. With ``delta=0`` their ε add up. Otherwise they compose
         exactly, which fits more calls than adding would.
     selection_delta : float
-        The part of `delta` kept for `private_complete` calls that select their items.
+        The part of `delta` kept for calls on ratings or events that select their items.
 
     Examples
     --------
@@ -59,67 +40,80 @@ class Ledger:
     """
 
     def __init__(self, epsilon: float, delta: float, selection_delta: float = 0) -> None:
-        self._cap = Guarantee(*check_budget(epsilon, delta, selection_delta))
-        self._calls: list[Guarantee] = []
-        self._neighbours: Neighbours | None = None
-        self._lock = threading.RLock()
-        self._process = os.getpid()
+        cap = Guarantee(*check_budget(epsilon, delta, selection_delta))
+        self._store: MemoryStore | FileStore = MemoryStore(cap)
+        self._note = self._command = ""
+
+    @classmethod
+    def create(
+        cls, path: str | os.PathLike[str], epsilon: float, delta: float, selection_delta: float = 0
+    ) -> Self:
+        """Make a ledger in a new file. An existing file is never overwritten.
+
+        Parameters
+        ----------
+        path : str or path
+        epsilon, delta, selection_delta : float
+            As for `Ledger`. They cannot be changed later.
+        """
+        FileStore.create(path, Guarantee(*check_budget(epsilon, delta, selection_delta)))
+        return cls.open(path)
+
+    @classmethod
+    def open(
+        cls, path: str | os.PathLike[str], *, note: str | None = None, command: str | None = None
+    ) -> Self:
+        """Open a ledger's file. One that is missing or damaged is an error, and never a fresh budget.
+
+        Parameters
+        ----------
+        path : str or path
+        note : str, optional
+            Recorded with each call that is charged through the returned object, such as its purpose.
+        command : str, optional
+            Recorded in place of the name of the function that was called.
+        """
+        ledger = cls.__new__(cls)
+        ledger._note, ledger._command = _text("note", note), _text("command", command)
+        ledger._store = FileStore(path)
+        return ledger
 
     @property
     def epsilon(self) -> float:
-        return self._cap.epsilon
+        return self._store.cap.epsilon
 
     @property
     def delta(self) -> float:
-        return self._cap.delta
+        return self._store.cap.delta
 
     @property
     def spent(self) -> float:
         """The ε of all calls so far, at the ledger's δ."""
-        cost = math.fsum(call.cost for call in self._calls)
-        return (
-            cost
-            if self._cap.pure
-            else gaussian_epsilon(math.sqrt(cost), self.delta - self._cap.selection_delta)
-        )
+        return self._store.read().spent
+
+    def report(self) -> LedgerReport:
+        """Return each release, the total, what is left, and what the guarantee means.
+
+        Returns
+        -------
+        LedgerReport
+            Print it, or use its ``to_markdown()``, ``to_dict()`` or ``largest_epsilon``.
+        """
+        return LedgerReport(self._store.read())
 
     def _check(self, neighbours: Neighbours, call: Guarantee) -> None:
-        self._check_process()
-        if self._neighbours not in (None, neighbours):
-            raise ValueError(
-                f"This ledger protects {self._neighbours}, and this call {neighbours}. "
-                "Their costs do not add up: use one unit for a ledger."
-            )
-        if call.pure != self._cap.pure:
-            raise ValueError(
-                f"This ledger has delta={self.delta:g} and this call delta={call.delta:g}. "
-                "A ledger holds calls with delta=0 or calls with delta>0, not both."
-            )
-        calls = [*self._calls, call]
-        if math.fsum(each.selection_delta for each in calls) > self._cap.selection_delta * (1 + ROUNDING):
-            raise ValueError(
-                f"Selecting items takes selection_delta={call.selection_delta:g}, more than this ledger has "
-                "left. Pass items=, or make the ledger with a larger selection_delta."
-            )
-        if math.fsum(each.cost for each in calls) > self._cap.cost * (1 + ROUNDING):
-            raise ValueError(
-                f"A call with epsilon={call.epsilon:g}, delta={call.delta:g} would pass this ledger's cap: "
-                f"it has spent ε = {self.spent:.4g} of {self.epsilon:g} at δ = {self.delta:g}."
-            )
+        self._store.check(neighbours, call)
 
-    def _charge(self, neighbours: Neighbours, call: Guarantee) -> None:
-        self._check_process()  # A fork copies the lock too, and may copy it held.
-        with self._lock:
-            self._check(neighbours, call)
-            self._neighbours = neighbours
-            self._calls.append(call)
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise RuntimeError(
-                "This Ledger was made in another process, and a forked copy would keep its own count. "
-                "Make the private calls in that process, or on its threads."
-            )
+    def _charge(
+        self,
+        neighbours: Neighbours,
+        call: Guarantee,
+        command: str = "",
+        unit: str = "",
+        grouped: bool = False,
+    ) -> None:
+        date = datetime.now(UTC).isoformat(timespec="seconds")
+        self._store.add(Charge(date, self._command or command, self._note, unit, grouped, neighbours, call))
 
     def __copy__(self) -> "Ledger":
         return self
@@ -127,11 +121,15 @@ class Ledger:
     def __deepcopy__(self, memo: Any) -> "Ledger":
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A Ledger cannot be pickled, as the copy would keep its own count. Run in one process "
-            "(n_jobs=1), or save an estimator after set_params(ledger=None)."
-        )
-
     def __repr__(self) -> str:
-        return f"<Ledger: spent ε = {self.spent:.4g} of {self.epsilon:g} at δ = {self.delta:g}>"
+        try:
+            return f"<Ledger: spent ε = {self.spent:.4g} of {self.epsilon:g} at δ = {self.delta:g}>"
+        except (OSError, ValueError) as error:
+            return f"<Ledger: {error}>"
+
+
+def _text(name: str, value: str | None) -> str:
+    if not isinstance(value, str | None):
+        raise TypeError(f"{name} must be text, not {value!r}.")
+    # Bytes of a command line that are not UTF-8 arrive as surrogates, which SQLite cannot store.
+    return (value or "").encode(errors="backslashreplace").decode()

@@ -58,7 +58,7 @@ class ProtectedRows(Handle[Row]):
         if groups is not None:
             people = read_groups(X, groups, rows.n_rows)
             self._weights = torch.from_numpy(1 / people.sizes).to(self.device)
-            self._n_people, self._column, self._grouped = people.n_people, people.column, True
+            self._n_people, self._column, self._whole.grouped = people.n_people, people.column, True
 
     @property
     def n_columns(self) -> int:

@@ -154,7 +154,7 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, SavedEstimat
                 "Pass either bounds=(low, high), the range that the values can take, or max_norm, a bound on "
                 "the length of a row. Reading it from the data would not be private."
             )
-        grant = Grant(self.epsilon, self.delta, self.ledger, self.random_state)
+        grant = Grant(self.epsilon, self.delta, self.ledger, self.random_state, "PrivatePCA.fit")
         by_row.check_method(self.method, grant.pure)
         # Every query below goes through a view with a radius of its own.
         rows = ProtectedRows(self._checked(X), Row(1), grant, self.device, groups, schema)

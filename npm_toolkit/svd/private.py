@@ -154,7 +154,7 @@ def private_svd(
         raise TypeError(
             f"unit must be Row(max_norm), Entry(max_change), Edge() or Spectral(max_change), not {unit!r}."
         )
-    grant = Grant(epsilon, delta, ledger, seed)
+    grant = Grant(epsilon, delta, ledger, seed, "private_svd")
     if isinstance(unit, Row):
         by_row.check_method(method, grant.pure)
     else:

@@ -140,7 +140,10 @@ def private_cluster(
         raise TypeError(
             f"unit must be Entry(max_change) or Row(max_norm), or Edge() for a graph, not {unit!r}."
         )
-    grant, n_clusters = Grant(epsilon, delta, ledger, seed), check_count("n_clusters", n_clusters)
+    grant, n_clusters = (
+        Grant(epsilon, delta, ledger, seed, "private_cluster"),
+        check_count("n_clusters", n_clusters),
+    )
     if isinstance(unit, Edge):
         refuse_groups(groups)
         if (n_components, subspace_dim, projection) != (None, None, "auto"):

@@ -105,7 +105,7 @@ def private_complete(
     >>> len(mine.recommend("me", 3))
     3
     """
-    scale, grant = _range_scale(rating_range), Grant(epsilon, delta, ledger, seed)
+    scale, grant = _range_scale(rating_range), Grant(epsilon, delta, ledger, seed, "private_complete")
     device = resolve_device(device, ratings)
     cap = check_count("max_items_per_user", max_items_per_user, 1, LARGEST_CAP)
     catalogue = public_catalogue(ratings, items)

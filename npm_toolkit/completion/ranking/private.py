@@ -73,7 +73,7 @@ def private_recommender(
     3
     """
     grant, read, device = (
-        Grant(epsilon, delta, ledger, seed),
+        Grant(epsilon, delta, ledger, seed, "private_recommender"),
         AsEvents(columns, min_rating),
         resolve_device(device, events),
     )
