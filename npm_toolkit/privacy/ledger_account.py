@@ -106,7 +106,8 @@ class Account:
             )
             raise ValueError(
                 f"Selecting items takes selection_delta={call.selection_delta:g}, and this ledger has "
-                f"{self.selection_delta_left:g} left. Pass a public catalogue with items= (--items), or {advice}."
+                f"{self.selection_delta_left:g} left. Pass a public catalogue with items= "
+                f"(--items), or {advice}."
             )
         if not self._affords(call):
             most = self.largest_epsilon

@@ -13,10 +13,10 @@ _COLUMNS = ("No.", "Date (UTC)", "Command", "Unit", "ε", "δ", "Budget used", "
 # Past this ε the factor e^ε is too large to tell a reader anything.
 _MOST_TELLING_EPSILON = 10
 _NOT_COVERED = (
-    "Releases from the same data that were not charged to this ledger, including those charged to a copy of it.",
+    "Releases from the same data that were charged to no ledger, to another, or to a copy of this one.",
     "Files of scores, labels, predictions or recommendations. Each row of them is for that person alone.",
     "Messages, errors and evaluations that were shown to the curator, and anything from a seeded run.",
-    "Bounds, catalogues and other settings that were chosen by looking at the data, and the notes in this report.",
+    "The notes in this report, and any bounds or other settings that were chosen by looking at the data.",
     "What is true of many people. A release is meant to show that, and it may apply to any one of them.",
     "The raw data, and the machines that hold it.",
 )
@@ -124,7 +124,8 @@ class LedgerReport:
         if cap.selection_delta:
             lines.append(
                 f"Of the δ, {cap.selection_delta:g} is kept for selecting items, and "
-                f"{account.selection_delta_left:g} of that is left. A call with no catalogue takes half of its own δ from it."
+                f"{account.selection_delta_left:g} of that is left. A call with no catalogue "
+                "takes half of its own δ from it."
             )
         return lines
 
@@ -140,13 +141,14 @@ class LedgerReport:
         )
         lines = [
             f"The releases together are differentially private for {self._protects}.",
-            "Whatever else someone knows, such a change multiplies the chance of any conclusion that they draw "
-            f"from all the releases by at most {factor}"
+            "Whatever else someone knows, such a change multiplies the chance of any conclusion that "
+            f"they draw from all the releases by at most {factor}"
             + ("." if cap.pure else f", and then adds at most {cap.delta:g} (δ)."),
             "The total is the sum of the releases' ε."
             if cap.pure
-            else "The total comes from the exact rule for Gaussian noise: the parts of the budget add up, and the ε do not.",
-            "A run is charged before its noise is drawn, so one that failed or was never published is listed too.",
+            else "The total comes from the exact rule for Gaussian noise: the parts of the budget "
+            "add up, and the ε do not.",
+            "A run is charged before its noise is drawn, so it is listed even if it then failed.",
         ]
         if epsilon > _MOST_TELLING_EPSILON:
             lines.append("At an ε this large, the guarantee promises very little.")

@@ -104,7 +104,7 @@ class FileStore:
             raise FileExistsError(taken) from None
         except (sqlite3.Error, OSError) as error:
             raise OSError(
-                f"Cannot write the ledger {path}: {error}. Choose a folder on a local disk that you may write to."
+                f"Cannot write the ledger {path}: {error}. Choose a writable folder on a local disk."
             ) from error
         finally:
             scratch.unlink(missing_ok=True)
@@ -131,8 +131,8 @@ class FileStore:
     def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
         if not self._path.is_file():
             raise FileNotFoundError(
-                f"There is no ledger at {self._path}. Check the path. For data with no releases yet, make one "
-                "with Ledger.create or `npm-toolkit ledger create`."
+                f"There is no ledger at {self._path}. Check the path. If nothing was released yet, "
+                "make one with Ledger.create or `npm-toolkit ledger create`."
             )
         try:
             with _connect(self._path, "rw") as database:
