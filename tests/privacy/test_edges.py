@@ -52,6 +52,11 @@ def test_pairs_are_numbered_and_found_again():
     np.testing.assert_array_equal(from_pair_numbers(pair_numbers(adjacency(GRAPH)), 450).toarray(), UPPER)
 
 
+def test_a_graph_in_many_parts_keeps_its_order(monkeypatch):
+    monkeypatch.setattr("npm_toolkit.data.matrix.inputs._SPARSE_PART_BYTES", 3000)
+    assert (adjacency(GRAPH) != GRAPH).nnz == 0
+
+
 def test_a_response_is_unbiased():
     released = ProtectedEdges(GRAPH, nt.Edge(), Grant(1, 0, seed=0)).respond()
     error = released.times(torch.eye(450, dtype=torch.float64)).numpy() - GRAPH

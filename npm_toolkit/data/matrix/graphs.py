@@ -17,7 +17,7 @@ def adjacency(matrix: Any) -> sparse.csr_array:
             f"A graph's adjacency matrix is square, and this one is {rows.n_rows:,} × {rows.n_columns:,}. "
             "For a list of edges, build the matrix with scipy.sparse.coo_array."
         )
-    cells = sparse.vstack(rows.sum(_stored), format="coo")
+    cells = sparse.vstack(rows.collect(_stored), format="coo")
     kept = (cells.data != 0) & (cells.row != cells.col)
     graph = sparse.csr_array((np.ones(kept.sum()), (cells.row[kept], cells.col[kept])), shape=cells.shape)
     if (graph != graph.T).nnz:
@@ -46,5 +46,5 @@ def _firsts(n: int) -> np.ndarray:
     return np.r_[0, np.cumsum(np.arange(n - 1, -1, -1))]
 
 
-def _stored(block: Block) -> list[sparse.csr_array]:
-    return [block.matrix if isinstance(block, SparseBlock) else sparse.csr_array(block.dense().numpy())]
+def _stored(block: Block) -> sparse.csr_array:
+    return block.matrix if isinstance(block, SparseBlock) else sparse.csr_array(block.dense().numpy())

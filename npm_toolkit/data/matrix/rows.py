@@ -65,6 +65,11 @@ class Rows:
         on_part = partial(_reduce, _joined, function, self.filled().maps, 1, self.max_height)
         return _joined(self.executor.collect(on_part))
 
+    def collect(self, function: Callable[[Block], Result]) -> list[Result]:
+        """List `function` of every block, in the order of the rows."""
+        on_part = partial(_reduce, list, function, self.filled().maps, 1, self.max_height)
+        return [result for results in self.executor.collect(on_part) for result in results]
+
     def survey(self) -> Extent:
         """Measure what is stored. This pass also refuses NaN and infinity, as a part takes its norms."""
         return self.sum(partial(_extent, self.n_columns))
