@@ -31,6 +31,11 @@ class LedgerReport:
     _account: Account
 
     @property
+    def account(self) -> Account:
+        """The cap, and the charges against it."""
+        return self._account
+
+    @property
     def largest_epsilon(self) -> float:
         """The most that one more call may ask for at the ledger's δ, rounded down. It is 0 if none fits."""
         return self._account.largest_epsilon
