@@ -1,0 +1,105 @@
+"""``npm-toolkit plan``."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from decimal import ROUND_CEILING, Context
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from npm_toolkit.cli import options
+from npm_toolkit.cli.outputs import as_json, check_outputs, print_rows
+
+if TYPE_CHECKING:
+    from npm_toolkit.svd.forecast import Forecast
+
+_EPSILONS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+_DELTA = 1e-6
+_SHARES_SHOWN = 10
+
+
+def plan(
+    rows: Annotated[int, typer.Option(help="Roughly how many people.", min=1)],
+    columns: Annotated[int, typer.Option(help="How many columns. Each level of a category is one.", min=1)],
+    k: Annotated[int, typer.Option("--components", "-k", help="How many components.", min=1)],
+    variance_shares: Annotated[
+        str | None,
+        typer.Option(help="The leading components' shares of the variance: 0.3,0.2,0.1.", metavar="LIST"),
+    ] = None,
+    epsilon: Annotated[
+        list[str] | None,
+        typer.Option("--epsilon", "--epsilons", help="One ε or several: 0.5,1,2.", metavar="LIST"),
+    ] = None,
+    delta: Annotated[
+        float | None,
+        typer.Option(help="δ. By default 1e-6, or a tenth of one over the rows if that is less."),
+    ] = None,
+    target: Annotated[float, typer.Option(help="The captured variance that is wanted.")] = 0.95,
+    pca: Annotated[bool, typer.Option("--pca", help="Allow for the cost of centring.")] = False,
+    standardize: Annotated[
+        bool, typer.Option("--standardize", help="Allow for the cost of centring and standardizing.")
+    ] = False,
+    spread: Annotated[
+        Literal["typical", "even"],
+        typer.Option(help="even: every column weighs the same in the components, which is harder."),
+    ] = "typical",
+    plot: options.Plot = None,
+    json: options.Json = False,
+) -> None:
+    """Forecast the accuracy of a private SVD or PCA. Reads no data and spends no budget."""
+    epsilons = sorted(set(_numbers("--epsilon", ",".join(epsilon)))) if epsilon else _EPSILONS
+    shares = None if variance_shares is None else _numbers("--variance-shares", variance_shares)
+    check_outputs([], plot=plot)
+
+    from npm_toolkit.svd.forecast import forecast
+
+    predict: Callable[..., Forecast[Any]] = partial(
+        forecast,
+        rows,
+        columns,
+        k,
+        epsilon=epsilons,
+        delta=min(_DELTA, 1 / (10 * rows)) if delta is None else delta,
+        variance_shares=shares,
+        pca=pca,
+        standardize=standardize,
+    )
+    found, even = predict(spread=spread), predict(spread="even").captured_variance.tolist()
+    captured = found.captured_variance.tolist()
+    people = [found.rows_for(target, each) for each in epsilons]
+    # Rounded up, so that the figure shown does reach the target.
+    needed = float(Context(3, ROUND_CEILING).create_decimal(repr(found.epsilon_for(target))))
+    if plot:
+        from npm_toolkit import plots
+
+        plots.save(plots.accuracy(epsilons, captured, baseline=1, label="Forecast captured variance"), plot)
+    if json:
+        curve = {"epsilon": list(epsilons), "captured_variance": captured, "rows_for_target": people}
+        wanted = {"target": target, "epsilon_for_target": needed}
+        print(as_json({**asdict(found), **curve, "captured_variance_if_even": even, **wanted}))
+        return
+    print(_assumptions(found, 0 if shares is None else len(shares)))
+    lines = zip(epsilons, captured, people, even, strict=True)
+    header = ("epsilon", "captured variance", f"people for {target:g}", "captured if spread evenly")
+    print_rows([header, *((e, f"{c:.3f}", f"{n:,}", f"{low:.3f}") for e, c, n, low in lines)])
+    print(f"With {rows:,} people, a captured variance of {target:g} needs ε = {needed:g}.")
+
+
+def _numbers(flag: str, text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f'{flag} is "{text}". Pass numbers with commas between them: 0.5,0.25.') from None
+
+
+def _assumptions(found: "Forecast[Any]", n_given: int) -> str:
+    kind = "Standardized PCA" if found.standardize else "PCA" if found.pca else "SVD"
+    shares = ", ".join(f"{share:.3g}" for share in found.variance_shares[:_SHARES_SHOWN])
+    more = ", …" if found.k > _SHARES_SHOWN else ""
+    guessed = found.k - n_given
+    note = f" ({guessed} guessed: pass --variance-shares if you know better)" if guessed > 0 else ""
+    return (
+        f"{kind} of {found.n_rows:,} × {found.n_columns:,}, k = {found.k}, δ = {found.delta:g}, "
+        f"by the {found.method} method.\nAssumed shares of the variance: {shares}{more}{note}."
+    )
