@@ -14,13 +14,15 @@ import typer
 
 import npm_toolkit as nt
 from npm_toolkit.cli import options, run
+from npm_toolkit.cli.budget import open_ledger
 from npm_toolkit.cli.messages import announce_exact, announce_personal
-from npm_toolkit.cli.outputs import check_outputs, files_in, labelled, print_rows
+from npm_toolkit.cli.outputs import labelled, print_rows
+from npm_toolkit.cli.release import prepare
+from npm_toolkit.cli.saved import with_column_names
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.long import read_id_list
 from npm_toolkit.io.matrices import read_matrix
-from npm_toolkit.io.write import write_table
 from npm_toolkit.privacy.accounting import check_budget, gaussian_epsilon, gaussian_mu
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -29,10 +31,11 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @app.command()
 @options.with_layout(without=("wide", "missing", "columns"))
 def sweep(
+    context: typer.Context,
     matrix_file: options.MatrixFile,
     clusters: Annotated[int, typer.Option("--clusters", "-k", min=1)],
     delta: options.Delta,
-    out: Annotated[Path, typer.Option(help="A folder for labels.csv and coherence.png.", metavar="DIR")],
+    out: Annotated[Path, typer.Option(help="A folder for the labels, plot and receipt.", metavar="DIR")],
     layout: Layout,
     max_norm: options.MaxNorm = None,
     person_column: options.PersonColumn = None,
@@ -41,6 +44,8 @@ def sweep(
     components: Annotated[int | None, typer.Option(help="Compress to this many columns.", min=1)] = None,
     projection: Annotated[str | None, typer.Option(help="With --max-change: subspace, sign or auto.")] = None,
     truth: Annotated[Path | None, typer.Option(help="The true labels, one a line, to score against.")] = None,
+    ledger: options.LedgerFile = None,
+    note: options.Note = None,
     seed: options.Seed = None,
     device: options.Device = None,
     key: options.Key = None,
@@ -54,8 +59,10 @@ def sweep(
     except ValueError:
         raise ValueError(f'--epsilons is "{epsilons}". Pass numbers with commas, such as 1,2,4.') from None
     total = total_epsilon(budgets, delta)
-    labels_file, plot = files_in(out, ["labels.csv", "coherence.png"])
-    check_outputs([matrix_file, truth], table=labels_file, plot=plot)
+    account = open_ledger(context, ledger, note, budgets, delta, seed)
+    models = [f"model-{epsilon:.15g}.npz" for epsilon in budgets]
+    names = ["labels.csv", "coherence.png", *models]
+    destination = prepare(context, out, names, [matrix_file, truth, ledger])
 
     matrix = read_matrix(matrix_file, layout, key=key, person=person_column, by_row=max_norm is not None)
     settings = {"n_components": components, "device": device}
@@ -73,17 +80,31 @@ def sweep(
         "unit": unit,
         "groups": matrix.people,
         "delta": delta,
+        "ledger": account,
         "projection": projection or ("auto" if max_norm else "subspace"),
     }
     runs = {
-        f"ε = {epsilon:g}": nt.private_cluster(matrix.values, clusters, epsilon=epsilon, seed=own, **settings)
+        f"ε = {epsilon:.15g}": nt.private_cluster(
+            matrix.values, clusters, epsilon=epsilon, seed=own, **settings
+        )
         for epsilon, own in zip(budgets, seeds, strict=True)
     }
     labels = pd.DataFrame(
         {name: found.predict(matrix.values) if max_norm else found.labels for name, found in runs.items()}
     )
-    write_table([labelled(labels.to_numpy(), "id", matrix.row_ids, labels.columns)], labels_file)
-    nt.plots.save(nt.plots.trace({name: result.trace for name, result in runs.items()}), plot)
+    contents = {
+        "labels.csv": labelled(labels.to_numpy(), "id", matrix.row_ids, labels.columns),
+        "coherence.png": nt.plots.trace({name: result.trace for name, result in runs.items()}),
+        **{name: with_column_names(found, matrix) for name, found in zip(models, runs.values(), strict=True)},
+    }
+    cost = f"The {len(runs)} runs together cost ε = {math.ceil(total * 1000) / 1000:g} at δ = {delta:g}."
+    cost = cost if seed is None else f"NOT PRIVATE: the runs were seeded. Without a seed: {cost}"
+    receipt = next(iter(runs.values())).receipt
+    caveat = f"Each id in {receipt.protected_column!r} is one person." if receipt.grouped else unit.caveat
+    statement = f"{cost}\nProtects: {receipt.neighbours}. {caveat}"
+    guarantee = {"statement": statement, "epsilon": total, "delta": delta, "seeded": seed is not None}
+    guarantee["runs"] = [result.receipt.to_dict() for result in runs.values()]
+    destination.write(contents, guarantee, personal=["labels.csv"] if max_norm else [])
 
     score = "accuracy" if truth else "agreement with non-private labels"
     rows: list[tuple] = [("run", "projection", "iterations", "peak coherence", "last coherence", f"{score}*")]
@@ -94,13 +115,9 @@ def sweep(
         rows.append((name, projected, len(result.trace), max(coherences), coherences[-1], right))
     print_rows(rows)
     print("* Not private. Nor is a choice of ε that is made by looking at it.\n")
-    cost = f"The {len(runs)} runs together cost ε = {math.ceil(total * 1000) / 1000:g} at δ = {delta:g}."
-    print(cost if seed is None else f"NOT PRIVATE: the runs were seeded. Without a seed: {cost}")
-    receipt = next(iter(runs.values())).receipt
-    caveat = f"Each id in {receipt.protected_column!r} is one person." if receipt.grouped else unit.caveat
-    print(f"Protects: {receipt.neighbours}. {caveat}")
+    print(statement)
     if max_norm:
-        announce_personal(labels_file)
+        announce_personal(out / "labels.csv")
     announce_exact()
 
 

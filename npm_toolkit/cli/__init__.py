@@ -13,11 +13,14 @@ from npm_toolkit.cli import (
     evaluate,
     export,
     inspect,
+    ledger,
     pca,
+    plan,
     predict,
     recommend,
     similar,
     svd,
+    transform,
 )
 from npm_toolkit.cli.messages import messages_on_stderr, say
 
@@ -36,12 +39,15 @@ for command in (
     evaluate.evaluate,
     export.export,
     inspect.inspect,
+    plan.plan,
     pca.pca,
+    transform.transform,
     svd.svd,
     cluster.cluster,
     audit.audit,
 ):
     app.command()(command)
+app.add_typer(ledger.app, name="ledger")
 
 
 def main(arguments: list[str] | None = None) -> None:

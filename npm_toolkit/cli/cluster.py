@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from npm_toolkit.cli import options
+from npm_toolkit.cli.budget import open_ledger
 from npm_toolkit.cli.graphs import input_files, read_graph
 from npm_toolkit.cli.messages import announce_personal, on_terminal, say
-from npm_toolkit.cli.outputs import check_outputs, files_in, labelled, write_release
+from npm_toolkit.cli.outputs import check_outputs, labelled
+from npm_toolkit.cli.release import MODEL, prepare, stated
+from npm_toolkit.cli.saved import with_column_names
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.io.layout import Layout
 
@@ -18,11 +21,10 @@ if TYPE_CHECKING:
 
     from npm_toolkit.io.matrices import Matrix
 
-_FILES = ("labels.csv", "release.csv", "subspaces.csv", "landmarks.csv", "centres.csv", "receipt.json")
-
 
 @options.with_layout(without=("wide", "missing"))
 def cluster(
+    context: typer.Context,
     matrix_file: options.MatrixFile,
     layout: Layout,
     clusters: Annotated[
@@ -38,6 +40,9 @@ def cluster(
         bool, typer.Option("--affine", help="Subspaces need not pass through the origin.")
     ] = False,
     penalty: Annotated[float | None, typer.Option(help="Run plain Lasso-SSC at this penalty.")] = None,
+    model_file: Annotated[
+        Path | None, typer.Option("--model", help="Save a non-private clustering here.", metavar="FILE")
+    ] = None,
     plot: options.Plot = None,
     json: options.Json = False,
     epsilon: options.Epsilon = None,
@@ -52,6 +57,8 @@ def cluster(
     out: Annotated[
         Path | None, options.flag("Privacy", "A folder for what may be published.", metavar="DIR")
     ] = None,
+    ledger: options.LedgerFile = None,
+    note: options.Note = None,
     seed: options.Seed = None,
     device: options.Device = None,
     scheduler: options.Scheduler = None,
@@ -59,6 +66,7 @@ def cluster(
 ) -> None:
     """Group rows by subspace, or a graph's nodes by community, and print their labels as CSV."""
     private_only = {"max_norm": max_norm, "max_change": max_change, "subspace_dim": subspace_dim, "out": out}
+    private_only |= {"ledger": ledger}
     options.check_privacy_flags(
         epsilon, delta, scheduler=scheduler, person_column=person_column, nodes=nodes, **private_only
     )
@@ -69,6 +77,7 @@ def cluster(
         options.refuse("is for an edge list, which needs --nodes", columns=layout.columns or None)
     if epsilon is not None:
         options.refuse("has no private form", affine=affine, penalty=penalty)
+        options.refuse(f"is for a non-private run. A private one saves {MODEL} in --out", model=model_file)
         if clusters is None or out is None:
             raise ValueError("--epsilon needs --clusters, and --out for the released values and the receipt.")
         if max_norm is None:
@@ -76,7 +85,13 @@ def cluster(
         unit = None if nodes else options.choose_unit(max_norm, max_change)
     elif components is None:
         options.refuse("needs --components, the number of columns to keep", projection=projection)
-    check_outputs(input_files(matrix_file, nodes), files=files_in(out, _FILES) if out else [], plot=plot)
+    account = open_ledger(context, ledger, note, [epsilon], delta, seed)
+    inputs = [*input_files(matrix_file, nodes), ledger]
+    if out is None:
+        check_outputs(inputs, files=[model_file], plot=plot)
+    else:
+        names = _table_names(max_norm is not None, subspace_dim is not None, nodes is not None)
+        destination = prepare(context, out, [*names, MODEL], inputs, plot)
 
     import npm_toolkit as nt
     from npm_toolkit.io.matrices import read_matrix
@@ -92,6 +107,8 @@ def cluster(
         settings |= {"projection": projection, "affine": affine, "penalty": penalty, "random_state": seed}
         model = nt.SubspaceClustering(clusters, **settings).fit(matrix.values)
         labels = model.labels_
+        if model_file:
+            with_column_names(model, matrix).save(model_file)
         if plot:
             nt.plots.save(nt.plots.affinity(model.affinity_matrix_, labels), plot)
         say(f"Found {model.n_clusters_} clusters. This is not private.")
@@ -99,18 +116,23 @@ def cluster(
         settings |= {"projection": projection or "auto", "subspace_dim": subspace_dim, "seed": seed}
         settings |= {"n_clusters": clusters, "unit": unit or nt.Edge(), "epsilon": epsilon, "delta": delta}
         with on_cluster(matrix.values, scheduler) as data:
-            result = nt.private_cluster(data, groups=matrix.people, **settings)
+            result = nt.private_cluster(data, groups=matrix.people, ledger=account, **settings)
             facts = {"method": result.method} if nodes else {}
-            write_release(out, _released_tables(result, matrix), result.receipt, **facts)
+            contents = {**_released_tables(result, matrix), MODEL: with_column_names(result, matrix)}
+            destination.write(contents, stated(result.receipt, **facts), _picture(result) if plot else None)
             labels = result.labels if max_norm is None else result.predict(data)
-        if plot:
-            nt.plots.save(_picture(result), plot)
         if nodes:
             say(f"Method: {result.method}.")
         say(result.receipt)
     if max_change is None and not nodes:
         announce_personal("the labels on standard output")
     print_table(_label_table(labels, matrix), json=json)
+
+
+def _table_names(by_row: bool, as_subspaces: bool, of_graph: bool) -> list[str]:
+    if by_row:
+        return ["subspaces.csv"] if as_subspaces else ["landmarks.csv", "centres.csv"]
+    return ["labels.csv"] if of_graph else ["labels.csv", "release.csv"]
 
 
 def _label_table(labels: Any, matrix: "Matrix") -> "pd.DataFrame":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from npm_toolkit.cli import options
+from npm_toolkit.cli.budget import open_ledger
 from npm_toolkit.cli.events import read_events
 from npm_toolkit.cli.implicit import fit_privately
 from npm_toolkit.cli.messages import announce_exact, announce_personal, on_terminal, tell_curator
@@ -29,6 +30,7 @@ _CHUNK_CELLS = 2**20
 
 @options.with_layout()
 def complete(
+    context: typer.Context,
     ratings_file: Annotated[
         Path, typer.Argument(metavar="RATINGS", help="A table of user, item and rating, or of events.")
     ],
@@ -63,6 +65,8 @@ def complete(
     max_items_per_user: Annotated[
         int | None, options.flag("Privacy", "Use at most this many of a user's items.", min=1)
     ] = None,
+    ledger: options.LedgerFile = None,
+    note: options.Note = None,
     seed: options.Seed = None,
     device: options.Device = None,
     scheduler: options.Scheduler = None,
@@ -75,6 +79,7 @@ def complete(
         items=items,
         max_items_per_user=max_items_per_user,
         scheduler=scheduler,
+        ledger=ledger,
     )
     if implicit:
         for_ratings = {"filled": filled, "standardize": standardize, "method": method != "auto"}
@@ -90,7 +95,8 @@ def complete(
         options.refuse("has no private form", standardize=standardize)
     if method == "altmin" and (epsilon is not None or rank is None):
         raise ValueError("--method altmin needs --rank, and has no private form.")
-    check_outputs([ratings_file, test, items], files=[model_file], table=filled, plot=plot)
+    account = open_ledger(context, ledger, note, [epsilon], delta, seed)
+    check_outputs([ratings_file, test, items, ledger], files=[model_file], table=filled, plot=plot)
 
     import npm_toolkit as nt
     from npm_toolkit.io.long import read_id_list
@@ -99,6 +105,7 @@ def complete(
     catalogue = list(read_id_list(items, "item", layout.encoding).categories) if items else None
     settings: dict[str, Any] = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}
     settings |= {"max_items_per_user": max_items_per_user} if max_items_per_user else {}
+    settings |= {} if account is None else {"ledger": account}
     if implicit:
         log = read_events(ratings_file, layout, min_rating, private=epsilon is not None)
         if log.min_rating is None:

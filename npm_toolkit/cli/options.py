@@ -55,6 +55,10 @@ Nodes = Annotated[
         callback=_not_empty,
     ),
 ]
+LedgerFile = Annotated[
+    Path | None, flag("Privacy", "Charge the run to this file from `ledger create`.", metavar="FILE")
+]
+Note = Annotated[str | None, flag("Privacy", "What the release is for, kept in the ledger.", metavar="TEXT")]
 Seed = Annotated[int | None, flag("Running", "Repeat a run exactly. A seeded run is NOT private.", min=0)]
 Device = Annotated[str | None, flag("Running", "cpu, cuda or cuda:N.")]
 Scheduler = Annotated[str | None, flag("Running", "Run on this trusted Dask scheduler.", metavar="ADDRESS")]

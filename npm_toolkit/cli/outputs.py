@@ -5,12 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npm_toolkit.runtime.atomic import atomic_path
-
 if TYPE_CHECKING:
     import pandas as pd
-
-    from npm_toolkit.privacy.receipt import Receipt
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -53,19 +49,6 @@ def labelled(values: Any, id_name: str, row_ids: Any = None, column_ids: Any = N
     frame = pd.DataFrame(values, columns=range(1, n_columns + 1) if column_ids is None else column_ids)
     frame.insert(0, id_name, range(1, n_rows + 1) if row_ids is None else row_ids, allow_duplicates=True)
     return frame
-
-
-def write_release(
-    folder: Path, tables: Mapping[str, "pd.DataFrame"], receipt: "Receipt", **facts: Any
-) -> None:
-    """Write released tables, and a receipt that lists them."""
-    from npm_toolkit.io.write import write_table
-
-    for name, table in tables.items():
-        write_table([table], folder / name)
-    record = {"statement": str(receipt), **receipt.to_dict(), **facts, "files": list(tables)}
-    with atomic_path(folder / "receipt.json") as scratch:
-        scratch.write_text(as_json(record) + "\n", encoding="utf-8")
 
 
 def as_json(data: Mapping[str, Any]) -> str:

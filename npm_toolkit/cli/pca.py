@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from npm_toolkit.cli import options
+from npm_toolkit.cli.budget import open_ledger
 from npm_toolkit.cli.messages import say
-from npm_toolkit.cli.outputs import as_json, check_outputs, files_in, labelled, print_rows, write_release
+from npm_toolkit.cli.outputs import as_json, labelled, print_rows
+from npm_toolkit.cli.release import MODEL, prepare, stated
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.io.layout import Layout
 
@@ -17,11 +19,12 @@ if TYPE_CHECKING:
 
     from npm_toolkit.svd.pca import PrivatePCA
 
-_FILES = ("loadings.csv", "variances.csv", "columns.csv", "scree.png", "loadings.png", "receipt.json")
+_FILES = ("loadings.csv", "variances.csv", "columns.csv", "scree.png", "loadings.png", MODEL)
 
 
 @options.with_layout(without=("wide", "missing", "columns", "id_column", "skip_columns"))
 def pca(
+    context: typer.Context,
     table_file: Annotated[
         Path, typer.Argument(metavar="TABLE", help="Text, a workbook or Parquet, with named columns.")
     ],
@@ -48,6 +51,8 @@ def pca(
     epsilon: options.Epsilon = None,
     delta: options.Delta = None,
     person_column: options.PersonColumn = None,
+    ledger: options.LedgerFile = None,
+    note: options.Note = None,
     seed: options.Seed = None,
     device: options.Device = None,
     scheduler: options.Scheduler = None,
@@ -57,6 +62,7 @@ def pca(
     from npm_toolkit.io.schema import read_schema, template
 
     if schema_file is None:
+        options.refuse("needs --schema and --epsilon", ledger=ledger, note=note)
         print(template(column_names(table_file, layout)))
         say("Nothing was released. Save this template, fill it in, and pass it as --schema.")
         return
@@ -71,7 +77,8 @@ def pca(
         person=person_column or schema.person,
     )
     layout = replace(layout, missing=tuple(mark for mark in missing or () if mark != "mean"))
-    check_outputs([table_file, schema_file], files=files_in(out, _FILES))
+    account = open_ledger(context, ledger, note, [epsilon], delta, seed)
+    destination = prepare(context, out, _FILES, [table_file, schema_file, ledger])
     table = read_declared(table_file, layout, schema)
 
     import npm_toolkit as nt
@@ -84,6 +91,7 @@ def pca(
         categories=schema.categories or None,
         standardize=schema.standardize,
         missing=schema.missing,
+        ledger=account,
         random_state=seed,
         device=device,
     )
@@ -96,12 +104,11 @@ def pca(
         "noise_floor": float(model.noise_floor_),
         "clipped_share": float(model.clipped_share_),
     }
-    write_release(out, tables, model.receipt_, **facts)
     scree = nt.plots.scree(
         model.explained_variance_, noise_floor=model.noise_floor_, noise=model.explained_variance_noise_
     )
-    nt.plots.save(scree, out / "scree.png")
-    nt.plots.save(nt.plots.loadings(model.loadings()), out / "loadings.png")
+    pictures = {"scree.png": scree, "loadings.png": nt.plots.loadings(model.loadings())}
+    destination.write({**tables, **pictures, MODEL: model}, stated(model.receipt_, **facts))
     variances = tables["variances.csv"]
     if json:
         released = {Path(name).stem: frame.to_dict("records") for name, frame in tables.items()}

@@ -6,17 +6,18 @@ from typing import Annotated, Literal
 import typer
 
 from npm_toolkit.cli import options
+from npm_toolkit.cli.budget import open_ledger
 from npm_toolkit.cli.graphs import input_files, read_graph
 from npm_toolkit.cli.messages import on_terminal
-from npm_toolkit.cli.outputs import as_json, check_outputs, files_in, labelled, print_rows, write_release
+from npm_toolkit.cli.outputs import as_json, labelled, print_rows
+from npm_toolkit.cli.release import MODEL, prepare, stated
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.io.layout import Layout
-
-_FILES = ("components.csv", "singular_values.csv", "left_vectors.csv", "receipt.json")
 
 
 @options.with_layout(without=("wide", "missing"))
 def svd(
+    context: typer.Context,
     matrix_file: options.MatrixFile,
     rank: Annotated[int, typer.Option("--rank", "-k", help="The number of components.", min=1)],
     out: Annotated[
@@ -42,6 +43,8 @@ def svd(
     ] = "auto",
     plot: options.Plot = None,
     json: options.Json = False,
+    ledger: options.LedgerFile = None,
+    note: options.Note = None,
     seed: options.Seed = None,
     device: options.Device = None,
     scheduler: options.Scheduler = None,
@@ -64,7 +67,9 @@ def svd(
     if spectral:
         options.refuse("does not go with --spectral", symmetric=symmetric)
     unit = None if nodes else options.choose_unit(max_norm, max_change, symmetric)
-    check_outputs(input_files(matrix_file, nodes), files=files_in(out, _FILES), plot=plot)
+    account = open_ledger(context, ledger, note, [epsilon], delta, seed)
+    names = ["components.csv", "singular_values.csv", MODEL, *(() if max_norm else ["left_vectors.csv"])]
+    destination = prepare(context, out, names, [*input_files(matrix_file, nodes), ledger], plot)
 
     import pandas as pd
 
@@ -85,6 +90,7 @@ def svd(
             delta=delta,
             groups=matrix.people,
             method=method,
+            ledger=account,
             seed=seed,
             device=device,
             progress=on_terminal(),
@@ -105,12 +111,12 @@ def svd(
     if result.left_vectors is not None:
         tables["left_vectors.csv"] = labelled(result.left_vectors, "id", matrix.row_ids)
     facts = {"method": result.method, "noise_floor": result.noise_floor}
-    write_release(out, tables, result.receipt, **facts)
+    figure = None
     if plot:
         figure = nt.plots.spectrum(
             result.singular_values, noise_floor=result.noise_floor, noise=result.singular_value_noise
         )
-        nt.plots.save(figure, plot)
+    destination.write({**tables, MODEL: result}, stated(result.receipt, **facts), figure)
     if json:
         spectrum = {"singular_values": values["singular_value"].tolist(), "noise": values["noise"].tolist()}
         spectrum["alignment"] = values["alignment"].tolist()

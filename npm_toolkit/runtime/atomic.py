@@ -3,9 +3,13 @@
 import os
 import secrets
 import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 @contextmanager
@@ -26,3 +30,24 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def signals_held() -> Iterator[list[int]]:
+    """Put off Ctrl-C and requests to stop until the block ends. Yield those that have come so far."""
+    held: list[int] = []
+    # Handlers, not a mask: a signal that this thread masks would end the process through another thread.
+    names = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    earlier = {
+        number: signal.signal(number, lambda caught, _: held.append(caught))
+        for number in numbers
+        if signal.getsignal(number) not in (None, signal.SIG_IGN)
+    }
+    try:
+        yield held
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        for number in dict.fromkeys(held):
+            signal.raise_signal(number)

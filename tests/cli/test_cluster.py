@@ -40,9 +40,9 @@ def test_row_privacy_publishes_subspaces_and_keeps_labels_out_of_the_folder(cli)
     )
     assert "NOT PUBLISHABLE" in outcome.err
     assert accuracy(truth, outcome.table()["cluster"]) > 0.95
-    assert {path.name for path in Path("o").iterdir()} == {"subspaces.csv", "receipt.json"}
+    assert {path.name for path in Path("o").iterdir()} == {"subspaces.csv", "model.npz", "receipt.json"}
     assert pd.read_csv("o/subspaces.csv")["cluster"].tolist() == [0, 0, 1, 1]
-    assert json.loads(Path("o/receipt.json").read_text())["files"] == ["subspaces.csv"]
+    assert json.loads(Path("o/receipt.json").read_text())["files"] == ["subspaces.csv", "model.npz"]
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def files(cli):
 
 @pytest.fixture
 def no_pictures(monkeypatch):
-    monkeypatch.setattr("npm_toolkit.plots.save", lambda *_: None)
+    monkeypatch.setattr("npm_toolkit.plots.save", lambda _, path: path.write_bytes(b""))
 
 
 def assert_matches_the_library(groups=None):
@@ -79,7 +79,7 @@ def test_a_release_by_person_names_the_column_and_no_id(cli):
     assert list(outcome.json()["variances"][0]) == ["component", "variance", "noise", "share", "alignment"]
     receipt = json.loads(Path("out/receipt.json").read_text())
     assert receipt["protected_column"] == "id"
-    assert not any("canary" in Path("out", name).read_text() for name in receipt["files"])
+    assert not any(b"canary" in Path("out", name).read_bytes() for name in receipt["files"])
     assert list(pd.read_csv("out/loadings.csv")["column"][:3]) == ["age", "'=pay $x^$", "region=north"]
     assert all(Path("out", name).stat().st_size for name in ("scree.png", "loadings.png"))
 

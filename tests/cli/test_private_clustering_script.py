@@ -1,3 +1,4 @@
+import json
 import re
 import runpy
 from pathlib import Path
@@ -46,3 +47,21 @@ def test_a_sweep_by_person_says_so(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         runpy.run_path(str(SCRIPT), run_name="__main__")
     assert re.search("Protects: all the rows of one person.*'who'", capsys.readouterr().out)
+
+
+def test_a_sweep_is_afforded_whole_or_not_started(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    points, truth = nt.datasets.union_of_subspaces(1000, 5, 2, 2, seed=0)
+    np.save("x.npy", points)
+    np.savetxt("truth.txt", truth, fmt="%d")
+    ledger = nt.Ledger.create("l.db", 10, 1e-6)
+    flags = "x.npy -k 2 --max-norm 1 --delta 1e-6 --truth truth.txt --out o --ledger l.db --epsilons"
+    for epsilons, charged in ("8,9", False), ("4,5", True):
+        monkeypatch.setattr("sys.argv", [SCRIPT.name, *flags.split(), epsilons])
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_path(str(SCRIPT), run_name="__main__")
+        assert (not stop.value.code) == (ledger.spent > 0) == charged, capsys.readouterr().err
+    receipt = json.loads(Path("o/receipt.json").read_text())
+    assert receipt["epsilon"] == pytest.approx(ledger.spent)
+    assert receipt["files"] == ["coherence.png", "model-4.npz", "model-5.npz"]
+    assert receipt["personal_files"] == ["labels.csv"]

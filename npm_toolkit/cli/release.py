@@ -1,0 +1,84 @@
+"""The folder that a private command writes."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from npm_toolkit import __version__
+from npm_toolkit.cli.invocation import arguments
+from npm_toolkit.cli.messages import say
+from npm_toolkit.cli.outputs import check_outputs, files_in
+from npm_toolkit.releases.folder import RECEIPT, Writer, check_folder, write_folder
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from npm_toolkit.privacy.receipt import Receipt
+
+MODEL = "model.npz"
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A folder that has been checked, the place for ``--plot``, and the receipt's record of the run."""
+
+    folder: Path
+    plot: Path | None
+    origin: Mapping[str, Any]
+
+    def write(
+        self,
+        contents: Mapping[str, Any],
+        guarantee: Mapping[str, Any],
+        picture: "Figure | None" = None,
+        personal: Collection[str] = (),
+    ) -> None:
+        """Write tables, figures and results by name. A `picture` in the folder is part of the release."""
+        chosen = {}
+        if self.plot and self.plot.parent.resolve() == self.folder.resolve():
+            chosen[self.plot.name] = picture
+        writers = {name: _writer(name, content) for name, content in {**contents, **chosen}.items()}
+        if write_folder(self.folder, writers, {**guarantee, **self.origin}, personal=personal, chosen=chosen):
+            say(f"Replaced the earlier release in {self.folder}. Any budget that it spent stays spent.")
+        if self.plot and not chosen:
+            _writer(self.plot.name, picture)(self.plot)
+
+
+def prepare(
+    context: typer.Context,
+    folder: Path,
+    names: Sequence[str],
+    inputs: Iterable[Path | None],
+    plot: Path | None = None,
+) -> Destination:
+    """Raise, before any budget is spent, if these files could not be written."""
+    used = [path for path in inputs if path]
+    check_outputs(used, files=files_in(folder, [*names, RECEIPT]), plot=plot)
+    for name in check_folder(folder, names):
+        if (folder / name).resolve() in map(Path.resolve, used):
+            raise ValueError(f"This run reads {folder / name}, and would remove it. Pass another --out.")
+    # The start of the run: its end would show how long the data took.
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    return Destination(folder, plot, {"version": __version__, "date": date, "arguments": arguments(context)})
+
+
+def stated(receipt: "Receipt", **facts: Any) -> dict[str, Any]:
+    return {"statement": str(receipt), **receipt.to_dict(), **facts}
+
+
+def _writer(name: str, content: Any) -> Writer:
+    from npm_toolkit.io.write import write_table
+
+    if name.endswith(".csv"):
+        return partial(write_table, [content])
+    if name.endswith(".npz"):
+        return lambda path: content.save(path)
+
+    from npm_toolkit import plots
+
+    return partial(plots.save, content)
