@@ -52,6 +52,7 @@ _NOUNS = {
     ),
     "rating": _set("rating score stars overall grade"),
 }
+_RECORDS = _set("subject sample record row case household account serial")
 _ROLE_OF = {noun: role for role, nouns in _NOUNS.items() for noun in nouns}
 _ID_WORDS = _set("id key code no nr num number idx index uuid guid hash token identifier", "s")
 _NAME_WORDS = _set("name title login email handle nickname", "s")
@@ -68,6 +69,8 @@ _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _RUN_TOGETHER = re.compile(
     f"({'|'.join(sorted(_ROLE_OF))})({'|'.join(sorted(_ID_WORDS | _NAME_WORDS | _NOUNS['rating']))})"
 )
+# A list, because "lipid" and "paid" end the same way.
+_RUN_TOGETHER_ID = re.compile(f"id(code|no|num|number)|(p|hh|{'|'.join(sorted(_RECORDS))})id")
 
 
 @dataclass(frozen=True)
@@ -227,6 +230,22 @@ def words(name: str) -> list[str]:
 def says_id(name: str) -> bool:
     parts = words(name)
     return bool({"id", "ids", "uuid", "guid"} & {*parts[:1], *parts[-1:]})
+
+
+def is_row_id(name: str) -> bool:
+    """Say whether a name is that of a column which labels rows, and so is not data.
+
+    Examples
+    --------
+    >>> [is_row_id(name) for name in ("PatientID", "sample_id", "Unnamed: 0", "lipid", "customers")]
+    [True, True, True, False, False]
+    """
+    whole = simplify(name)
+    if whole in ROW_ID_NAMES or _RUN_TOGETHER_ID.fullmatch(whole) or says_id(name):
+        return True
+    # "patient_no" is an id, and "patient_age" and "number_of_patients" are not.
+    stem, form = _stem(name)
+    return form != "bare" and len(stem) == 1 and stem[0] in _NOUNS["user"] | _RECORDS
 
 
 def says_time(name: str) -> bool:
