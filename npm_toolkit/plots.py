@@ -51,6 +51,7 @@ def trace(records: "Sequence[Record] | Mapping[str, Sequence[Record]]") -> Figur
             steps = [index for index, record in enumerate(run) if record.stage == stage]
             style = _STAGE_STYLES[stage_index % len(_STAGE_STYLES)]
             colour, label = (f"C{run_index}", f"{name}, {stage}") if name else (f"C{stage_index}", stage)
+            label = _literal(label)
             for axes, field in zip(panels, _TRACE_PANELS, strict=True):
                 values = [getattr(run[index], field) for index in steps]
                 axes.plot(np.add(steps, 1), values, style, color=colour, label=label, markersize=3)
@@ -177,7 +178,7 @@ def accuracy(
     >>> accuracy([0.5, 1, 4], [0.8, 0.9, 0.99], baseline=1.0).axes[0].get_xscale()
     'log'
     """
-    figure, axes = _one_panel("ε (smaller is more private)", label)
+    figure, axes = _one_panel("ε (smaller is more private)", _literal(label))
     order = np.argsort(epsilons)
     axes.plot(np.take(epsilons, order), np.take(scores, order), "o-", label="private")
     if baseline is not None:
@@ -284,6 +285,11 @@ def save(figure: Figure, path: str | os.PathLike[str]) -> None:
     """Write a figure in the format of the path's suffix. A failure leaves an existing file whole."""
     with atomic_path(path) as scratch:
         figure.savefig(scratch, dpi=130, format=scratch.suffix[1:].lower())
+
+
+def _literal(text: str) -> str:
+    """Keep a caller's text from being read as a formula, or as a line to leave out of the legend."""
+    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
 def _one_panel(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:

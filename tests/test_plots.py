@@ -60,3 +60,9 @@ def test_save_follows_the_suffix_and_keeps_the_old_file_on_failure(tmp_path):
     with pytest.raises(ValueError, match="odd"):
         plots.save(plots.spectrum([1.0]), tmp_path / "a.odd")
     assert (tmp_path / "a.odd").read_text() == "old"
+
+
+def test_a_callers_text_stays_text(tmp_path):
+    for figure in (plots.accuracy([1, 2], [0.5, 0.6], label="$x^$"), plots.trace({"_$x^$": TRACE})):
+        plots.save(figure, tmp_path / "figure.png")
+    assert "x^" in figure.axes[0].get_legend().get_texts()[0].get_text()

@@ -67,3 +67,9 @@ def run(program: typer.Typer, name: str, arguments: list[str]) -> None:
     except (ValueError, OSError, MemoryError) as error:
         say(f"Error: {' '.join(str(error).splitlines()) or type(error).__name__}")
         sys.exit(1)
+    except RuntimeError as error:
+        # torch's own class is not named, so that help need not import it.
+        if type(error).__name__ != "OutOfMemoryError" and "can't allocate memory" not in str(error):
+            raise
+        say("Error: the device ran out of memory. Ask for a lower rank or, on a GPU, pass --device cpu.")
+        sys.exit(1)

@@ -24,6 +24,8 @@ from npm_toolkit.runtime.types import Array, Table, Values
 
 # A perturbed iteration has no fixed point to stop at.
 _PERTURBED_ITERATIONS = 50
+# Extracting the eigenpairs costs two more products, so it is tried once in this many iterations.
+_CHECK_EVERY = 25
 _MAX_ITERATIONS = 1000
 # Admits a product XᵀX that was rounded to float32.
 _SYMMETRY_TOLERANCE = 1e-5
@@ -139,6 +141,17 @@ def noisy_power_method(
         noise = _tensor("The perturbation", perturb(iterate), (n, k), device)
         return Noisy(image + noise, float(noise.square().mean().sqrt()))
 
+    def extracted(tolerance: float) -> tuple[Tensor, Tensor, bool]:
+        """Return the best eigenpairs in the last two subspaces, and whether they meet the tolerance.
+
+        The two together separate a tied pair, and a vector from its one slowly fading rival.
+        """
+        span = orthonormalize(torch.cat(recent[::-1], dim=1))
+        halves = [_tensor("The product", multiply(half), half.shape, device) for half in span.split(k, 1)]
+        values, rotation = rayleigh_ritz(span, image := torch.cat(halves, dim=1), by_magnitude=True)
+        vectors = span @ rotation[:, :k]
+        return values[:k], vectors, _lies_in(vectors, image @ rotation[:, :k], tolerance)
+
     trace = []
     recent = [orthonormalize(first)]
     for iterate in track(
@@ -149,23 +162,20 @@ def noisy_power_method(
         # Eigenvalues λ and −λ tied at place k make the subspace alternate, so look two steps back too.
         converged = any(_lies_in(basis, iterate.block, tolerance) for basis in recent)
         recent = [recent[-1], iterate.basis]
-        if converged and to_tolerance:
+        # Where this helps the gap is small, so a residual understates the angle and must be smaller.
+        due = to_tolerance and iterate.index % _CHECK_EVERY == 0
+        if (to_tolerance and converged) or (due and extracted(tolerance / 100)[2]):
             break
-    if to_tolerance and not converged:
-        message = f"No convergence in {iterations} iterations, as the gap after value {k} is small."
-        warnings.warn(f"{message} Change k, or pass more iterations.", ConvergenceWarning, stacklevel=2)
 
     if perturb is None:
-        # The last two subspaces together separate a tied pair.
-        span = orthonormalize(torch.cat(recent[::-1], dim=1))
-        image = torch.cat(
-            [_tensor("The product", multiply(half), half.shape, device) for half in span.split(k, 1)], 1
-        )
-        values, rotation = rayleigh_ritz(span, image, by_magnitude=True)
-        values, vectors = values[:k], span @ rotation[:, :k]
+        values, vectors, exact = extracted(tolerance)
+        converged = converged or exact
     else:
         values, rotation = rayleigh_ritz(recent[0], iterate.block, by_magnitude=True)
         vectors = orthonormalize(iterate.block @ rotation)
+    if to_tolerance and not converged:
+        message = f"No convergence in {iterations} iterations, as the gap after value {k} is small."
+        warnings.warn(f"{message} Change k, or pass more iterations.", ConvergenceWarning, stacklevel=2)
     components = (vectors * fix_signs(vectors)).T
     return PowerResult(
         like_input(components, A), like_input(values, A), like_input(values.abs(), A), tuple(trace), converged

@@ -5,15 +5,13 @@ elimination that keeps the symmetry; Goodnight, 1979) leaves the solution and mi
 whose pivot has vanished is set to zero, so one singular system neither stops the rest nor gives NaN.
 """
 
-from functools import cache
-
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from npm_toolkit.runtime.compiling import kernel
 from npm_toolkit.runtime.devices import batch_bytes
-from npm_toolkit.runtime.progress import announce_compiling
 from npm_toolkit.runtime.threads import map_on_threads
 
 # The CPU kernel works on this many systems side by side, so that its inner loop fills vector registers.
@@ -48,19 +46,12 @@ def solve_in_place(matrices: Tensor, right: Tensor) -> None:
     if right.device.type != "cpu":
         sweep_on_device(matrices, right, tolerance)
         return
-    _announce()
     tasks = zip(matrices.split(SYSTEMS_PER_TASK), right.split(SYSTEMS_PER_TASK), strict=True)
     list(
         map_on_threads(
             lambda task: _sweep_lanes(task[0].numpy(), task[1].numpy(), tolerance), list(tasks), right.device
         )
     )
-
-
-@cache
-def _announce() -> None:
-    """Speak once, though several threads may reach the kernel together."""
-    announce_compiling(_sweep_lanes, "the least-squares solver")
 
 
 def sweep_on_device(matrices: Tensor, right: Tensor, tolerance: float) -> None:
@@ -82,7 +73,7 @@ def sweep_on_device(matrices: Tensor, right: Tensor, tolerance: float) -> None:
         packed.copy_(-pack(work))
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
+@kernel("the least-squares solver", fastmath={"contract"}, error_model="numpy")
 def _sweep_lanes(matrices: np.ndarray, right: np.ndarray, tolerance: float) -> None:
     count, size = right.shape
     n_packed = matrices.shape[1]

@@ -9,6 +9,7 @@ from npm_toolkit.privacy.ledger_account import ROUNDING, Charge, Guarantee
 from npm_toolkit.privacy.ledger_report import LedgerReport
 from npm_toolkit.privacy.ledger_store import FileStore, MemoryStore
 from npm_toolkit.privacy.units import Neighbours
+from npm_toolkit.runtime.printing import printable
 
 __all__ = ["ROUNDING", "Guarantee", "Ledger"]
 
@@ -123,7 +124,9 @@ class Ledger:
 
     def __repr__(self) -> str:
         try:
-            return f"<Ledger: spent ε = {self.spent:.4g} of {self.epsilon:g} at δ = {self.delta:g}>"
+            return printable(
+                f"<Ledger: spent ε = {self.spent:.4g} of {self.epsilon:g} at δ = {self.delta:g}>"
+            )
         except (OSError, ValueError) as error:
             return f"<Ledger: {error}>"
 

@@ -8,6 +8,7 @@ from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from npm_toolkit.privacy.ledger_account import DIGITS, ROUNDING, Account, Charge
+from npm_toolkit.runtime.printing import printable
 
 _COLUMNS = ("No.", "Date (UTC)", "Command", "Unit", "ε", "δ", "Budget used", "Note")
 # Past this ε the factor e^ε is too large to tell a reader anything.
@@ -80,7 +81,9 @@ class LedgerReport:
     def __repr__(self) -> str:
         rows = [_COLUMNS, *self._rows()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return self._page(["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows], "{}", "{}:")
+        return printable(
+            self._page(["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows], "{}", "{}:")
+        )
 
     @property
     def _protects(self) -> str | None:

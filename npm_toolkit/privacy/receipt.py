@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from npm_toolkit.privacy.units import Edge, Entry, Row, Spectral, Unit, User
+from npm_toolkit.runtime.printing import printable
 
 _UNITS = {unit.__name__: unit for unit in (Row, Entry, Edge, Spectral, User)}
 _GROUPED_CAVEAT = (
@@ -67,7 +68,9 @@ class Receipt:
     @property
     def headline(self) -> str:
         """The guarantee in a few words."""
-        return "seeded, NOT private" if self.seeded else f"ε = {self.epsilon:g}, δ = {self.delta:g}"
+        return (
+            "seeded, NOT private" if self.seeded else printable(f"ε = {self.epsilon:g}, δ = {self.delta:g}")
+        )
 
     def __str__(self) -> str:
         shares: dict[str, float] = {}
@@ -84,7 +87,7 @@ class Receipt:
             *([f"Each value of the column {column!r} stood for one person."] if column is not None else []),
             f"Budget spent on: {', '.join(spent)}.",
         ]
-        return "\n".join([*lines, *self.notes])
+        return printable("\n".join([*lines, *self.notes]))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the receipt as plain data for JSON."""

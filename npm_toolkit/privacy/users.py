@@ -39,6 +39,7 @@ class ProtectedUsers(Handle[User]):
         max_items: int,
         grant: Grant,
         device: torch.device,
+        rank: int = 0,
     ) -> None:
         if grant.pure:
             raise ValueError("Protecting users takes Gaussian noise, so delta must be above 0, such as 1e-6.")
@@ -49,6 +50,7 @@ class ProtectedUsers(Handle[User]):
             roles.warn_if_guessed(stacklevel=3)
             self._column = roles.names[0]
         blocks = user_blocks.by_user(ratings, read, device)
+        user_blocks.check_memory(blocks, rank)
         self._catalogue, self._max_items, self.device = catalogue, max_items, blocks.device
         self._listed = user_blocks.item_ids(blocks) if catalogue is None else catalogue
         self._blocks = blocks.map(partial(_lay_out, self._listed, max_items, self.device))

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-import psutil
 import torch
+
+from npm_toolkit.runtime.memory import host_memory
 
 Device = str | torch.device | None
 
@@ -29,20 +30,24 @@ def resolve_device(device: Device, data: Any = None) -> torch.device:
 def like_input(result: torch.Tensor, matrix: Any) -> Any:
     """Return `result` as a tensor on the device of `matrix` if that is a tensor, or else as NumPy."""
     result = result.contiguous()
-    return result.to(matrix.device) if isinstance(matrix, torch.Tensor) else result.cpu().numpy()
+    if not isinstance(matrix, torch.Tensor):
+        return result.cpu().numpy()
+    # Apple's GPUs have no float64.
+    narrow = matrix.device.type == "mps" and result.dtype == torch.float64
+    return (result.float() if narrow else result).to(matrix.device)
 
 
 def free_bytes(device: torch.device) -> int:
     """Return the memory that a job can still take on `device`."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return host_memory()[0]
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def total_bytes(device: torch.device) -> int:
     """Return all the memory of `device`. Unlike what is free, it does not depend on the data."""
-    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else host_memory()[1]
 
 
 def batch_bytes(device: torch.device, on_cpu: int) -> int:

@@ -82,7 +82,7 @@ def test_the_trace_follows_coherence_and_change():
 
 def test_a_small_gap_is_reported():
     with pytest.warns(ConvergenceWarning, match="gap"):
-        assert not nt.noisy_power_method(np.diag([1, 0.9999, 0.1]), 1, seed=0).converged
+        assert not nt.noisy_power_method(np.diag([1, 0.9999, 0.9998, 0.9997, 0.1]), 1, seed=0).converged
 
 
 @pytest.mark.parametrize(
@@ -99,3 +99,10 @@ def test_a_small_gap_is_reported():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         nt.noisy_power_method(*arguments)
+
+
+def test_it_stops_once_its_vectors_are_exact_though_one_rival_fades_slowly():
+    run = nt.noisy_power_method(np.diag([10, 9, 8.99, *np.linspace(5, 0, 40)]), 2, seed=0)
+    assert run.converged
+    assert len(run.trace) < 200
+    assert np.linalg.norm(run.components[:, 2:]) < 1e-6

@@ -5,7 +5,8 @@ the active atoms' Gram matrix, and every active atom's correlation with the resi
 """
 
 import numpy as np
-from numba import njit
+
+from npm_toolkit.runtime.compiling import kernel
 
 # An atom enters only if its correlation exceeds the penalty by this share, plus rounding error.
 _RELATIVE_SLACK = 1e-7
@@ -15,7 +16,7 @@ _DEPENDENT = 1e-13
 # Exact arithmetic cannot cycle; this bound on the steps per candidate stops rounding from doing so.
 _STEPS_PER_CANDIDATE = 20
 
-_kernel = njit(cache=True, nogil=True, fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
+_kernel = kernel("the Lasso solver", fastmath={"contract", "reassoc", "nsz"}, error_model="numpy")
 
 
 @_kernel

@@ -14,7 +14,7 @@ from npm_toolkit.clustering.lasso.screening import Screen
 from npm_toolkit.clustering.points import Points, to_dense
 from npm_toolkit.notices import ConvergenceWarning
 from npm_toolkit.runtime.devices import require_memory
-from npm_toolkit.runtime.progress import announce_compiling, track
+from npm_toolkit.runtime.progress import track
 from npm_toolkit.runtime.threads import map_on_threads
 
 # A cached Gram matrix takes 200 MB at this many points. With few columns, products are cheaper than it.
@@ -79,7 +79,6 @@ def code_points(
         table = to_dense(points)
         screen = Screen.of_points(table, n_landmarks or n_points, device)
 
-    announce_compiling(solve_on_candidates, "the Lasso solver")
     n_batches = math.ceil((n_points - n_landmarks) / min(max(screen.tile_rows, _MIN_BATCH), _MAX_BATCH))
     batches = np.array_split(np.arange(n_landmarks, n_points), n_batches)
     # The solver runs on the CPU wherever screening does, so the batches always share its threads.

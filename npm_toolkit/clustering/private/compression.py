@@ -40,7 +40,7 @@ class Subspace:
         axes = (self.components.T / self.scale).T * self._weights
         # A row with only holes is exactly the mean.
         least = _ROUNDING * float((self.mean.abs() @ axes.abs()).norm())
-        return Embedding(axes, self.mean @ axes, self.spread is None, least)
+        return Embedding(axes, axes.T @ self.mean, self.spread is None, least)
 
     def restored(self, points: Tensor, length: float) -> Tensor:
         """Return rows that the embedding maps to `points`. If it goes by direction, they have this length."""

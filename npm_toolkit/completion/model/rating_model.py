@@ -98,13 +98,15 @@ class RatingModel(Model):
         require_memory(n_bytes, f"Folding in {n_users:,} users", "Fold in fewer at a time.", device)
 
         used = listed = ratings.within(fit.item_ids)
+        items = fit.items
         if fit.receipt is not None:
-            # A private model may lack most items. As the unknown item, they still show the user's bias.
-            items = fit.item_ids.find(ratings.item_ids).astype(np.int32)[ratings.items] % (n_items + 1)
-            used = replace(ratings, items=items, values=ratings.values.clip(fit.scale.low, fit.scale.high))
+            used = _with_unknown_items(ratings, fit)
+            items = items[
+                torch.arange(int(used.items.max(initial=n_items)) + 1, device=device).clamp(max=n_items)
+            ]
         values = fit.to_values(used.values, used.items).astype(self._fit.items.means.numpy().dtype)
-        observed = replace(Observed.by_user(used, values, device), n_columns=n_items + 1)
-        side = fit.prior.posterior(observed, fit.prior.features(observed), fit.items, fit.noise)
+        observed = replace(Observed.by_user(used, values, device), n_columns=len(items.means))
+        side = fit.prior.posterior(observed, fit.prior.features(observed), items, fit.noise)
         if not side.means.isfinite().all():
             raise ValueError("ratings holds values far beyond the model's own scale. Check their units.")
         cells = np.ones(len(listed), dtype=bool), (listed.users, listed.items)
@@ -161,6 +163,19 @@ class RatingModel(Model):
 
 def read_rating_model(archive: Archive) -> RatingModel:
     return RatingModel(*read_model(archive))
+
+
+def _with_unknown_items(ratings: Ratings, fit: Fit) -> Ratings:
+    """Number the ratings by a private model's items. It may lack most, which still show the user's bias.
+
+    Each of a user's unknown items gets its own column past the last, as a GPU needs distinct, sorted columns.
+    """
+    found = fit.item_ids.find(ratings.item_ids).astype(np.int32)[ratings.items]
+    order = np.lexsort((found < 0, ratings.users))
+    items, unknown = found[order], found[order] < 0
+    owners = ratings.users[unknown]
+    items[unknown] = len(fit.item_ids) + np.arange(len(owners)) - np.searchsorted(owners, owners)
+    return replace(ratings, items=items, values=ratings.values[order].clip(fit.scale.low, fit.scale.high))
 
 
 def _variances(users: Side, items: Side, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

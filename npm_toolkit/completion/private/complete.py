@@ -112,7 +112,9 @@ def private_complete(
     _check_size(catalogue, rank, device)
     check_ratings(ratings, columns, highest=scale.high)
 
-    users = ProtectedRatings(ratings, columns, catalogue, cap, grant, device)
+    users = ProtectedRatings(
+        ratings, columns, catalogue, cap, grant, device, MAX_POWER_RANK if rank is None else rank
+    )
     users = users.rescaled(scale.offset, scale.unit, (scale.low, scale.high))
     n_users = release_user_count(users)
     users, mean, spread = standardize(users, n_users)

@@ -5,13 +5,12 @@ These loops widen each value as they load it. They work on tiles of 4 rows by 3 
 values fit the vector registers; a tile at the edge repeats its last row or has columns of zeros.
 """
 
-import numba
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from npm_toolkit.runtime.progress import announce_compiling
+from npm_toolkit.runtime.compiling import kernel
 
-_compiled = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+_compiled = kernel("a dense product", fastmath={"reassoc", "contract"})
 
 
 def multiply(matrix: np.ndarray, narrow: np.ndarray, transposed: bool) -> np.ndarray:
@@ -25,13 +24,11 @@ def multiply(matrix: np.ndarray, narrow: np.ndarray, transposed: bool) -> np.nda
         )
     by_row, by_column = np.zeros((width + -width % 3, n + -n % 4)), np.zeros((width + -width % 3, d))
     (by_row if transposed else by_column)[:width, : len(narrow)] = narrow.T
-    kernel = _add_rows if transposed else _dot_rows
-    announce_compiling(kernel, "a dense product")
     if matrix.size:
         # Only a flat array tells numba that each row is contiguous, though there may be gaps between them.
         pitch = matrix.strides[0] // matrix.itemsize
         cells = as_strided(matrix, ((n - 1) * pitch + d,), (matrix.itemsize,), writeable=False)
-        kernel(cells, n, pitch, by_row, by_column)
+        (_add_rows if transposed else _dot_rows)(cells, n, pitch, by_row, by_column)
     return by_column[:width].T if transposed else by_row[:width, :n].T
 
 

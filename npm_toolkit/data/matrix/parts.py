@@ -18,7 +18,7 @@ from npm_toolkit.data.matrix.blocks import (
     suits_kernel,
     widen,
 )
-from npm_toolkit.runtime.devices import batch_bytes
+from npm_toolkit.runtime.devices import batch_bytes, free_bytes, total_bytes
 
 # A float64 block of this size stays in cache between the two products of a pass.
 _BLOCK_BYTES = 2**21
@@ -86,7 +86,10 @@ class SparsePart:
             self._norms = _checked(sparse_norms(present, self.device), self.first_row)
         block = SparseBlock(slice(self.first_row, self.first_row + matrix.shape[0]), self._norms, matrix)
         if self.device.type != "cpu":
-            block = self._resident = block.made_resident()
+            block = block.made_resident()
+            # Once half of the GPU is taken, further blocks cross again on every pass.
+            if 2 * free_bytes(self.device) > total_bytes(self.device):
+                self._resident = block
         return block
 
     def _slice(self) -> sparse.csr_array:

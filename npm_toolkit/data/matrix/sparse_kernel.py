@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from scipy import sparse
 
-from npm_toolkit.runtime.progress import announce_compiling
+from npm_toolkit.runtime.compiling import kernel
 
 _ENTRIES_AHEAD = 16
 _CACHE_LINE = 64
@@ -26,7 +26,6 @@ def multiply(matrix: sparse.csr_array, dense: np.ndarray, transposed: bool) -> n
         raise ValueError(f"Cannot multiply shapes {shape} and {dense.shape}.")
     dense, result = np.ascontiguousarray(dense), np.zeros((shape[0], dense.shape[1]))
     by_row, by_column = (dense, result) if transposed else (result, dense)
-    announce_compiling(_accumulate, "the sparse product")
     _accumulate(matrix.indptr, matrix.indices, matrix.data, by_row, by_column, transposed)
     return result
 
@@ -47,7 +46,7 @@ def _prefetch_signature(typing_context: Any, address: Any) -> Any:
 _prefetch: Any = intrinsic(_prefetch_signature)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel("the sparse product")
 def _accumulate(
     offsets: np.ndarray,
     columns: np.ndarray,

@@ -12,6 +12,7 @@ import torch
 from npm_toolkit.data.ratings.events import AsRatings
 from npm_toolkit.data.ratings.ids import TEXT, Ids
 from npm_toolkit.data.ratings.triples import Ratings, as_ratings, checked_triples
+from npm_toolkit.runtime.devices import free_bytes, require_memory
 from npm_toolkit.runtime.executor import Executor, is_dask
 
 # A CPU block is small enough to stay in cache, yet large beside its result, which has a row for each item.
@@ -27,6 +28,20 @@ def by_user(ratings: Any, read: AsRatings, device: torch.device) -> Executor:
     return _shuffled(ratings, read, device) if is_dask(ratings) else _split(read(ratings), device)
 
 
+def check_memory(blocks: Executor, rank: int) -> None:
+    """Refuse blocks that would not fit their device, with what a fit of this rank makes of them."""
+    if blocks.distributed:
+        return
+    ratings, users = np.array([(len(block), len(block.user_ids)) for block in blocks.parts]).T
+    kept = 40 * ratings.sum() + 24 * (rank + 1) * users.sum()
+    working = (8 * (3 * rank + 8) * ratings + 8 * (rank + 2) ** 2 * users).max()
+    at_once = min(torch.get_num_threads(), len(ratings)) if blocks.device.type == "cpu" else 1
+    what = f"A private fit of {ratings.sum():,} rows"
+    require_memory(
+        kept + at_once * working, what, "Lower the rank, or pass a Dask data frame.", blocks.device
+    )
+
+
 def item_ids(blocks: Executor) -> Ids:
     """Return every item id in the blocks."""
     lists = blocks.collect(operator.attrgetter("item_ids.text"))
@@ -35,7 +50,10 @@ def item_ids(blocks: Executor) -> Ids:
 
 
 def _split(ratings: Ratings, device: torch.device) -> Executor:
-    size, n_users = BLOCK_RATINGS if device.type == "cpu" else GPU_BLOCK_RATINGS, len(ratings.user_ids)
+    size, n_users = (
+        BLOCK_RATINGS if device.type == "cpu" else min(GPU_BLOCK_RATINGS, free_bytes(device) // 2**12 + 1),
+        len(ratings.user_ids),
+    )
     size = max(size, BLOCK_RATINGS_PER_ITEM * len(ratings.item_ids))
     edges = pairwise([0, *np.unique(ratings.users[size::size]), n_users])
     firsts = [first for start, stop in edges for first in range(start, stop, BLOCK_USERS)] or [0]
