@@ -10,7 +10,7 @@ import typer
 from npm_toolkit.cli import options
 from npm_toolkit.cli.messages import say
 from npm_toolkit.cli.models import describe, print_model
-from npm_toolkit.cli.outputs import as_json, check_outputs, print_rows
+from npm_toolkit.cli.outputs import as_json, check_outputs, print_rows, print_text
 from npm_toolkit.releases.folder import RECEIPT, verify_folder
 
 
@@ -41,7 +41,9 @@ def inspect(
         about = {"kind": type(result).__name__, "description": repr(result)}
         print(as_json({**about, "receipt": receipt and receipt.to_dict(), "trace": records}))
     else:
-        print(f"{result!r}\n{receipt or 'Not private: this result reveals the rows that it was fitted to.'}")
+        print_text(
+            f"{result!r}\n{receipt or 'Not private: this result reveals the rows that it was fitted to.'}"
+        )
     if plot:
         nt.plots.save(nt.plots.trace(trace), plot)
 
@@ -58,10 +60,10 @@ def _inspect_folder(folder: Path, json: bool) -> None:
     if json:
         print(as_json({"receipt": record, "files": states}))
     else:
-        print(record["statement"])
+        print_text(record["statement"])
         if "date" in record:
             command = shlex.join(map(str, record.get("arguments", [])))
-            print(f"Made {record['date']} by npm-toolkit {record.get('version')}: {command}")
+            print_text(f"Made {record['date']} by npm-toolkit {record.get('version')}: {command}")
         remarks = dict.fromkeys(record.get("personal_files", []), ", NOT PUBLISHABLE")
         print_rows((name, state + remarks.get(name, "")) for name, state in states.items())
     if "no hash" in states.values():

@@ -8,7 +8,7 @@ import typer
 
 from npm_toolkit.cli import options
 from npm_toolkit.cli.messages import say
-from npm_toolkit.cli.outputs import as_json
+from npm_toolkit.cli.outputs import as_json, print_text
 
 app = typer.Typer(help="Keep one privacy budget for many runs, and report on it.")
 
@@ -38,7 +38,9 @@ def create(
     from npm_toolkit.privacy.ledger import Ledger
 
     Ledger.create(file, epsilon, delta, selection_delta)
-    print(f"Created {file} with ε = {epsilon:g}, δ = {delta:g}. Give it to each private run with --ledger.")
+    print_text(
+        f"Created {file} with ε = {epsilon:g}, δ = {delta:g}. Give it to each private run with --ledger."
+    )
     if delta and not selection_delta:
         say("It has no --selection-delta, so runs on ratings or events will need a catalogue (--items).")
 
@@ -58,4 +60,4 @@ def show(
     if json or form is Format.json:
         print(as_json(report.to_dict()))
     else:
-        print(report.to_markdown() if form is Format.markdown else report)
+        print_text(report.to_markdown() if form is Format.markdown else report)

@@ -15,14 +15,27 @@ from npm_toolkit.notices import (
     UnknownIdsWarning,
     UnlikeUnitsWarning,
 )
+from npm_toolkit.runtime.terminal import escaped, one_line
 
 _CURATOR_ONLY = "[curator only]"
+# Each end of a line keeps this many characters, which holds any message's cause and its advice.
+_KEPT_LENGTH = 400
 # Any other warning, such as one from Dask about a task's size, may describe the raw data.
 _PUBLISHABLE = (ClippingWarning, MostlyNoiseWarning, SeededRunWarning, UnlikeUnitsWarning)
 
 
+class _Findings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell_curator(record.getMessage())
+
+
 def say(message: object) -> None:
-    print(message, file=sys.stderr, flush=True)
+    """Print to stderr as plain text. A very long line, which quotes a user's text, loses its middle."""
+    for line in escaped(message).split("\n"):
+        cut = isinstance(message, str) and len(line) > 2 * _KEPT_LENGTH
+        print(
+            f"{line[:_KEPT_LENGTH]} ... {line[-_KEPT_LENGTH:]}" if cut else line, file=sys.stderr, flush=True
+        )
 
 
 def on_terminal() -> bool:
@@ -31,7 +44,7 @@ def on_terminal() -> bool:
 
 
 def tell_curator(finding: str) -> None:
-    say(f"{_CURATOR_ONLY} {finding}")
+    say(f"{_CURATOR_ONLY} {one_line(finding)}")
 
 
 def announce_personal(what: object) -> None:
@@ -45,8 +58,7 @@ def announce_exact() -> None:
 @contextmanager
 def messages_on_stderr() -> Iterator[None]:
     """Show how files were read, and each warning as one line."""
-    log, handler = logging.getLogger("npm_toolkit.io"), logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"{_CURATOR_ONLY} %(message)s"))
+    log, handler = logging.getLogger("npm_toolkit.io"), _Findings()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from npm_toolkit.cli import options
 from npm_toolkit.cli.events import read_events
 from npm_toolkit.cli.messages import say, tell_curator, without_unknown_ids_warning
-from npm_toolkit.cli.outputs import print_rows
+from npm_toolkit.cli.outputs import print_rows, print_text
 from npm_toolkit.cli.ratings import read_ratings
 from npm_toolkit.io.layout import Layout
 
@@ -74,4 +74,4 @@ def print_model(model: "Model") -> None:
         (name.replace("_", " "), value) for name, value in model.summary().items() if value is not None
     )
     what = "events" if isinstance(model, nt.RankingModel) else "ratings"
-    print(model.receipt or f"Not private: this model reveals its users' {what}.")
+    print_text(model.receipt or f"Not private: this model reveals its users' {what}.")

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from npm_toolkit.runtime.terminal import escaped, escaped_json, one_line
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -52,12 +54,17 @@ def labelled(values: Any, id_name: str, row_ids: Any = None, column_ids: Any = N
 
 
 def as_json(data: Mapping[str, Any]) -> str:
-    return json.dumps(data, indent=2, ensure_ascii=False)
+    return escaped_json(json.dumps(data, indent=2, ensure_ascii=False))
+
+
+def print_text(text: object) -> None:
+    """Print text that may quote a user's names or a file's fields."""
+    print(escaped(text))
 
 
 def print_rows(rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns, with numbers to four significant digits."""
-    cells = [[f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    cells = [[f"{cell:.4g}" if isinstance(cell, float) else one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -9,7 +9,7 @@ import typer
 from npm_toolkit.cli import options
 from npm_toolkit.cli.budget import open_ledger
 from npm_toolkit.cli.messages import say
-from npm_toolkit.cli.outputs import as_json, labelled, print_rows
+from npm_toolkit.cli.outputs import as_json, labelled, print_rows, print_text
 from npm_toolkit.cli.release import MODEL, prepare, stated
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.io.layout import Layout
@@ -115,8 +115,8 @@ def pca(
         print(as_json({**facts, **released, "receipt": model.receipt_.to_dict()}))
     else:
         print_rows([tuple(variances), *variances.itertuples(index=False)])
-        print(f"Noise floor: {model.noise_floor_:.4g}. Clipping removed {model.clipped_share_:.1%}.")
-        print(model.receipt_)
+        print_text(f"Noise floor: {model.noise_floor_:.4g}. Clipping removed {model.clipped_share_:.1%}.")
+        print_text(model.receipt_)
 
 
 def _count_or_share(text: str) -> int | float:

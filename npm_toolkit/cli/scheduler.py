@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 # Large enough to outweigh a task's overhead, and small enough for any worker.
@@ -36,14 +35,19 @@ def _as_collection(data: Any, as_frame: bool) -> Any:
     import scipy.sparse
 
     from npm_toolkit.data.matrix.inputs import as_matrix
+    from npm_toolkit.data.matrix.parquet_files import file_schema
 
     if isinstance(data, pd.DataFrame):
         return dask.dataframe.from_pandas(data, chunksize=_CHUNK_CELLS // data.shape[1])
     if hasattr(data, "get_fragments"):
-        # Given all files at once, Dask may sort them otherwise, and rows would part from their people's ids.
-        files = [str(Path(file).resolve()) for file in data.files]
-        frame = dask.dataframe.concat(
-            [dask.dataframe.read_parquet(file, columns=data.schema.names, index=False) for file in files]
+        # Dask's own reader may sort the files otherwise, and rows would part from their people's ids.
+        files = list(data.get_fragments())
+        for file in files:
+            if file.metadata.num_rows:
+                file_schema(file, data.schema, data.schema.names)
+        meta = data.schema.empty_table().to_pandas(ignore_metadata=True)
+        frame = dask.dataframe.from_map(
+            _read_file, files, args=[data.schema], meta=meta, enforce_metadata=False
         )
         return frame if as_frame else frame.astype(float).to_dask_array(True)
     height = max(_CHUNK_CELLS // data.shape[1], 1)
@@ -56,6 +60,11 @@ def _as_collection(data: Any, as_frame: bool) -> Any:
     return dask.array.map_blocks(
         _read_block, str(data.filename), chunks=chunks, meta=np.empty((0, 0), data.dtype)
     )
+
+
+def _read_file(file: Any, schema: Any) -> Any:
+    # As Python's objects, so that a hole does not turn its neighbours into floats.
+    return file.to_table(schema).to_pandas(ignore_metadata=True, integer_object_nulls=True)
 
 
 def _read_block(path: str, block_info: Any) -> Any:

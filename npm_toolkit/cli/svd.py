@@ -9,7 +9,7 @@ from npm_toolkit.cli import options
 from npm_toolkit.cli.budget import open_ledger
 from npm_toolkit.cli.graphs import input_files, read_graph
 from npm_toolkit.cli.messages import on_terminal
-from npm_toolkit.cli.outputs import as_json, labelled, print_rows
+from npm_toolkit.cli.outputs import as_json, labelled, print_rows, print_text
 from npm_toolkit.cli.release import MODEL, prepare, stated
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.io.layout import Layout
@@ -79,7 +79,7 @@ def svd(
     matrix = (
         read_matrix(matrix_file, layout, key=key, person=person_column, by_row=max_norm is not None)
         if nodes is None
-        else read_graph(matrix_file, nodes, layout)
+        else read_graph(matrix_file, nodes, layout, 2 * rank)
     )
     with on_cluster(matrix.values, scheduler) as data:
         result = nt.private_svd(
@@ -123,4 +123,4 @@ def svd(
         print(as_json({**facts, **spectrum, "receipt": result.receipt.to_dict()}))
     else:
         print_rows([("component", "singular value", "noise", "alignment"), *values.itertuples(index=False)])
-        print(f"Method: {result.method}. Noise floor: {result.noise_floor:.4g}.\n{result.receipt}")
+        print_text(f"Method: {result.method}. Noise floor: {result.noise_floor:.4g}.\n{result.receipt}")

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.dataset
 
-from npm_toolkit.io.cells import is_parquet
+from npm_toolkit.data.matrix.parquet_files import open_parquet, with_columns
+from npm_toolkit.io.cells import is_number, is_parquet, is_word
 from npm_toolkit.io.layout import Layout
-from npm_toolkit.io.matrices import open_dataset
 from npm_toolkit.io.people import names_people, report_repeats
 from npm_toolkit.io.schema import Level, Schema
-from npm_toolkit.io.table import Table, is_number, is_word, read_table
+from npm_toolkit.io.shown import shown
+from npm_toolkit.io.table import Table, read_table
 from npm_toolkit.io.values import HOLES, read_ids, read_numbers, to_id
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def column_names(path: Path, layout: Layout) -> list[str]:
     if is_parquet(path):
-        return list(open_dataset(path).schema.names)
+        return list(open_parquet(path).schema.names)
     # A first row with a number in it may be a person's, and must not be printed without asking.
     table = read_table(
         path,
@@ -69,7 +69,7 @@ def _find(path: Path, names: list[str], name: str) -> int:
     if names.count(name) > 1:
         raise ValueError(f'{path} has several columns named "{name}". Rename all but one.')
     if name not in names:
-        raise ValueError(f'{path} has no column "{name}". Its columns are {", ".join(names)}.')
+        raise ValueError(f'{path} has no column "{name}". Its columns are {", ".join(map(shown, names))}.')
     return names.index(name)
 
 
@@ -101,7 +101,7 @@ def _read_levels(table: Table, column: int, levels: list[Level]) -> pd.Categoric
     if strays.any():
         table.notes.append(
             f"{strays[cells].sum():,} values of {table.label(column)} are none of its levels, "
-            f'such as "{texts[strays.argmax()]}"'
+            f'such as "{shown(texts[strays.argmax()])}"'
         )
     return pd.Categorical.from_codes(codes[cells], levels)
 
@@ -114,14 +114,14 @@ def _plain(text: str) -> str:
 
 
 def _open_parquet(path: Path, layout: Layout, schema: Schema) -> Any:
-    whole = open_dataset(path)
+    whole = open_parquet(path)
     kept = pa.schema(whole.schema.field(_find(path, whole.schema.names, name)) for name in schema.names)
     log.info("Read %s: Parquet, %s declared columns.", path, len(kept))
     if not schema.person:
         for name in filter(names_people, whole.schema.names):
             if name not in schema.names:
                 report_repeats(name, whole.to_table([name]).column(0))
-    dataset = pyarrow.dataset.dataset(path, schema=kept, format="parquet")
+    dataset = with_columns(whole, kept.names)
     if not layout.missing:
         return dataset
     marks: list[str | float] = list(layout.missing)

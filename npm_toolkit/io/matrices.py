@@ -1,19 +1,20 @@
 """A matrix from any file. One that may be larger than memory is opened, not loaded."""
 
 import logging
-import zipfile
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.dataset
-import scipy.io
 import scipy.sparse
 
-from npm_toolkit.data.roles import ROW_ID_NAMES, simplify
+from npm_toolkit.data.matrix.parquet_files import holds_numbers, open_parquet, with_columns
+from npm_toolkit.data.roles import is_row_id
+from npm_toolkit.io.arrays import load_array
 from npm_toolkit.io.cells import ARRAY_SUFFIXES, is_parquet
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.people import names_people, report_repeats
@@ -21,7 +22,8 @@ from npm_toolkit.io.wide import read_grid
 
 log = logging.getLogger(__name__)
 
-_NUMBER_KINDS = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
+# What pandas and Dask call an index that has no name.
+_UNNAMED_INDEX = re.compile(r"__(index_level_\d+|null_dask_index)__")
 
 
 @dataclass(frozen=True)
@@ -55,57 +57,33 @@ def read_matrix(
         raise ValueError(f"--person-column is for tables, and {path} is an array. Save it as Parquet.")
     if layout.skip_columns or layout.id_column:
         raise ValueError(f"--skip-columns and --id-column are for tables, and {path} is an array.")
-    try:
-        values = _load_array(path, key)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise ValueError(f"Cannot read {path}: {error}") from None
-    if values.ndim != 2 or values.dtype.kind not in "biuf":
-        raise ValueError(
-            f"{path} holds {values.dtype} of shape {values.shape}. Pass a matrix of real numbers."
-        )
+    values = load_array(path, key)
     kind = "sparse" if scipy.sparse.issparse(values) else "dense"
     log.info("Read %s: %s, %s.", path, kind, " × ".join(f"{n:,}" for n in values.shape))
     return Matrix(values)
 
 
-def _load_array(path: Path, key: str | None) -> Any:
-    if ".mtx" in path.name.lower():
-        return scipy.io.mmread(path, spmatrix=False)
-    loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-    if isinstance(loaded, np.ndarray):
-        return loaded
-    with loaded as archive:
-        if {"format", "shape", "data"} <= set(archive):
-            return scipy.sparse.load_npz(path)
-        names = [key] if key else [name for name in archive if archive[name].ndim == 2]
-        if len(names) != 1 or names[0] not in archive:
-            raise ValueError(f"it holds the arrays {', '.join(archive)}. Choose a matrix with --key.")
-        return archive[names[0]]
-
-
-def open_dataset(path: Path) -> pyarrow.dataset.Dataset:
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist.")
-    try:
-        return pyarrow.dataset.dataset(path, format="parquet")
-    except pa.ArrowException as error:
-        raise ValueError(f"Cannot read {path}: {error}") from None
+open_dataset = open_parquet
 
 
 def _open_parquet(path: Path, layout: Layout, person: str | None, by_row: bool) -> Matrix:
-    dataset = open_dataset(path)
+    dataset = open_parquet(path)
     names, owners = dataset.schema.names, [person] if person else []
-    id_names = [name for name in names if simplify(name) in ROW_ID_NAMES and name != person][:1] or owners
+    # pandas and Dask store their index as a column.
+    index = [
+        name for name in (dataset.schema.pandas_metadata or {}).get("index_columns", []) if name in names
+    ]
     if layout.id_column:
         id_names = [] if layout.id_column == "none" else [layout.id_column]
+    else:
+        free = [name for name in names if name not in (*owners, *layout.skip_columns)]
+        id_names = _id_column(path, free, index) or owners
     if unknown := {*id_names, *owners, *layout.skip_columns} - set(names):
         raise ValueError(f'{path} has no column "{min(unknown)}". Give Parquet columns by their exact names.')
-    # pandas and Dask store their index as a column.
-    index = (dataset.schema.pandas_metadata or {}).get("index_columns", [])
     left_out = [name for name in names if name in [*id_names, *owners, *layout.skip_columns, *index]]
     schema = pa.schema(field for field in dataset.schema if field.name not in left_out)
     for field in schema:
-        if not any(is_kind(field.type) for is_kind in _NUMBER_KINDS):
+        if not holds_numbers(field.type):
             raise ValueError(
                 f'{path}: column "{field.name}" holds {field.type}. Use --id-column or --skip-columns.'
             )
@@ -116,7 +94,7 @@ def _open_parquet(path: Path, layout: Layout, person: str | None, by_row: bool) 
         ", ".join(left_out) or "none",
     )
     row_ids = None
-    if id_names and path.is_file():
+    if id_names:
         row_ids = _texts(dataset, id_names[0]).to_pylist()
     people = None
     if person:
@@ -127,9 +105,28 @@ def _open_parquet(path: Path, layout: Layout, person: str | None, by_row: bool) 
         for name in left_out:
             if name in id_names or names_people(name):
                 report_repeats(name, _texts(dataset, name))
-    values = pyarrow.dataset.dataset(path, schema=schema, format="parquet")
+    values = with_columns(dataset, schema.names)
     return Matrix(values, row_ids, schema.names, people)
 
 
+def _id_column(path: Path, names: list[str], index: list[str]) -> list[str]:
+    """Return the column that labels the rows, if any. No other column that is named as an id may be data."""
+    ids = [name for name in names if name not in index and is_row_id(name)]
+    saved = [name for name in index if name in names]
+    if len(ids) > 1:
+        raise ValueError(
+            f'{path}: columns "{ids[0]}" and "{ids[1]}" are both named as ids. '
+            "Choose one with --id-column, and leave out the other with --skip-columns."
+        )
+    # The unnamed index of a folder's files often starts again in each.
+    return ids or [name for name in saved if path.is_file() or not _UNNAMED_INDEX.fullmatch(name)][:1]
+
+
 def _texts(dataset: pyarrow.dataset.Dataset, name: str) -> pa.ChunkedArray:
-    return dataset.to_table([name]).column(0).cast(pa.string()).fill_null("")
+    column = dataset.to_table([name]).column(0)
+    if not pa.types.is_floating(column.type):
+        return column.cast(pa.string()).fill_null("")
+    # Arrow writes a large whole float with an exponent.
+    whole = pc.and_(pc.equal(column, pc.floor(column)), pc.less(pc.abs(column), 2.0**63))
+    digits = pc.if_else(whole, column, None).cast(pa.int64()).cast(pa.string())
+    return pc.coalesce(digits, column.cast(pa.string())).fill_null("")

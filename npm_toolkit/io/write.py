@@ -11,6 +11,7 @@ import pandas as pd
 
 from npm_toolkit.io.values import to_cell
 from npm_toolkit.runtime.atomic import atomic_path
+from npm_toolkit.runtime.terminal import escaped_json, one_line
 
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".gz", ".zip", ".json")
 
@@ -35,7 +36,7 @@ def check_table_path(path: Path) -> None:
 def print_table(table: pd.DataFrame, *, json: bool = False) -> None:
     """Write a table to standard output, as CSV or as a JSON list of rows."""
     if json:
-        print(dumps(table.to_dict("records"), ensure_ascii=False))
+        print(escaped_json(dumps(table.to_dict("records"), ensure_ascii=False)))
     else:
         _write_chunks([table], sys.stdout, ",", header=True)
 
@@ -52,11 +53,13 @@ def write_parquet(table: pd.DataFrame, path: Path) -> None:
 
 
 def _write_chunks(chunks: Iterable[pd.DataFrame], stream: TextIO, separator: str, header: bool) -> None:
+    # A pipe or a file gets the ids exactly, so that they read back.
+    shown = one_line if stream.isatty() else str
     for chunk in chunks:
         # Columns go by position, since an item may share its name with the column of ids.
         safe = chunk.set_axis(range(chunk.shape[1]), axis=1)
         for position in safe.select_dtypes(exclude=["number", "bool"]):
-            safe[position] = safe[position].astype("category").map(lambda text: to_cell(str(text)))
-        names = [to_cell(str(name)) for name in chunk.columns] if header else False
+            safe[position] = safe[position].astype("category").map(lambda text: to_cell(shown(text)))
+        names = [to_cell(shown(name)) for name in chunk.columns] if header else False
         safe.to_csv(stream, sep=separator, header=names, index=False, lineterminator="\n")
         header = False

@@ -9,9 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 import scipy.sparse
 
+from npm_toolkit.data.matrix.sparse_checks import check_sparse
 from npm_toolkit.engine.loop import Record, Trace
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.runtime.atomic import atomic_path
+from npm_toolkit.runtime.limits import check_ratio, require_host_memory
+from npm_toolkit.runtime.npz import declared_shapes, unpacked_bytes
 from npm_toolkit.runtime.types import PathLike
 
 FORMAT, VERSION = "npm-toolkit model", 2
@@ -62,7 +65,7 @@ class Archive:
         """Return the cells that `name`_offsets and `name`_items mark, as compressed sparse rows."""
         columns, offsets = self.array(f"{name}_items", None), self.array(f"{name}_offsets", shape[0] + 1)
         matrix = scipy.sparse.csr_array((np.ones(len(columns), dtype=bool), columns, offsets), shape=shape)
-        matrix.check_format(full_check=True)
+        check_sparse(matrix)
         return matrix
 
 
@@ -91,12 +94,17 @@ def read_archive(path: PathLike, builders: Mapping[str, Callable[[Archive], Resu
     with Path(path).open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
+                check_ratio(size := unpacked_bytes(stored.zip), Path(path).stat().st_size)
+                require_host_memory(size, f"Loading {path}", "Use a machine with more memory.")
+                declared_shapes(stored.zip)
                 header = json.loads(stored["header"].tobytes())
                 if header["format"] != FORMAT or header["version"] < 1:
                     raise ValueError("its header is of another kind")
                 kind = Archive(header, {}).kind
                 if header["version"] <= VERSION and kind in builders:
                     return builders[kind](Archive(header, dict(stored)))
+        except MemoryError:
+            raise
         except Exception as error:  # The zip, NumPy and JSON readers each have errors of their own.
             raise ValueError(
                 f"{path} is damaged or is not an npm-toolkit model ({error}). Restore it, or fit it again."

@@ -6,10 +6,12 @@ import shutil
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+# The end of a name holds its suffix, and the whole of a long one leaves no room for a prefix.
+_NAME_LENGTH = 50
 
 
 @contextmanager
@@ -20,7 +22,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
     if target.exists() and not target.is_file():
         raise OSError(f"Cannot write {path}: it exists and is not a regular file.")
-    scratch = target.with_name(f".{secrets.token_hex(4)}.{target.name}")
+    scratch = target.with_name(f".{secrets.token_hex(4)}.{target.name[-_NAME_LENGTH:]}")
     try:
         yield scratch
         with scratch.open("rb+") as written:
@@ -28,8 +30,15 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, scratch)
         scratch.replace(target)
+    except OSError as error:
+        failure = type(error)(f"Cannot write {path}: {error.strerror or error}.")
+        # Without a strerror too, the number does not change how the error prints.
+        failure.errno = error.errno
+        raise failure from error
     finally:
-        scratch.unlink(missing_ok=True)
+        # On a read-only disk this fails too, and would hide the cause.
+        with suppress(OSError):
+            scratch.unlink()
 
 
 @contextmanager

@@ -43,8 +43,8 @@ def read_model(archive: Archive) -> tuple[Fit, KnownUsers]:
     header, arrays = archive.header, archive.arrays
     item_ids, user_ids = Ids.from_dict(header["items"]), Ids.from_dict(header["users"])
     noise, scale = (
-        float(header["noise"]),
-        Scale(**{name: float(value) for name, value in header["scale"].items()}),
+        _number(header["noise"]),
+        Scale(**{name: _number(value) for name, value in header["scale"].items()}),
     )
     if not (
         0 < noise < math.inf
@@ -69,6 +69,10 @@ def read_model(archive: Archive) -> tuple[Fit, KnownUsers]:
         tensor("prior_patterns", n_items, width),
         tensor("prior_log_count_range", 2),
     )
+    if torch.linalg.cholesky_ex(prior.covariance).info:
+        raise ValueError("prior_covariance is not positive definite")
+    if not isinstance(header["method"], str) or not isinstance(header["converged"], bool | None):
+        raise ValueError("its method is not described")
     rated = archive.pattern("rated", n_users, len(item_ids))
     fit = Fit(
         header["method"],
@@ -85,6 +89,12 @@ def read_model(archive: Archive) -> tuple[Fit, KnownUsers]:
         tensor("popularity", len(item_ids)) if "popularity" in arrays else None,
     )
     return fit, KnownUsers(user_ids, users, rated, tensor("mean_ratings", n_users, dtype=float).numpy())
+
+
+def _number(value: Any) -> float:
+    if type(value) not in (int, float):
+        raise ValueError(f"its scale holds {value!r}, which is not a number")
+    return float(value)
 
 
 def _item_scales(rows: np.ndarray, n_items: int) -> ItemScales:

@@ -18,9 +18,11 @@ from torch import Tensor
 from npm_toolkit.data.matrix.blocks import widen
 from npm_toolkit.data.matrix.parts import DensePart, Part, SparsePart
 from npm_toolkit.data.matrix.rows import Rows
+from npm_toolkit.data.matrix.sparse_checks import check_sparse
 from npm_toolkit.data.schema import TEXT_ADVICE, Schema
 from npm_toolkit.runtime.devices import Device, batch_bytes, free_bytes, resolve_device
 from npm_toolkit.runtime.executor import Executor, is_dask
+from npm_toolkit.runtime.limits import check_side, require_host_memory
 from npm_toolkit.runtime.randomness import gaussian
 
 # Parts are large enough to outweigh adding up their results, and many enough to keep every thread busy.
@@ -28,6 +30,8 @@ _DENSE_PART_BYTES = 2**25
 _SPARSE_PART_BYTES = 2**22
 # The size of a block once its categories are 0/1 columns.
 _EXPANDED_CELLS = 2**20
+# Even an empty row or column of a sparse matrix has its offsets, its norm and its place in a few vectors.
+_SPARSE_ROW_BYTES, _SPARSE_COLUMN_BYTES = 64, 192
 _SYMMETRY_TOLERANCE = 1e-10
 
 
@@ -73,11 +77,15 @@ def open_path(matrix: Any) -> Any:
         return matrix
     path = Path(matrix)
     if path.suffix.lower() == ".npy":
-        return np.load(path, mmap_mode="r", allow_pickle=False)
-    if path.is_dir() or path.suffix.lower() == ".parquet":
-        from pyarrow import dataset
+        try:
+            with np.errstate(over="ignore"):
+                return np.lib.format.open_memmap(path, mode="r")
+        except (ValueError, OverflowError, TypeError) as error:
+            raise ValueError(f"{path} is damaged or is not an array of numbers ({error}).") from None
+    if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
+        from npm_toolkit.data.matrix.parquet_files import open_parquet
 
-        return dataset.dataset(path, format="parquet")
+        return open_parquet(path)
     raise ValueError(f"{path} is not a .npy file or Parquet data. Load it, and pass the matrix.")
 
 
@@ -119,10 +127,14 @@ def as_matrix(matrix: Any) -> np.ndarray | Tensor | sparse.csr_array:
         _check_form(matrix.shape, "c" if matrix.is_complex() else "f")
         if matrix.layout == torch.strided:
             return matrix
+        _check_sparse_size(*matrix.shape)
+        check_sparse(matrix)
         cells = matrix.cpu().double().to_sparse_coo().coalesce()
         matrix = sparse.coo_array((cells.values().numpy(), tuple(cells.indices().numpy())), shape=cells.shape)
     if sparse.issparse(matrix):
         _check_form(matrix.shape, matrix.dtype.kind)
+        _check_sparse_size(*matrix.shape)
+        check_sparse(matrix)
         return _canonical(matrix)
     if np.ma.is_masked(matrix):
         raise ValueError("The matrix has masked cells. Fill them, or drop their rows.")
@@ -160,6 +172,14 @@ def _check_form(shape: tuple[int, ...], kind: str) -> None:
         raise ValueError(f"The matrix must have two dimensions, one row per point, not shape {tuple(shape)}.")
     if shape[1] == 0:
         raise ValueError("The matrix has no columns.")
+    check_side(shape[1], "columns")
+
+
+def _check_sparse_size(n_rows: int, n_columns: int) -> None:
+    check_side(n_rows, "rows")
+    need = n_rows * _SPARSE_ROW_BYTES + n_columns * _SPARSE_COLUMN_BYTES
+    what = f"A sparse matrix of {n_rows:,} × {n_columns:,}"
+    require_host_memory(need, what, "Drop the rows and columns that are not in use.")
 
 
 def _check_columns(is_number: dict[Any, bool]) -> None:
@@ -199,13 +219,11 @@ def _parts(
 
 
 def _parquet_rows(data: Any, schema: Schema, device: torch.device) -> Rows:
-    from pyarrow import types
-
     from npm_toolkit.data.matrix import parquet
+    from npm_toolkit.data.matrix.parquet_files import holds_numbers
 
-    kinds = types.is_floating, types.is_integer, types.is_boolean, types.is_decimal
     fields = map(data.schema.field, schema.numeric or ())
-    _check_columns({field.name: any(kind(field.type) for kind in kinds) for field in fields})
+    _check_columns({field.name: holds_numbers(field.type) for field in fields})
     _check_form((0, len(schema.columns)), "f")
 
     def load(stretch: parquet.Stretch) -> list[Part]:

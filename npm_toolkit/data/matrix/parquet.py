@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow.dataset import ParquetFragmentScanOptions
 
+from npm_toolkit.data.matrix.parquet_files import file_schema
 from npm_toolkit.data.schema import Schema
 
 # Row groups are decoded together up to this size. A single larger one goes to a temporary file.
@@ -23,49 +24,50 @@ _DECODED_CELLS = 2**23
 
 @dataclass
 class Stretch:
-    """Row groups that follow each other, each with the row of the stretch that it starts at."""
+    """Row groups that follow each other, each with its stored types and the row that it starts at."""
 
     schema: Schema
     dtype: np.dtype
     first_row: int
-    groups: list[tuple[Any, int]]
+    groups: list[tuple[Any, pa.Schema, int]]
     n_rows: int = 0
 
     def decode(self) -> np.ndarray:
         names = self.schema.columns
         by_column = _allocate((len(names), self.n_rows), self.dtype)
-        for group, start in self.groups:
+        for group, stored, start in self.groups:
             width = max(_DECODED_CELLS // _height(group), 1)
             for first in range(0, len(names), width):
                 columns = slice(first, first + width)
-                _decode(group, self.schema, names[columns], by_column[columns, start:])
+                _decode(group, stored, self.schema, names[columns], by_column[columns, start:])
         return by_column.T
 
 
 def stretches(data: Any, schema: Schema) -> list[Stretch]:
     """Divide the rows of a pyarrow data set, in order, into at least one stretch."""
     columns = schema.columns
-    files = [file for file in data.get_fragments() if file.metadata.num_rows]
-    dtype = np.result_type(np.float32, *(_dtype(file, columns) for file in files))
+    files = [
+        (file, file_schema(file, data.schema, columns))
+        for file in data.get_fragments()
+        if file.metadata.num_rows
+    ]
+    single = all(kind == pa.float32() for _, stored in files for kind in stored.types)
+    dtype = np.dtype(np.float32 if single else np.float64)
     most_rows = _STRETCH_BYTES // (len(columns) * dtype.itemsize)
     found = [last := Stretch(schema, dtype, 0, [])]
-    for group in (group for file in files for group in file.split_by_row_group() if _height(group)):
+    groups = (
+        (group, stored) for file, stored in files for group in file.split_by_row_group() if _height(group)
+    )
+    for group, stored in groups:
         if last.groups and last.n_rows + _height(group) > most_rows:
             found.append(last := Stretch(schema, dtype, last.first_row + last.n_rows, []))
-        last.groups.append((group, last.n_rows))
+        last.groups.append((group, stored, last.n_rows))
         last.n_rows += _height(group)
     return found
 
 
 def _height(group: Any) -> int:
     return group.row_groups[0].num_rows
-
-
-def _dtype(file: Any, columns: list[Any]) -> type:
-    kinds = dict(zip(file.physical_schema.names, file.physical_schema.types, strict=True))
-    if missing := [name for name in columns if name not in kinds]:
-        raise ValueError(f"{file.path} has no column {missing[0]!r}. Every file must hold every column.")
-    return np.float32 if all(kinds[name] == pa.float32() for name in columns) else np.float64
 
 
 def _allocate(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
@@ -83,9 +85,9 @@ def _allocate(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
         return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
 
-def _decode(group: Any, schema: Schema, columns: list[Any], targets: np.ndarray) -> None:
+def _decode(group: Any, stored: pa.Schema, schema: Schema, columns: list[Any], targets: np.ndarray) -> None:
     options = ParquetFragmentScanOptions(pre_buffer=False)
-    table = group.to_table(columns=columns, batch_size=_height(group), fragment_scan_options=options)
+    table = group.to_table(stored, columns=columns, batch_size=_height(group), fragment_scan_options=options)
     kind = pa.from_numpy_dtype(targets.dtype)
     for name, column, target in zip(columns, table.columns, targets, strict=True):
         if name in schema.levels:

@@ -11,11 +11,15 @@ import scipy.linalg
 import scipy.sparse
 import torch
 
+from npm_toolkit.data.matrix.sparse_checks import check_sparse
 from npm_toolkit.data.ratings.ids import Ids, encode
 from npm_toolkit.data.roles import rating_roles
+from npm_toolkit.runtime.limits import check_side, require_host_memory
 
 # Sums of ratings this large still fit a float64.
 LARGEST_RATING = 1e250
+# Every column of a matrix, rated or not, gets an id as text and a place in a model.
+_COLUMN_BYTES = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +91,10 @@ def matrix_columns(ratings: Any) -> Ids | None:
             f"ratings has shape {tuple(ratings.shape)}. Pass a matrix with a row for each user and at least "
             "one column."
         )
-    return encode(np.arange(ratings.shape[1]), "columns")[0]
+    check_side(n_columns := ratings.shape[1], "columns")
+    advice = "Pass the ratings as (users, items, values), where only the items in use count."
+    require_host_memory(n_columns * _COLUMN_BYTES, f"A matrix of {n_columns:,} items", advice)
+    return encode(np.arange(n_columns), "columns")[0]
 
 
 def frame_triples(frame: pd.DataFrame, columns: Sequence[Hashable] | None = None) -> list[pd.Series]:
@@ -106,9 +113,11 @@ def _is_matrix(ratings: Any) -> bool:
 def matrix_cells(matrix: Any) -> tuple[Any, Any, Any]:
     """Return the row, the column and the value of each cell that is stored and is no hole."""
     if scipy.sparse.issparse(matrix):
+        check_sparse(matrix)
         cells = matrix.tocoo()
         users, items, values = cells.row, cells.col, cells.data
     elif isinstance(matrix, torch.Tensor) and matrix.layout != torch.strided:
+        check_sparse(matrix.detach())
         cells = matrix.detach().cpu().to_sparse_coo()
         (users, items), values = cells._indices().numpy(), cells._values()
     else:

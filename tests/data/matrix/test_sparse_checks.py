@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+
+import npm_toolkit as nt
+from npm_toolkit.data.matrix.inputs import as_matrix
+from npm_toolkit.data.ratings.triples import as_ratings
+from npm_toolkit.runtime import devices
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+DENSE = np.arange(1.0, 25).reshape(4, 6)
+
+
+@pytest.mark.parametrize("read", [as_matrix, as_ratings])
+@pytest.mark.parametrize("value", [-1, 10**6])
+@pytest.mark.parametrize(
+    ("form", "part"),
+    [("csr", "indices"), ("csr", "indptr"), ("csc", "indices"), ("bsr", "indices"), ("coo", "row")],
+)
+def test_scipy_indices_out_of_range_are_refused(read, value, form, part):
+    matrix = sparse.coo_array(DENSE).asformat(form)
+    read(matrix)
+    getattr(matrix, part)[-1] = value
+    with pytest.raises(ValueError, match="damaged"):
+        read(matrix)
+
+
+@pytest.mark.parametrize("read", [as_matrix, as_ratings])
+@pytest.mark.parametrize(
+    ("layout", "block", "part"),
+    [
+        (torch.sparse_coo, None, "_indices"),
+        (torch.sparse_csr, None, "col_indices"),
+        (torch.sparse_csc, None, "ccol_indices"),
+        (torch.sparse_bsc, (2, 3), "row_indices"),
+    ],
+)
+def test_torch_indices_out_of_range_are_refused(read, layout, block, part):
+    tensor = torch.tensor(DENSE).to_sparse(layout=layout, blocksize=block)
+    read(tensor)
+    getattr(tensor, part)()[-1] = 10**6
+    with pytest.raises(ValueError, match="damaged"):
+        read(tensor)
+
+
+def private_complete(matrix):
+    return nt.private_complete(matrix, rating_range=(1, 5), epsilon=1, delta=1e-6)
+
+
+@pytest.mark.parametrize("use", [as_matrix, nt.complete, nt.recommender, private_complete])
+@pytest.mark.parametrize(("side", "cause"), [(10**9, "the limit is"), (10**8 - 1, "needs about")])
+def test_a_vast_shape_is_refused_before_anything_is_allocated(monkeypatch, use, side, cause):
+    monkeypatch.setattr(devices, "free_bytes", lambda device: 8 * 10**9)
+    with pytest.raises((ValueError, MemoryError), match=cause):
+        use(sparse.coo_array(([1.0, 2], ([0, 1], [0, 1])), shape=(side, side)))
