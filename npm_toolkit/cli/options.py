@@ -87,6 +87,16 @@ _LAYOUT_FLAGS: dict[str, tuple[Any, ...]] = {
     "header": (bool | None, "Whether the first row names the columns.", "--header/--no-header"),
     "skip_lines": (int | None, "The number of lines above the table."),
     "separator": (str | None, "comma, semicolon, tab, space, pipe, or the characters themselves."),
+    "quotes": (
+        str | None,
+        'How a quote is written in a cell: double (""), backslash, or none for plain text.',
+    ),
+    "comments": (str | None, "What starts a comment line: #, %, #% or none."),
+    "row_names": (
+        bool | None,
+        "Whether the header lacks the first column, as in R.",
+        "--row-names/--no-row-names",
+    ),
     "decimal": (str | None, "The decimal mark: . or ,"),
     "encoding": (str | None, "The text's encoding, such as cp1252, if it is not Unicode."),
     "sheet": (str | None, "The workbook's sheet."),

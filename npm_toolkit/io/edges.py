@@ -15,6 +15,7 @@ from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.long import read_roles
 from npm_toolkit.io.matrices import Matrix
 from npm_toolkit.io.nodes import SIDES, node_labels, positions_in
+from npm_toolkit.io.shown import shown
 from npm_toolkit.io.table import Table
 
 _KONECT_KIND = re.compile(r"^\s*%\s*(sym|asym|bip)(?:artite)?\b", re.MULTILINE | re.IGNORECASE)
@@ -91,5 +92,5 @@ def _read_end(table: Table, column: int, sides: list[pd.Index], end: int) -> np.
         ranges = ",".join(f"1-{len(each)}" for each in sides)
         advice = f"They run from 0 to {len(nodes) - 1}. If yours are numbered from 1, pass --nodes {ranges}."
     raise ValueError(
-        f'{table.where(row)}: node "{cell}" is not among the {len(nodes):,} {side}nodes. {advice}'
+        f'{table.where(row)}: node "{shown(cell)}" is not among the {len(nodes):,} {side}nodes. {advice}'
     )

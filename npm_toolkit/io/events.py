@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from npm_toolkit.data.roles import WHOLE_NAMES, Roles, event_roles, meaning, says_time, simplify
+from npm_toolkit.io.cells import is_word
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.long import MAX_UNNAMED_COLUMNS, is_plausible
-from npm_toolkit.io.table import Table, heads_numbers, is_word, read_table
+from npm_toolkit.io.shown import shown
+from npm_toolkit.io.table import Table, heads_numbers, read_table
 from npm_toolkit.io.times import holds_dates, holds_times
 from npm_toolkit.io.values import read_ids, read_numbers
 
@@ -129,6 +131,6 @@ def _count_column(table: Table, found: Roles, spare: list[int]) -> list[int]:
     if len(counts) > 1:
         raise ValueError(
             f"{table.path}: any of the {table.listed(counts)} could hold the counts. "
-            f"Pass --columns {','.join(found.names)} followed by one of them, or by none."
+            f"Pass --columns {','.join(map(shown, found.names))} followed by one of them, or by none."
         )
     return counts

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+COMMENT_MARKS = "#%"
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -18,9 +20,22 @@ class Layout:
     wide: bool = False
     id_column: str | None = None
     skip_columns: tuple[str, ...] = ()
+    quotes: str | None = None
+    comments: str | None = None
+    row_names: bool | None = None
+
+    @property
+    def comment_marks(self) -> str:
+        return "" if self.comments in (None, "none") else str(self.comments)
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f'--decimal is "{self.decimal}". Pass "." or ",".')
+        if self.quotes not in (None, "double", "backslash", "none"):
+            raise ValueError(f'--quotes is "{self.quotes}". Pass double, backslash or none.')
+        if self.comments not in (None, "#", "%", "#%", "%#", "none"):
+            raise ValueError(f'--comments is "{self.comments}". Pass "#", "%", "#%" or none.')
+        if self.row_names and self.header is False:
+            raise ValueError("--row-names describes a header, so it cannot go with --no-header.")
         if self.wide and self.columns:
             raise ValueError("--columns is for long tables. With --wide, pass --id-column or --skip-columns.")

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 from npm_toolkit.data.roles import RATING_ROLES, WHOLE_NAMES, Roles, find_roles, meaning, says_time, simplify
-from npm_toolkit.io.cells import Tidy
+from npm_toolkit.io.cells import is_number, is_word
 from npm_toolkit.io.layout import Layout
-from npm_toolkit.io.table import Table, heads_numbers, is_number, is_word, read_table
+from npm_toolkit.io.sources import Tidy
+from npm_toolkit.io.table import Table, heads_numbers, read_table
 from npm_toolkit.io.times import holds_dates, holds_times
 from npm_toolkit.io.values import read_ids, read_numbers
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from npm_toolkit.data.roles import ROW_ID_NAMES, simplify
+from npm_toolkit.io.shown import shown
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,6 @@ def report_repeats(name: str, ids: Any) -> None:
         log.warning(
             'Warning: Ids repeat in column "%s", up to %s times, and this run protects single rows. '
             "To protect all of a person's rows together, pass --person-column.",
-            name,
+            shown(name),
             f"{pc.max(counts).as_py():,}",
         )

@@ -1,27 +1,22 @@
-"""Find the header and the data among a file's rows, and account for every other line."""
+"""Read a table as its complete layout says, and account for every other line."""
 
 import logging
-import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from npm_toolkit.data.roles import simplify
-from npm_toolkit.io.cells import COMMENT_MARKS, SAMPLE_ROWS, Cells, Tidy, is_parquet, read_cells
+from npm_toolkit.io.cells import SAMPLE_ROWS, Cells, is_number, is_parquet, is_word, padded
+from npm_toolkit.io.detect import HeaderTest, detect_outline
 from npm_toolkit.io.layout import Layout
+from npm_toolkit.io.shown import shown
+from npm_toolkit.io.sources import Tidy, read_cells
 
 log = logging.getLogger(__name__)
 
-# A title block is no taller than this.
-_MAX_PREAMBLE_ROWS = 30
-_NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
-_GAP = re.compile(r"n/?a|nan|null|none|[+-]?inf(inity)?|#[a-z/0]+[!?]?|[-?.]", re.IGNORECASE)
 _SUMMARIES = ("total", "totals", "grandtotal", "sum", "average", "mean")
-
-# Given a row and the rows below it, says whether it names the columns, or None if that is ambiguous.
-HeaderTest = Callable[[list[str], list[list[str]]], bool | None]
 
 
 @dataclass(frozen=True)
@@ -40,14 +35,14 @@ class Table:
         return f"{self.path} {'row' if is_parquet(self.path) else 'line'} {self.rows.lines[row]}"
 
     def label(self, column: int) -> str:
-        return f'"{self.names[column]}"' if self.names and self.names[column] else f"{column + 1}"
+        return f'"{shown(self.names[column])}"' if self.names and self.names[column] else f"{column + 1}"
 
     def name(self, column: int) -> str:
         return (self.names and self.names[column]) or f"column {column + 1}"
 
     def listed(self, columns: list[int]) -> str:
-        shown = ", ".join(map(self.label, columns[:8])) + (", ..." if len(columns) > 8 else "")
-        return f"{len(columns)} columns ({shown}; {self.rows.form})"
+        labels = ", ".join(map(self.label, columns[:8])) + (", ..." if len(columns) > 8 else "")
+        return f"{len(columns)} columns ({labels}; {self.rows.form})"
 
     def sample(self, column: int) -> list[str]:
         return self.rows.rows(slice(SAMPLE_ROWS)).block([column]).to_pylist()
@@ -81,21 +76,12 @@ class Table:
         """Stop if this column calls the last row a total."""
         if simplify(cell := self.rows.row(-1)[column]) in _SUMMARIES:
             raise ValueError(
-                f'{self.where(-1)}: "{cell}" looks like a summary of the rows above. '
+                f'{self.where(-1)}: "{shown(cell)}" looks like a summary of the rows above. '
                 "Delete the line, or move it up if it is data."
             )
 
     def report(self, findings: list[str]) -> None:
         log.info("Read %s: %s.", self.path, "; ".join([*self.notes, *findings]))
-
-
-def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
-
-
-def is_word(cell: str) -> bool:
-    """Say whether a cell is text that stands neither for a number nor for a missing one."""
-    return bool(cell) and not is_number(cell) and not _GAP.fullmatch(cell)
 
 
 def heads_numbers(row: list[str], below: list[list[str]]) -> bool:
@@ -115,76 +101,45 @@ def read_table(
     tidy: Tidy | None = None,
 ) -> Table:
     """Read a file as a rectangle, or say which line does not fit."""
-    cells = read_cells(path, layout, one_column_is_fine=one_column_is_fine, tidy=tidy)
-    notes = [cells.form]
-    if layout.skip_lines and not is_parquet(path):
-        cells = cells.rows(cells.lines > layout.skip_lines)
-        notes.append(f"{layout.skip_lines} lines skipped")
+    cells, layout = read_cells(path, layout, one_column_is_fine=one_column_is_fine, tidy=tidy)
     reach = cells.reach()
-    filled = np.flatnonzero(reach)
-    if not len(filled):
+    filled = (reach > 0) & (cells.lines > layout.skip_lines if layout.skip_lines else True)
+    if not filled.any():
         raise ValueError(f"{path} is empty.")
+    layout = detect_outline(path, cells if filled.all() else cells.rows(filled), layout, is_header)
+    return _carry_out(path, cells, reach, layout)
 
-    top, has_header = 0, True
-    if not is_parquet(path):
-        head = cells.rows(filled[: 2 * _MAX_PREAMBLE_ROWS])
-        top, has_header = _find_top(path, head, layout, is_header)
-    if top:
-        notes.append(f"lines up to {cells.lines[filled[top - 1]]} skipped as a title")
-    notes.append(f"header on line {cells.lines[filled[top]]}" if has_header else "no header")
-    if is_parquet(path):
-        notes.pop()
 
-    width = _check_width(path, cells.rows(filled[top:]), reach[filled[top:]], has_header)
-    body = filled[top + has_header :]
+def _carry_out(path: Path, cells: Cells, reach: np.ndarray, layout: Layout) -> Table:
+    """Take the table from its cells with no guess."""
+    notes, has_header = [cells.form], bool(layout.header)
+    top = int(np.searchsorted(cells.lines, layout.skip_lines + 1)) if layout.skip_lines else 0
+    if reach[:top].any():
+        notes.append(f"lines up to {cells.lines[:top][reach[:top] > 0][-1]} skipped as a title")
+    if cells.lines[top]:
+        notes.append(f"header on line {cells.lines[top]}" if has_header else "no header")
+    span = np.arange(top + has_header, len(cells))
+    if (remarks := cells.open_with(layout.comment_marks)[span]).any():
+        notes.append(f"{remarks.sum():,} comment lines skipped")
+        span = span[~remarks]
+    body = span[reach[span] > 0]
     if not len(body):
         raise ValueError(f"{path} has a header and no data.")
-    span = np.arange(filled[top] + has_header, body[-1] + 1)
+    span = span[span <= body[-1]]
     if len(span) > len(body):
         notes.append(f"{len(span) - len(body):,} blank lines")
-    names = _pad(cells.row(filled[top]), width) if has_header else None
-    rows = cells.rows(body)
+    checked = np.r_[top, body] if has_header else body
+    outline, ends = cells.rows(checked), reach[checked]
+    names = cells.row(top)
+    if layout.row_names:
+        notes.append("row names in column 1")
+        names = ["", *names]
+        outline.counts[0] += 1
+        ends[0] += 1
+    width = _check_width(path, outline, ends, has_header)
+    rows = outline.rows(slice(has_header, None))
     spaced_rows = cells.rows(span[cells.counts[span] >= width]) if len(span) > len(body) else rows
-    return Table(path, layout, names, rows, spaced_rows, width, notes)
-
-
-def _find_top(path: Path, head: Cells, layout: Layout, is_header: HeaderTest) -> tuple[int, bool]:
-    """Return the index of the table's first row, and whether that row is a header."""
-    rows = [head.row(index) for index in range(len(head))]
-    width = int(head.counts.max())
-    gaps = [mark for mark in layout.missing if not is_number(mark)]
-    rows = [["" if cell in gaps else cell for cell in _pad(row, width)] for row in rows]
-    sizes = [sum(map(bool, row)) for row in rows]
-    usual_size = float(np.median(sizes[len(sizes) // 2 :]))
-
-    def is_title(index: int) -> bool:
-        first = next(filter(None, rows[index]), "")
-        # KONECT's comments may have as many words as its rows have cells.
-        if first == "%" and head.form == "separator space":
-            return True
-        lone_word = sizes[index] == 1 and is_word(first) and usual_size > 1
-        return lone_word or (f"{first} ".startswith(COMMENT_MARKS) and head.counts[index] != head.counts[-1])
-
-    limit = 1 if layout.skip_lines is not None else min(len(rows), _MAX_PREAMBLE_ROWS)
-    first = next((index for index in range(limit) if not is_title(index)), 0)
-    if layout.header is not None:
-        return first, layout.header
-    # Export details may stand above the header, but nothing that could be data.
-    header = None
-    for index in range(first, limit):
-        if sizes[index] >= usual_size - 1 and sizes[index] > max(sizes[first:index], default=0):
-            verdict = is_header(rows[index], rows[index + 1 :])
-            if verdict is None:
-                raise ValueError(
-                    f"{path} line {head.lines[index]} could be data or the columns' names. "
-                    "Pass --header or --no-header."
-                )
-            header = index if verdict else header
-        if sizes[index] >= usual_size or sum(map(is_number, rows[index])) > 1:
-            break
-    if header is None:
-        return first, bool(is_header(rows[first], rows[first + 1 :]))
-    return header, True
+    return Table(path, layout, padded(names, width) if has_header else None, rows, spaced_rows, width, notes)
 
 
 def _check_width(path: Path, rows: Cells, reach: np.ndarray, has_header: bool) -> int:
@@ -195,15 +150,11 @@ def _check_width(path: Path, rows: Cells, reach: np.ndarray, has_header: bool) -
     usual = int(np.bincount(rows.counts[int(has_header) :]).argmax())
     row = int(np.argmax((rows.counts < min(usual, width)) | (reach > usual)))
     advice = (
-        "Pass --skip-lines if it is a title"
+        "Pass --skip-lines if it is a title, --row-names if it is a header with no cell for the first column"
         if row == 0
-        else "Fix the line, and quote any cell that holds the separator"
+        else "Fix the line, quote any cell that holds the separator, check --quotes"
     )
     raise ValueError(
         f"{path} line {rows.lines[row]} has {rows.counts[row]} cells where most lines have {usual} "
         f"({rows.form}). {advice}, or pass --separator if that is wrong."
     )
-
-
-def _pad(row: list[str], width: int) -> list[str]:
-    return (row + [""] * width)[:width]

@@ -9,7 +9,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npm_toolkit.io.table import Table, is_number
+from npm_toolkit.io.cells import is_number
+from npm_toolkit.io.shown import shown
+from npm_toolkit.io.table import Table
 
 # What spreadsheets, NumPy and R write for a hole.
 HOLES = ("", "nan", "NaN", "NA")
@@ -49,7 +51,9 @@ def read_numbers(table: Table, columns: list[int], holes: Collection[str], advic
         votes = {mark: (fits[mark] & ~fits[other])[codes].sum() for mark, other in (".,", ",.")}
         if doubtful.any() and not any(votes.values()):
             place, cell = first(doubtful)
-            raise ValueError(f'{place}: "{cell}" could be a fraction or thousands. Pass --decimal . or ,')
+            raise ValueError(
+                f'{place}: "{shown(cell)}" could be a fraction or thousands. Pass --decimal . or ,'
+            )
         decimal = "," if votes[","] > votes["."] else "."
     if decimal == ",":
         table.notes.append("decimal commas")
@@ -59,8 +63,9 @@ def read_numbers(table: Table, columns: list[int], holes: Collection[str], advic
         place, cell = first(bad)
         if is_number(cell) and ("." in cell or "," in cell):
             advice = f'The decimal mark was taken to be "{decimal}". Fix the cell, or pass --decimal.'
-        shown = cell if re.fullmatch(r"[\w/.-]+", cell) else f'"{cell}"'
-        raise ValueError(f'{place}: "{cell}" is not a number. {advice.format(shown)}')
+        cell = shown(cell)
+        argument = cell if re.fullmatch(r"[\w/.-]+", cell) else f'"{cell}"'
+        raise ValueError(f'{place}: "{cell}" is not a number. {advice.format(argument)}')
     marks = [float(mark.replace(",", ".")) for mark in table.layout.missing if _is_plain_number(mark)]
     values[np.isin(values, marks)] = np.nan
     return values[codes].reshape(-1, len(columns))
@@ -75,6 +80,8 @@ def read_ids(table: Table, column: int, role: str) -> pd.Categorical:
         raise ValueError(f"{table.where(row)}: the {role} is empty. Fill it in, or delete the line.")
     if float_like := next(filter(re.compile(r"\d+\.0").fullmatch, texts), None):
         table.notes.append(f'ids are text, so {role} "{float_like}" is not "{float_like[:-2]}"')
+    if rounded := next(filter(re.compile(r"\d(\.\d+)?[eE]\+\d\d").fullmatch, texts), None):
+        table.notes.append(f'ids are text, so {role} "{shown(rounded)}" is not "{float(rounded):.0f}"')
     merged, ids = pd.factorize(pd.Index([to_id(text) for text in texts]))
     return pd.Categorical.from_codes(merged.astype(np.int32)[codes], ids)
 

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from npm_toolkit.data.roles import ROW_ID_NAMES, simplify
+from npm_toolkit.io.cells import is_word
+from npm_toolkit.io.labels import find_id_columns, is_grid_header
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.long import describe_ratings
-from npm_toolkit.io.table import Table, is_number, is_word, read_table
+from npm_toolkit.io.table import Table, read_table
 from npm_toolkit.io.values import HOLES, read_ids, read_numbers, to_id
 
 _SENTINELS = (99, -99, 999, -999, 9999, -9999)
@@ -82,11 +83,14 @@ def read_grid(path: Path, layout: Layout, person: str | None = None) -> Grid:
 
 def _read_frame(path: Path, layout: Layout, person: str | None = None) -> tuple[Table, int | None, list[int]]:
     """Return the table, its column of ids if it has one, and its columns of numbers."""
-    table = read_table(path, layout, _is_header)
+    table = read_table(path, layout, is_grid_header)
     skipped = [table.column(name, "--skip-columns") for name in layout.skip_columns]
     owners = [table.column(person, "--person-column")] if person else []
     columns = [column for column in table.columns_in_use() if column not in skipped + owners]
-    id_column = _find_id_column(table, columns) if columns else None
+    ids = find_id_columns(table, columns) if columns else []
+    id_column = ids[0] if ids else None
+    skipped += ids[1:]
+    columns = [column for column in columns if column not in skipped]
     if id_column is None and owners and not layout.id_column:
         id_column = owners[0]
     if table.names is None and layout.wide and columns:
@@ -113,60 +117,6 @@ def _is_all_text(table: Table, column: int) -> bool:
         return bool(cells) and all(is_word(cell) and any(map(str.isalpha, cell)) for cell in cells)
 
     return are_remarks(table.sample(column)) and are_remarks(table.rows.block([column]).unique().to_pylist())
-
-
-def _is_header(row: list[str], below: list[list[str]]) -> bool | None:
-    corner, names = row[0], [cell for cell in row[1:] if cell]
-    if not names:
-        return False
-    if any(simplify(cell) in ROW_ID_NAMES for cell in row):
-        return True
-    if not any(map(is_number, names)):
-        return any(map(is_word, names))
-    # What is left has numbers in it, as a header does whose items are numbered.
-    if not below or any(
-        cell and not name for other in below for name, cell in zip(row[1:], other[1:], strict=True)
-    ):
-        return False
-    if any(is_word(name) and is_number(cell) for name, cell in zip(row, below[0], strict=True)):
-        return True if is_word(corner) else None
-    numbers_below = [cell for other in below for cell in other[1:] if is_number(cell)]
-    if corner and _look_like_ids(below[0][1:], numbers_below):
-        return False
-    if _look_like_ids([corner, *names] if is_number(corner) else names, numbers_below):
-        return True if not corner and len({"", *(other[0] for other in below)}) > len(below) else None
-    return False
-
-
-def _look_like_ids(cells: list[str], other_numbers: list[str]) -> bool:
-    """Say whether cells are distinct whole numbers that either count up or dwarf the other numbers."""
-    if len(cells) < 3 or not all(cell.isdecimal() for cell in cells) or len(set(cells)) < len(cells):
-        return False
-    numbers = np.array([float(cell) for cell in cells])
-    others = pd.to_numeric(pd.Series(other_numbers, dtype=str).str.replace(",", "."), errors="coerce")
-    return bool((np.diff(numbers) > 0).all() or np.median(numbers) > others.abs().max())
-
-
-def _find_id_column(table: Table, columns: list[int]) -> int | None:
-    if given := table.layout.id_column:
-        return None if given == "none" else table.column(given, "--id-column")
-    first = columns[0]
-    if table.names and not table.names[first]:
-        return first
-    if named := [column for column in table.named(ROW_ID_NAMES) if column in columns]:
-        return named[0]
-    cells = table.sample(first)
-    if 2 * sum(is_word(cell) and cell not in table.layout.missing for cell in cells) > len(cells):
-        return first
-    others = [
-        cell for column in columns[1:20] for cell in table.sample(column) if cell not in table.layout.missing
-    ]
-    if _look_like_ids(cells, others):
-        raise ValueError(
-            f"{table.path}: column {table.label(first)} could hold ids or values. "
-            f"Pass --id-column {first + 1} or --id-column none."
-        )
-    return None
 
 
 def _refuse_sentinels(table: Table, values: np.ndarray) -> None:
