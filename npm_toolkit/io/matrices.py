@@ -63,9 +63,6 @@ def read_matrix(
     return Matrix(values)
 
 
-open_dataset = open_parquet
-
-
 def _open_parquet(path: Path, layout: Layout, person: str | None, by_row: bool) -> Matrix:
     dataset = open_parquet(path)
     names, owners = dataset.schema.names, [person] if person else []

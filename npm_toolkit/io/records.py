@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from npm_toolkit.data.matrix.parquet_files import open_parquet
 from npm_toolkit.io.cells import Cells
 from npm_toolkit.io.text import require_memory
 
@@ -20,7 +20,7 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
 
 def parquet_cells(path: Path) -> Cells:
-    table = pq.read_table(path)
+    table = open_parquet(path).to_table()
     require_memory(path, _MEMORY_PER_CELL * table.num_rows * table.num_columns)
     columns = [
         pa.concat_arrays([pa.array([field.name], pa.large_string()), *map(_spelled, column.chunks)])

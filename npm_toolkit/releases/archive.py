@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+from zipfile import ZipFile
 
 import numpy as np
 import scipy.sparse
@@ -94,9 +95,10 @@ def read_archive(path: PathLike, builders: Mapping[str, Callable[[Archive], Resu
     with Path(path).open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
-                check_ratio(size := unpacked_bytes(stored.zip), Path(path).stat().st_size)
+                members = cast("ZipFile", stored.zip)
+                check_ratio(size := unpacked_bytes(members), Path(path).stat().st_size)
                 require_host_memory(size, f"Loading {path}", "Use a machine with more memory.")
-                declared_shapes(stored.zip)
+                declared_shapes(members)
                 header = json.loads(stored["header"].tobytes())
                 if header["format"] != FORMAT or header["version"] < 1:
                     raise ValueError("its header is of another kind")

@@ -80,7 +80,7 @@ def test_parquet_stretches_read_twice(monkeypatch):
 def test_dask_chunks_left_unclipped(monkeypatch):
     part = inputs._chunk_part
     monkeypatch.setattr(
-        inputs, "_chunk_part", lambda x, *args: replace(part(x, *args), _norms=torch.ones(len(x)).double())
+        inputs, "_chunk_part", lambda *args: replace(part(*args), _norms=torch.ones(len(args[2])).double())
     )
     assert_caught_by(forms.DASK_ARRAY, POWER)
 

@@ -14,6 +14,9 @@ from npm_toolkit.engine.half_step import Side
 from npm_toolkit.releases.archive import Archive, write_archive
 from npm_toolkit.runtime.types import PathLike
 
+# A rank above the data's own leaves variances that rounding can push just below 0.
+_ROUNDING = 1e-6
+
 
 def write_model(path: PathLike, fit: Fit, users: KnownUsers) -> None:
     header = {
@@ -69,7 +72,8 @@ def read_model(archive: Archive) -> tuple[Fit, KnownUsers]:
         tensor("prior_patterns", n_items, width),
         tensor("prior_log_count_range", 2),
     )
-    if torch.linalg.cholesky_ex(prior.covariance).info:
+    spectrum = torch.linalg.eigvalsh(prior.covariance)
+    if torch.linalg.inv_ex(prior.covariance).info or spectrum[0] < -_ROUNDING * spectrum[-1]:
         raise ValueError("prior_covariance is not positive definite")
     if not isinstance(header["method"], str) or not isinstance(header["converged"], bool | None):
         raise ValueError("its method is not described")
