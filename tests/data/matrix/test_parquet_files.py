@@ -5,6 +5,7 @@ import pytest
 from npm_toolkit.cli.scheduler import _as_collection
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.io.layout import Layout
+from npm_toolkit.io.long import read_long
 from npm_toolkit.io.matrices import read_matrix
 
 
@@ -53,3 +54,11 @@ def test_a_dask_frame_may_hold_bool_and_nullable_columns():
     frame = pd.DataFrame({"a": [True, False], "b": [1, 2], "c": [0.5, 2], "d": [False, True]})
     nullable = frame.astype({"b": "Int64", "c": "Float32", "d": "boolean"})
     np.testing.assert_array_equal(whole(frames.from_pandas(nullable, 2)), frame.astype(float))
+
+
+def test_a_folder_of_ratings_keeps_its_order_and_its_partition_column(tmp_path):
+    pd.DataFrame({"user": [1, 2, 10], "item": "a", "rating": [3, 4, 5]}).to_parquet(
+        tmp_path, partition_cols=["user"]
+    )
+    ratings = read_long(tmp_path, Layout())[0]
+    assert (ratings["user"].tolist(), ratings["rating"].tolist()) == (["1", "2", "10"], [3, 4, 5])
