@@ -115,7 +115,7 @@ def _find_marks(path: Path, body: Cells, remarks: np.ndarray) -> str:
         elif 2 * doubtful.sum() <= len(body) and body.counts.max() > 1:
             row = int(doubtful.argmax())
             raise ValueError(
-                f'{path} line {body.lines[row]}: "{shown(body.row(row)[0])}" could start a comment or a record. '
+                f'{path} line {body.lines[row]}: "{shown(body.row(row)[0])}" could be a comment or an id. '
                 f'Pass --comments "{mark}" or --comments none.'
             )
     return marks or "none"

@@ -30,6 +30,8 @@ def read_edges(path: Path, layout: Layout, sides: list[pd.Index]) -> Matrix:
     """
     findings: list[str] = []
     tidy = partial(_without_remarks, path=path, sides=sides, findings=findings)
+    if layout.comments:
+        tidy = partial(pc.replace_substring_regex, pattern=_ATTRIBUTES, replacement="")
     table, found = read_roles(path, layout, ("source", "target"), tidy)
     sources, targets = (_read_end(table, column, sides, end) for end, column in enumerate(found.positions))
     if len(sides) == 2:

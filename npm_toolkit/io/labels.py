@@ -6,6 +6,7 @@ import pandas as pd
 from npm_toolkit.data.roles import ROW_ID_NAMES, is_row_id, simplify
 from npm_toolkit.io.cells import is_number, is_word
 from npm_toolkit.io.table import Table
+from npm_toolkit.io.values import HOLES
 
 # With fewer rows, values fall into the patterns of labels by chance.
 _MIN_ROWS = 10
@@ -102,9 +103,8 @@ def _named_ids(table: Table, columns: list[int]) -> list[int]:
     def holds_values(column: int) -> bool:
         """A film called "Fake ID" has holes, and a refractive "index" has fractions."""
         cells = table.sample(column)
-        return any(cell in ("", "NA", *table.layout.missing) for cell in cells) * table.layout.wide or bool(
-            (_numbers(cells) % 1 > 0).any()
-        )
+        has_holes = table.layout.wide and not {*HOLES, *table.layout.missing}.isdisjoint(cells)
+        return has_holes or bool((_numbers(cells) % 1 > 0).any())
 
     found = [column for column in found if column == columns[0] or not holds_values(column)]
     return sorted(found, key=lambda column: _ID_RANKS.get(simplify(names[column]), 0))

@@ -1,5 +1,7 @@
 """A file's own text, made fit for a message."""
 
+from npm_toolkit.runtime.terminal import one_line
+
 # Enough to recognise a cell by.
 _MAX_CHARACTERS = 60
 
@@ -12,5 +14,4 @@ def shown(text: str) -> str:
     >>> print(shown("\x1b[31mred"))
     \x1b[31mred
     """
-    escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_MAX_CHARACTERS])
-    return escaped + "..." * (len(text) > _MAX_CHARACTERS)
+    return one_line(text[:_MAX_CHARACTERS]) + "..." * (len(text) > _MAX_CHARACTERS)

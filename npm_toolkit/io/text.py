@@ -9,15 +9,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from npm_toolkit.runtime.memory import host_memory
+
 # Above the hundred million Netflix ratings, which are 2.6 GB as CSV.
 MAX_UNPACKED_BYTES = 4 * 10**9
-# Tables shrink about tenfold. Past this size, one that shrank a thousandfold is not worth the wait.
+# Tables shrink about tenfold. Past this size, one that shrank by this ratio is not worth the wait.
 _ALWAYS_UNPACKED_BYTES = 500 * 10**6
-_MAX_RATIO = 1000
+_MAX_RATIO = 250
 # Beyond this, a file is measured before any more of it is kept.
 _KEPT_BYTES = 2**27
 _CHUNK_BYTES = 2**20
@@ -49,7 +50,7 @@ def check_unpacked_size(path: Path, n_bytes: int) -> None:
 
 
 def require_memory(path: Path, needed: int) -> None:
-    if needed > (free := psutil.virtual_memory().available):
+    if needed > (free := host_memory()[0]):
         raise MemoryError(
             f"Reading {path} needs at least {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free. "
             "Drop the columns that are not needed, or save a matrix as .npy or Parquet, which are streamed."

@@ -1,0 +1,179 @@
+"""Formats, dialects and limits, each against the clean file's result."""
+
+import bz2
+import csv
+import gzip
+import json
+import lzma
+import zipfile
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from npm_toolkit.io.layout import Layout
+from npm_toolkit.io.long import read_id_list, read_long
+from npm_toolkit.io.wide import read_grid
+
+RECORDS = [("ann", "Heat", 4.5), ("bo", "Up", 3.0), ("ann", "Up", 1.0)]
+BODY = "ann,Heat,4.5\nbo,Up,3\nann,Up,1\n"
+CLEAN = "user,item,rating\n" + BODY
+JSON_LINES = "".join(
+    json.dumps({"asin": item, "tags": [1], "reviewerID": user, "overall": value} | {user: "\ud83d"}) + "\n"
+    for user, item, value in RECORDS
+)
+VALUES = np.random.default_rng(0).normal(size=(30, 3)).round(2)
+SHUFFLED = np.random.default_rng(0).permutation(30)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="table.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+def records(path, **flags):
+    return list(read_long(path, Layout(**flags))[0].itertuples(index=False, name=None))
+
+
+FILES = {
+    "r.csv.bz2": bz2.compress(CLEAN.encode()),
+    "r.csv.xz": lzma.compress(CLEAN.encode()),
+    "r.jsonl": JSON_LINES,
+    "r.json.gz": gzip.compress(JSON_LINES.encode()),
+    "comment_above.csv": "# made by me, in 2024, 3\n" + BODY,
+    "comment_above_header.csv": "% one, two, three\n" + CLEAN,
+    "comments_inside.csv": CLEAN.replace("bo,", '# cy,"Up,2\n% cy,Up,2\n#note\nbo,'),
+    "comments.txt": "# 3 2\n" + BODY.replace(",", " ") + "## 1 2\n",
+    "marked_header.csv": "# rating,user,item\n4.5,ann,Heat\n3,bo,Up\n1,ann,Up\n",
+    "r_table.txt": '"user" "item" "rating"\n"1" "ann" "Heat" 4.5\n"2" "bo" "Up" 3\n"3" "ann" "Up" 1\n',
+    "long_cell.csv": f'user,item,rating,text\nann,Heat,4.5,"{"a, " * 50_000}"\nbo,Up,3,\nann,Up,1,\n',
+    "mark_in_a_cell.csv": 'user,item,rating,text\nann,Heat,4.5,"a\n# b"\nbo,Up,3,\nann,Up,1,\n',
+    "quotes.tsv": 'user\titem\trating\tnote\nann\tHeat\t4.5\t"open\nbo\tUp\t3\t12"\nann\tUp\t1\t"a" b\n',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_file_gives_the_clean_result(write, name):
+    limit = csv.field_size_limit()
+    assert records(write(FILES[name], name)) == RECORDS
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "added"),
+    [
+        ("#cy,Up,2", {"comments": "#"}, []),
+        ("#cy,Up,2", {"comments": "none"}, [("#cy", "Up", 2)]),
+        ('cy,"Up" 2,2', {"quotes": "none"}, [("cy", '"Up" 2', 2)]),
+        ('cy,"12\\"",2', {"quotes": "backslash"}, [("cy", '12"', 2)]),
+    ],
+)
+def test_an_error_names_the_flag_that_settles_it(write, line, flags, added):
+    path = write(f"{CLEAN}{line}\n")
+    with pytest.raises(ValueError, match=f"line 5.*--{next(iter(flags))}"):
+        records(path)
+    assert records(path, **flags) == RECORDS + added
+
+
+def test_a_mark_may_start_an_id(write):
+    assert records(write(CLEAN + '"# 1",Up,2\n'))[-1] == ("# 1", "Up", 2)
+    assert list(read_id_list(write("Up\n#Alive\nHeat\n"), "item", None)) == ["Up", "#Alive", "Heat"]
+
+
+def test_parquet_is_read_by_type(tmp_path):
+    columns = {"user": [12345678901.0, 2.0], "item": [b"a", b"b"], "rating": [0.1, 3], "x": [b"\xff", b""]}
+    pd.DataFrame(columns).to_parquet(tmp_path / "r.parquet")
+    assert records(tmp_path / "r.parquet") == [("12345678901", "a", 0.1), ("2", "b", 3)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("r.mat", "x", "MATLAB"),
+        ("r.tar.gz", "x", "tar archive.*Unpack"),
+        ("r.xlsx.gz", "x", "Unpack"),
+        ("r.bz2", CLEAN, "damaged"),
+        ("r.xz", CLEAN, "damaged"),
+        ("r.json", "[\n{}]", "line 1.*JSON lines"),
+        ("r.jsonl", JSON_LINES + '\n{"reviewerID": "a", "asin": "b"}', "line 5"),
+        ("r.csv", CLEAN + "cy,Up,\x1b[31m" + "x" * 999, r'"\\x1b\[31mx{55}\.\.\." is not'),
+    ],
+    ids=lambda value: value[:8],
+)
+def test_a_refusal_names_its_cause(write, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        records(write(content, name))
+
+
+def test_unpacking_stops_at_the_limit(write, monkeypatch):
+    path = write(gzip.compress((CLEAN + BODY * 99).encode()), "r.gz")
+    monkeypatch.setattr("npm_toolkit.io.text._KEPT_BYTES", 100)
+    assert records(path) == RECORDS * 100
+    monkeypatch.setattr("npm_toolkit.io.text.MAX_UNPACKED_BYTES", 1000)
+    with pytest.raises(ValueError, match="unpacks to over"):
+        records(path)
+
+
+@pytest.mark.parametrize("cell", ["XFD1048576", "Z1048576"])
+def test_a_stray_cell_is_named_unless_its_sheet_is_not_read(tmp_path, cell):
+    book = openpyxl.Workbook()
+    for row in RECORDS:
+        book.active.append(row)
+    book.create_sheet("other")[cell] = "x"
+    book.save(path := tmp_path / "r.xlsx")
+    with pytest.raises(ValueError, match=f"cell {cell} "):
+        records(path)
+    assert records(path, sheet="Sheet") == RECORDS
+
+
+def test_repeats_count_towards_the_size_of_an_ods_sheet(tmp_path):
+    cell = '<table:table-cell table:number-columns-repeated="702" office:value-type="float"/>'
+    with zipfile.ZipFile(path := tmp_path / "r.ods", "w") as archive:
+        archive.writestr("content.xml", f'<table:table-row table:number-rows-repeated="99999">{cell}')
+    with pytest.raises(ValueError, match="cell ZZ99999 "):
+        records(path)
+
+
+@pytest.mark.parametrize("name", ["id", "PatientID", "sample_no"])
+@pytest.mark.parametrize("position", [0, 2])
+@pytest.mark.parametrize("index", [True, False])
+def test_a_column_named_as_an_id_is_not_data(write, name, position, index):
+    frame = pd.DataFrame(VALUES, columns=list("abc"))
+    frame.insert(position, name, SHUFFLED // 2)
+    grid = read_grid(write(frame.to_csv(index=index)), Layout())
+    np.testing.assert_array_equal(grid.values, VALUES)
+    assert grid.row_ids == list(map(str, SHUFFLED // 2))
+
+
+@pytest.mark.parametrize(
+    ("position", "ids"),
+    [(0, SHUFFLED // 2 + 70_000), (0, np.arange(30) // 2), (3, SHUFFLED), (1, SHUFFLED * 7 + 1000)],
+)
+def test_a_column_that_looks_like_ids_needs_the_flag(write, position, ids):
+    frame = pd.DataFrame(VALUES)
+    frame.insert(position, "", ids)
+    path = write(frame.to_csv(index=False, header=False))
+    with pytest.raises(ValueError, match=f"--id-column {position + 1}"):
+        read_grid(path, Layout())
+    np.testing.assert_array_equal(read_grid(path, Layout(id_column=str(position + 1))).values, VALUES)
+
+
+@pytest.mark.parametrize("names", [[0, 1], [400.5, 401, 401.5], [4000, 3998, 3990]])
+def test_a_header_of_numbers_needs_the_flag(write, names):
+    values = VALUES[:, : len(names)]
+    path = write(pd.DataFrame(values, columns=names).to_csv(index=False))
+    with pytest.raises(ValueError, match="--header"):
+        read_grid(path, Layout())
+    np.testing.assert_array_equal(read_grid(path, Layout(header=True)).values, values)
+
+
+def test_a_matrix_from_r_keeps_its_names(write):
+    text = pd.DataFrame(VALUES, [f"g{n}" for n in range(30)], list("abc")).to_csv(sep="\t", index_label=False)
+    grid = read_grid(write(text), Layout())
+    np.testing.assert_array_equal(grid.values, VALUES)
+    assert (grid.row_ids[0], grid.column_ids) == ("g0", list("abc"))
