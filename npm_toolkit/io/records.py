@@ -20,12 +20,13 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
 
 def parquet_cells(path: Path) -> Cells:
-    table = open_parquet(path).to_table()
-    require_memory(path, _MEMORY_PER_CELL * table.num_rows * table.num_columns)
+    dataset = open_parquet(path)
+    flat = [field.name for field in dataset.schema if not pa.types.is_nested(field.type)]
+    require_memory(path, _MEMORY_PER_CELL * dataset.count_rows() * len(flat))
+    table = dataset.to_table(flat)
     columns = [
         pa.concat_arrays([pa.array([field.name], pa.large_string()), *map(_spelled, column.chunks)])
         for field, column in zip(table.schema, table.columns, strict=True)
-        if not pa.types.is_nested(field.type)
     ]
     return Cells.from_columns(columns, 0, "Parquet")
 

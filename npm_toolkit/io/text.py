@@ -52,7 +52,7 @@ def check_unpacked_size(path: Path, n_bytes: int) -> None:
 def require_memory(path: Path, needed: int) -> None:
     if needed > (free := host_memory()[0]):
         raise MemoryError(
-            f"Reading {path} needs at least {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free. "
+            f"Reading {path} needs more than the {free / 1e9:,.1f} GB of memory that is free. "
             "Drop the columns that are not needed, or save a matrix as .npy or Parquet, which are streamed."
         )
 
