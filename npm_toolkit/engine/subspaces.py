@@ -12,6 +12,11 @@ from torch import Tensor
 
 from npm_toolkit.runtime.randomness import gaussian
 
+# With this many rows for each column, and a Gram matrix of at most this condition, Cholesky will do.
+_TALL, _WELL_CONDITIONED = 64, 200.0
+# From this squared sine up, the cosines have digits enough to give it.
+_WIDE_ANGLE = 1e-3
+
 
 class Angles(NamedTuple):
     """The largest principal angle between two subspaces."""
@@ -23,6 +28,9 @@ class Angles(NamedTuple):
 
 def orthonormalize(block: Tensor) -> Tensor:
     """Return the Q of a QR decomposition. It has full width even where `block` has lower rank."""
+    if (triangle := _by_cholesky(block, _WELL_CONDITIONED)) is not None:
+        identity = torch.eye(len(triangle), dtype=block.dtype, device=block.device)
+        return block @ torch.linalg.solve_triangular(triangle, identity, upper=True)
     basis, triangle = torch.linalg.qr(block)
     # QR passes NaN on in silence, and any NaN or infinity in the block reaches the triangle.
     if not triangle.isfinite().all():
@@ -31,10 +39,38 @@ def orthonormalize(block: Tensor) -> Tensor:
     return basis.mul_(torch.where(triangle.diagonal(dim1=-2, dim2=-1) < 0, -1, 1).unsqueeze(-2))
 
 
+def triangle_of(block: Tensor) -> Tensor:
+    """Return the R of a QR decomposition, with no negative entry on its diagonal."""
+    if (triangle := _by_cholesky(block, _WELL_CONDITIONED**3)) is not None:
+        return triangle
+    triangle = torch.linalg.qr(block, mode="r").R
+    return triangle * torch.where(triangle.diagonal() < 0, -1, 1)[:, None]
+
+
+def _by_cholesky(block: Tensor, condition: float) -> Tensor | None:
+    """Take R from the small Gram matrix, which is several times as fast. None if that would lose digits."""
+    if block.ndim != 2 or not 0 < _TALL * block.shape[1] <= len(block):
+        return None
+    gram = block.T @ block
+    lengths = gram.diagonal().sqrt()
+    cosines = gram / lengths.outer(lengths)
+    if not (cosines.isfinite().all() and lengths.min() > torch.finfo(block.dtype).tiny ** 0.25):
+        return None
+    values = torch.linalg.eigvalsh(cosines)
+    return (
+        torch.linalg.cholesky(cosines, upper=True) * lengths if values[-1] < condition * values[0] else None
+    )
+
+
+def row_norms(matrix: Tensor) -> Tensor:
+    """Return the length of each row. torch's own norm is slow on short rows."""
+    return (matrix.square() @ matrix.new_ones(matrix.shape[-1], 1)).sqrt_().squeeze(-1)
+
+
 def coherence(basis: Tensor) -> float:
     """Return (n/k)·maxᵢ‖row i‖² for an orthonormal n × k basis."""
     n, k = basis.shape[-2:]
-    return n / k * float(basis.norm(dim=-1).max()) ** 2 if k else 1.0
+    return n / k * float(row_norms(basis).max()) ** 2 if k else 1.0
 
 
 def distance(reference: Tensor, basis: Tensor) -> float:
@@ -43,8 +79,11 @@ def distance(reference: Tensor, basis: Tensor) -> float:
         reference, basis = basis, reference
     if reference.shape[-1] == 0:
         return 0.0
+    overlap = basis.mT @ reference
+    if (square := 1 - float(torch.linalg.eigvalsh(overlap.mT @ overlap).min())) > _WIDE_ANGLE:
+        return math.sqrt(min(square, 1))
     # The residual keeps small angles, which √(1 − cos²) would round to zero.
-    residual = (basis @ (basis.mT @ reference)).sub_(reference)
+    residual = (basis @ overlap).sub_(reference)
     return math.sqrt(float(torch.linalg.eigvalsh(residual.mT @ residual).max().clamp(0, 1)))
 
 
@@ -85,12 +124,12 @@ def smooth_orthonormalize(block: Tensor, max_coherence: float, rng: np.random.Ge
 def clip_factors(norms: Tensor, cap: float) -> Tensor:
     """Return the factors, at most 1, that bring vectors of these norms down to `cap`."""
     # A number over a tensor would multiply by the reciprocal, which is not exactly 1 at the cap.
-    return torch.where(norms > cap, cap / norms, 1.0)
+    return torch.div(norms.new_tensor(cap), norms.clamp(min=cap))
 
 
 def clip_rows(matrix: Tensor, cap: float) -> Tensor:
     """Shrink each row that is longer than `cap` to that length."""
-    return matrix * clip_factors(matrix.norm(dim=1, keepdim=True), cap)
+    return matrix * clip_factors(row_norms(matrix), cap)[:, None]
 
 
 def unit_factors(norms: Tensor) -> Tensor:
@@ -100,7 +139,7 @@ def unit_factors(norms: Tensor) -> Tensor:
 
 def unit_rows(matrix: Tensor) -> Tensor:
     """Scale each row to length 1. A zero row stays zero."""
-    norms = matrix.norm(dim=1, keepdim=True)
+    norms = row_norms(matrix)[:, None]
     return matrix / torch.where(norms > 0, norms, 1.0)
 
 

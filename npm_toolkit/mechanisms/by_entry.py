@@ -5,9 +5,10 @@ from torch import Tensor
 
 from npm_toolkit.engine.loop import Noisy, power_iterations
 from npm_toolkit.engine.subspaces import orthonormalize
-from npm_toolkit.mechanisms.denoising import Pool, blend_with_diagonal, shrink_rows
+from npm_toolkit.mechanisms.denoising import blend_with_diagonal, shrink_rows
 from npm_toolkit.mechanisms.flattened import ProductStep
 from npm_toolkit.mechanisms.plan import Request, Schedule, Solution
+from npm_toolkit.mechanisms.pooling import Pool
 from npm_toolkit.mechanisms.trust import half_noise_size, rehearse_iteration, verdict
 from npm_toolkit.privacy.cells import ProtectedCells
 from npm_toolkit.runtime.devices import require_memory

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from npm_toolkit.engine.loop import Iterate, Noisy, Trace, Tracer, power_iterations
 from npm_toolkit.engine.subspaces import orthonormalize
-from npm_toolkit.mechanisms.denoising import Estimate, Pool, blend_with_diagonal, shrink_rows
+from npm_toolkit.mechanisms.denoising import Estimate, blend_with_diagonal, shrink_rows
 from npm_toolkit.mechanisms.plan import VALUES_SHARE, Request, Schedule, Solution
+from npm_toolkit.mechanisms.pooling import Pool
 from npm_toolkit.mechanisms.trust import half_noise_size, rehearse_covariance, rehearse_iteration, verdict
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.runtime.checks import check_choice
@@ -137,7 +138,8 @@ def covariance(rows: ProtectedRows, request: Request) -> Solution:
     vectors = iterates[-1].basis[:, :k]
 
     def solve(stand_in: Tensor) -> Tensor:
-        start = torch.linalg.eigh(stand_in).eigenvectors.flip(1)
+        # A start needs few digits, and this is most of a rehearsal's time.
+        start = torch.linalg.eigh((stand_in / stand_in.norm()).float()).eigenvectors.flip(1).double()
         return _denoised(Noisy(stand_in, scale), start, request)[-1].basis[:, :k]
 
     axes[:, :k] = vectors

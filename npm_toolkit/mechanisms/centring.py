@@ -14,6 +14,9 @@ _COUNT_SHARE, _HOLES_SHARE = 0.005, 0.03
 _RADIUS_SHARE, _MEAN_SHARE = 0.01, 0.025
 # The last histogram must show a few long rows, which may carry a whole component.
 _LAST_RADIUS_SHARE = 0.04
+# A mean that is off by the first part of the rows' spread adds nothing that a component would show. It is still
+# refined if the ball was this many times too wide, unless it is off by the second part only.
+_HARMLESS_ERROR, _NEGLIGIBLE_ERROR, _LOOSE = 0.02, 0.002, 2.5
 # Standardizing narrows each column's scale by up to about six times in a round. Each has these shares.
 _ROUNDS, _ROUND_MEAN_SHARE, _ROUND_SCALE_SHARE = 4, 0.015, 0.04
 _LAST_SCALE_SHARE = 0.08
@@ -59,13 +62,28 @@ def private_centring(rows: ProtectedRows, centre: Tensor, radius: float) -> Cent
     A loose ball makes a noisy mean, and a wrong mean a loose ball, so the two are refined in turn.
     """
     n, present = _counts(rows, centre, radius)
-    mean, clip = centre, radius
-    for _ in range(2):
-        around = rows.centred(mean, clip)
-        clip = Lengths.up_to(around, radius + float((mean - centre).norm()), _RADIUS_SHARE).radius(around)
+    mean, clip, d = centre, radius, rows.n_columns
+    # The error of a mean, as a part of the radius that its rows were clipped to.
+    error = (
+        math.sqrt(d) * rows.noise_scale(math.sqrt(d) if rows.pure else 1, _MEAN_SHARE) / float(present.min())
+    )
+    for number in range(2):
+        largest = radius + float((mean - centre).norm())
+        # With many people the public ball does for a start, and each pass over them takes time.
+        if number or error > _HARMLESS_ERROR:
+            around = rows.centred(mean, clip)
+            plenty = number and error <= _HARMLESS_ERROR
+            lengths = Lengths.up_to(around, largest, _LAST_RADIUS_SHARE if plenty else _RADIUS_SHARE)
+            clip = lengths.radius(around)
+            little_to_gain = radius < _LOOSE * clip or error * radius < _NEGLIGIBLE_ERROR * clip
+            if plenty and little_to_gain and lengths.clipped_share(largest) < _HARMLESS_ERROR:
+                return _finished(rows, n, mean, None, lengths, clip)
         step = _mean_step(rows.centred(mean, clip), _MEAN_SHARE) / present
         mean = centre + clip_rows((mean - centre + step)[None], radius)[0]
-    return _finished(rows, n, mean, None, clip, radius + float((mean - centre).norm()))
+    largest = radius + float((mean - centre).norm())
+    return _finished(
+        rows, n, mean, None, Lengths.up_to(rows.centred(mean, clip), largest, _LAST_RADIUS_SHARE), clip
+    )
 
 
 def private_standardizing(rows: ProtectedRows, low: Tensor, high: Tensor, restore: bool) -> Centring:
@@ -107,7 +125,8 @@ def private_standardizing(rows: ProtectedRows, low: Tensor, high: Tensor, restor
     )
     trust = _DOUBT**2 / (_DOUBT**2 + noise**2)
     scale = (scale * (1 + trust * (found.clamp(min=noise) - 1)).sqrt()).clamp(floor, widest)
-    centring = _finished(rows, n, mean, scale, 2 * root, root * _LONGEST, _HARM_IF_RESTORED if restore else 1)
+    lengths = Lengths.up_to(rows.centred(mean, 2 * root, scale), root * _LONGEST, _LAST_RADIUS_SHARE)
+    centring = _finished(rows, n, mean, scale, lengths, 2 * root, _HARM_IF_RESTORED if restore else 1)
     if not restore:
         return centring
     # A column with no proved spread may be constant, and restoring it would only raise its noise.
@@ -138,12 +157,11 @@ def _finished(
     n: float,
     mean: Tensor,
     scale: Tensor | None,
-    radius: float,
-    largest: float,
+    lengths: Lengths,
+    otherwise: float,
     harm: float = 1,
 ) -> Centring:
-    around = rows.centred(mean, radius, scale)
-    lengths = Lengths.up_to(around, largest, _LAST_RADIUS_SHARE)
-    radius = lengths.radius(around, around.remaining, harm=harm)
+    """Choose the radius from `lengths`, or take `otherwise` if they are all noise."""
+    radius = lengths.radius(rows.clipped(otherwise), rows.remaining, harm=harm)
     energy = float(rows.centred(mean, radius, scale).energy(_COUNT_SHARE).value)
     return Centring(n, mean, scale, radius, energy, lengths.clipped_share(radius))

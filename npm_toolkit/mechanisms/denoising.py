@@ -14,8 +14,8 @@ _FITTING_STEPS = 30
 _FITTING_ROWS = 8192
 # A column that looks like pure noise keeps this much signal, so that it is not erased.
 _LEAST_SIGNAL = 0.05
-# Both are divided by.
-_LEAST_COSINE, _LEAST_PURITY = 1e-3, 1e-6
+# It is divided by.
+_LEAST_PURITY = 1e-6
 
 
 @dataclass(frozen=True)
@@ -61,73 +61,26 @@ def shrink_rows(block: Tensor, variances: Tensor) -> Estimate:
     squares = block.square().div_(variances)
     signal = (squares.mean(dim=0) - 1).clamp(min=_LEAST_SIGNAL)
     spreads = 1 + block.new_tensor(_ROW_SIZES)[:, None] * signal
-    likelihood = torch.addmm(spreads.log().sum(dim=1), squares, 1 / spreads.T).mul_(-0.5).softmax(dim=1)
+    # The rows run along the last dimension here, where torch is fast.
+    likelihood = torch.addmm(
+        spreads.log().sum(dim=1, keepdim=True), 1 / spreads, squares.T, beta=-0.5, alpha=-0.5
+    )
+    likelihood = likelihood.sub_(likelihood.amax(dim=0)).clamp_(min=-80).float().exp_()
     del squares
 
-    sample = likelihood[:: 1 + len(block) // _FITTING_ROWS].contiguous()
-    weights = block.new_ones(len(_ROW_SIZES))
+    sample = likelihood[:, :: 1 + len(block) // _FITTING_ROWS].double().contiguous()
+    weights = block.new_ones(len(_ROW_SIZES), 1)
     for _ in range(_FITTING_STEPS):
         # One imagined row of each size keeps every weight above zero.
-        weights = 1 + weights * (sample.T @ (1 / (sample @ weights)))
-    posterior = likelihood.mul_(weights).div_(likelihood.sum(dim=1, keepdim=True))
+        weights = 1 + weights * (sample / (weights.T @ sample)).sum(dim=1, keepdim=True)
+    posterior = likelihood * weights
+    posterior = posterior.div_(posterior.sum(dim=0)).T
 
     kept = posterior @ (1 - 1 / spreads)
     noise_left = kept.mean(dim=0)
     mean = kept.mul_(block)
     noise = (variances * len(block)).sqrt()
     return Estimate(mean, signal.sqrt() * noise, noise_left, noise, posterior @ block.new_tensor(_ROW_SIZES))
-
-
-class Pool:
-    """Every released product Yₛ = A·Qₛ + noise, kept so that later estimates average the noise away."""
-
-    # A product with less than this part of the weight it started with no longer matters.
-    _FORGOTTEN = 0.01
-
-    def __init__(self) -> None:
-        self._entries: list[tuple[Tensor, Noisy, float]] = []
-
-    def add(self, multiplier: Tensor, product: Noisy, memory: float = 1.0) -> None:
-        """Add a product, and scale the weight of earlier ones by `memory`."""
-        faded = [(q, y, weight * memory) for q, y, weight in self._entries]
-        self._entries = [entry for entry in faded if entry[2] > self._FORGOTTEN]
-        # The pool is most of a run's memory. A multiplier is public and of size 1, so float32 will do.
-        self._entries.append((multiplier.float(), product, 1.0))
-
-    def cosines(self, basis: Tensor) -> Tensor:
-        """Return the cosine of each column of `basis` with the W for which `image` estimates A·W."""
-        probe, latest = torch.zeros_like(basis), self._entries[-1][1]
-        for stored, (_, scale), weight in self._entries:
-            multiplier = stored.double()
-            probe.addmm_(multiplier, multiplier.T @ basis, alpha=weight * (latest.scale / scale) ** 2)
-        return (torch.linalg.qr(probe).Q * basis).sum(dim=0).abs().clamp(_LEAST_COSINE, 1)
-
-    def image(self, basis: Tensor, *, rotate: bool = True) -> tuple[Tensor, Tensor]:
-        """Estimate A·W, and each column's noise variance, for an orthonormal W near `basis`.
-
-        With W = ΣQₛQₛᵀX, the sum ΣYₛQₛᵀX is A·W plus averaged noise. `rotate` turns the columns to the
-        singular vectors of the estimate, largest first; otherwise they follow those of `basis`.
-        """
-        latest = self._entries[-1][1]
-        width = basis.shape[1]
-        probe = torch.zeros_like(basis)
-        image = basis.new_zeros(len(latest.value), width)
-        covariance = basis.new_zeros(width, width)
-        multiplier = torch.empty_like(basis)
-        for stored, (product, scale), weight in self._entries:
-            multiplier.copy_(stored)
-            overlap = multiplier.T @ basis * (weight * (latest.scale / scale) ** 2)
-            probe.addmm_(multiplier, overlap)
-            image.addmm_(product, overlap)
-            covariance.addmm_(overlap.T, overlap, alpha=(scale / latest.scale) ** 2)
-        triangle = torch.linalg.qr(probe, mode="r").R
-        del probe, multiplier
-        transform = torch.linalg.pinv(triangle * torch.where(triangle.diagonal() < 0, -1, 1)[:, None])
-        if rotate:
-            turn = torch.linalg.svd(torch.linalg.qr(image, mode="r").R @ transform).Vh
-            transform = transform @ turn.T
-        variances = (transform * (covariance @ transform)).sum(dim=0).clamp(min=1e-12) * latest.scale**2
-        return image @ transform, variances
 
 
 def blend_with_diagonal(core: Noisy, shape: Tensor, n_noisy: float) -> Tensor:

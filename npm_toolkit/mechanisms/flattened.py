@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from npm_toolkit.engine.loop import Iterate, Noisy
-from npm_toolkit.engine.subspaces import clip_factors, orthonormalize
-from npm_toolkit.mechanisms.denoising import Estimate, Pool, shrink_rows
+from npm_toolkit.engine.subspaces import clip_factors, orthonormalize, row_norms
+from npm_toolkit.mechanisms.denoising import Estimate, shrink_rows
 from npm_toolkit.mechanisms.plan import Request, Schedule
+from npm_toolkit.mechanisms.pooling import Pool
 from npm_toolkit.privacy.cells import ProtectedCells
 from npm_toolkit.privacy.units import Spectral
 
@@ -37,15 +38,16 @@ class FlattenedProduct:
         request, schedule = self.request, self.schedule
         multiplier, slack = basis, 1.0
         if request.refine and not isinstance(self.cells.unit, Spectral):
-            norms = basis.norm(1 if self.cells.pure else 2, dim=1, keepdim=True)
+            norms = (basis.abs().sum(dim=1) if self.cells.pure else row_norms(basis))[:, None]
             typical = float(norms.square().mean().sqrt())
             cap = typical * max((schedule.clarity / _UNBIASED_CLARITY) ** 1.5, _LOWEST_CAP)
             # Spare columns are mostly noise, and their long rows are not worth paying for.
-            wanted = basis[:, : request.k].norm(dim=1)
+            wanted = row_norms(basis[:, : request.k])
             cap = min(cap, typical * float(wanted.max() / wanted.square().mean().sqrt()))
-            multiplier = basis * clip_factors(norms, cap)
+            factors = clip_factors(norms, cap)
             # One scale for all multipliers keeps the pool's weights meaningful.
-            multiplier *= basis.norm() / multiplier.norm()
+            lengths = row_norms(basis)[:, None] if self.cells.pure else norms
+            multiplier = basis * (factors * (lengths.norm() / (lengths * factors).norm()))
             slack = max(cap / typical, 1)
         released = self.cells.product(multiplier, share, name, transposed=self.transposed)
         self.pool.add(multiplier, released, schedule.memory)

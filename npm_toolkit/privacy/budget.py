@@ -131,7 +131,7 @@ class Budget:
             raise RuntimeError("A forked copy of a budget cannot be spent.")
         if value.dtype != torch.float64 or not 0 < sensitivity < math.inf:
             raise RuntimeError(f"{name} is not a float64 value with a finite, positive sensitivity.")
-        if not value.isfinite().all():
+        if not value.sum().isfinite():
             raise ValueError(f"The sum for {name!r} is not finite. Rescale the data.")
         if not 0 < share <= self.remaining + ROUNDING:
             raise RuntimeError(

@@ -12,6 +12,7 @@ from torch import Tensor
 from npm_toolkit.data.matrix.inputs import open_rows, require_symmetric
 from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.engine.loop import Noisy
+from npm_toolkit.engine.subspaces import row_norms
 from npm_toolkit.privacy import rounding
 from npm_toolkit.privacy.handle import Grant, Handle
 from npm_toolkit.privacy.sensitive import Sensitive
@@ -55,8 +56,8 @@ class ProtectedCells(Handle[Entry | Edge | Spectral]):
         else:
             # Cell (i, j) moves row i of the product by Δ times row j of Q. Its mirror does so for (j, i).
             moved = min(2 if self.symmetric else 1, len(multiplier))
-            l2 = multiplier.norm(dim=1).topk(moved).values.norm()
-            l1 = multiplier.abs().sum(dim=1).topk(moved).values.sum()
+            l2 = row_norms(multiplier).topk(moved).values.norm()
+            l1 = multiplier.abs().sum(dim=1).topk(moved).values.sum() if self.pure else math.inf
         change = self.unit.max_change
         return self._budget.release(Sensitive(value, change * float(l2), change * float(l1)), share, name)
 

@@ -110,7 +110,7 @@ class Handle(Generic[BoundUnit]):
         fits = tensor.ndim == len(shape) and all(
             a in (None, b) for a, b in zip(shape, tensor.shape, strict=True)
         )
-        if not (fits and tensor.dtype == torch.float64 and tensor.isfinite().all()):
+        if not (fits and tensor.dtype == torch.float64 and tensor.sum().isfinite()):
             raise RuntimeError(
                 f"A query needs finite float64 values of shape {shape}, not {tuple(tensor.shape)}."
             )

@@ -260,7 +260,7 @@ class ProtectedRows(Handle[Row]):
         return self._rows.operand(self._public(multiplier, self.n_columns, None))
 
     def _gram(self) -> Tensor:
-        return self._sum(Clipped.gram, min_rows=self.n_columns)
+        return self._sum(Clipped.gram, min_rows=3 * self.n_columns)
 
     def _sum(self, term: Callable[[Clipped], Tensor], min_rows: int = 1) -> Tensor:
         bound, weights = self.unit.max_norm, self._weights

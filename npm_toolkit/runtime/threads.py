@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,10 +27,16 @@ def map_on_threads(
     try:
         # The caller works between results too, and its own threads would spin against the workers.
         torch.set_num_threads(1)
-        with ThreadPoolExecutor(n_threads, initializer=_use_one_thread) as pool:
+        with _blas().limit(limits=1), ThreadPoolExecutor(n_threads, initializer=_use_one_thread) as pool:
             yield from pool.map(function, items)
     finally:
         torch.set_num_threads(n_threads)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    """Find NumPy's BLAS, which has threads of its own."""
+    return ThreadpoolController().select(internal_api="openblas")
 
 
 def _use_one_thread() -> None:

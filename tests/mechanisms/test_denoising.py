@@ -4,7 +4,8 @@ import torch
 
 from npm_toolkit.engine.loop import Noisy
 from npm_toolkit.engine.subspaces import distance, orthonormalize
-from npm_toolkit.mechanisms.denoising import Pool, shrink_rows
+from npm_toolkit.mechanisms.denoising import shrink_rows
+from npm_toolkit.mechanisms.pooling import Pool
 
 
 def normal(seed, *shape):

@@ -6,7 +6,8 @@ A block may share memory with the caller's input, so nothing that it returns is 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from importlib import import_module
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from torch import Tensor
 _CACHED_BYTES = 2**21
 # The dense kernel beats BLAS on rows at least this long, times a matrix at most this wide.
 _LONG_ROWS, _NARROW_COLUMNS = 512, 32
+# A block with fewer cells is not worth compiling a kernel for.
+_KERNEL_CELLS = 100_000
 
 # From stored values, and their columns' entries of a vector, to new values. It must take 0 to 0.
 CellMap = Callable[[Tensor, Tensor], Tensor]
@@ -85,6 +88,10 @@ class DenseBlock:
         return (other.T @ self.dense()).T if transposed else self.dense() @ other
 
     def gram(self, weights: Tensor) -> Tensor:
+        if _is_large(self.stored, weights.device):
+            return ShiftedBlock.of(self.rows, self.stored, self.norms.new_zeros(self.stored.shape[1])).gram(
+                weights
+            )
         scaled = self.dense() * weights[:, None]
         return scaled.T @ scaled
 
@@ -95,6 +102,8 @@ class DenseBlock:
         return self._widened[0]
 
     def minus(self, centre: Tensor, implicit: float = math.inf) -> Block:
+        if _is_large(self.stored, centre.device):
+            return ShiftedBlock.of(self.rows, self.stored, centre)
         return DenseBlock.of(self.rows, self._copy().sub_(centre))
 
     def scaled(self, factors: Tensor) -> Block:
@@ -112,6 +121,72 @@ class DenseBlock:
         if isinstance(self.stored, np.ndarray) and self.norms.is_cpu:
             return torch.from_numpy(np.array(self.stored, np.float64, order="C"))
         return self.dense().clone(memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True)
+class ShiftedBlock:
+    """Dense rows less a centre. Kernels subtract it from each cell as they go, so no copy is made.
+
+    `lengths` has the rows' lengths where they are known, and NaN until then.
+    """
+
+    rows: slice
+    cells: np.ndarray
+    centre: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, rows: slice, stored: Any, centre: Tensor) -> "ShiftedBlock":
+        return cls(
+            rows, _kernels().in_rows(stored), centre.contiguous().numpy(), np.full(len(stored), np.nan)
+        )
+
+    @property
+    def norms(self) -> Tensor:
+        if np.isnan(self.lengths).any():
+            self.lengths[:] = _kernels().lengths(self.cells, self.centre)
+        return torch.from_numpy(self.lengths)
+
+    def times(self, right: Tensor) -> Tensor:
+        return self._product(right, transposed=False)
+
+    def transposed_times(self, left: Tensor) -> Tensor:
+        if left.shape[1] > 1:
+            return self._product(left, transposed=True)
+        return torch.from_numpy(
+            _kernels().weighted_sum(self.cells, self.centre, left[:, 0].contiguous().numpy())
+        )[:, None]
+
+    def _product(self, other: Tensor, transposed: bool) -> Tensor:
+        if other.shape[1] <= _NARROW_COLUMNS and suits_kernel(self.cells, other.device):
+            from npm_toolkit.data.matrix.dense_kernel import multiply
+
+            return torch.from_numpy(multiply(self.cells, other.numpy(), transposed, self.centre))
+        return (other.T @ self.dense()).T if transposed else self.dense() @ other
+
+    def gram(self, weights: Tensor) -> Tensor:
+        # NumPy computes one triangle only, which torch does not.
+        scaled = self._weighted(weights.contiguous().numpy())
+        return torch.from_numpy(scaled.T @ scaled)
+
+    def dense(self) -> Tensor:
+        return torch.from_numpy(self._weighted(np.ones(len(self.cells))))
+
+    def _weighted(self, weights: np.ndarray) -> np.ndarray:
+        _kernels().weighted_rows(self.cells, self.centre, weights, result := np.empty(self.cells.shape))
+        return result
+
+    def minus(self, centre: Tensor, implicit: float = math.inf) -> Block:
+        return DenseBlock.of(self.rows, self.dense().sub_(centre))
+
+    def scaled(self, factors: Tensor) -> Block:
+        return DenseBlock.of(self.rows, self.dense().mul_(factors))
+
+    def cellwise(self, function: CellMap, by_column: Tensor) -> Block:
+        return DenseBlock.of(self.rows, function(self.dense(), by_column))
+
+    def squared(self, implicit: float) -> Block:
+        return DenseBlock.of(self.rows, self.dense().square_())
 
 
 @dataclass(frozen=True)
@@ -161,7 +236,9 @@ class SparseBlock:
 
     def cellwise(self, function: CellMap, by_column: Tensor) -> Block:
         old = self.matrix
-        values = function(torch.from_numpy(old.data), torch.from_numpy(by_column.cpu().numpy()[old.indices]))
+        values = function(
+            torch.tensor(old.data, device="cpu"), torch.from_numpy(by_column.cpu().numpy()[old.indices])
+        )
         return self.holding(sparse.csr_array((values.numpy(), old.indices, old.indptr), shape=old.shape))
 
     def squared(self, implicit: float) -> Block:
@@ -235,6 +312,15 @@ def with_short_centre(block: Block, implicit: float) -> Block:
     return block.block.minus(block.centre, implicit) if isinstance(block, CentredBlock) else block
 
 
+def _is_large(stored: np.ndarray | Tensor, device: torch.device) -> bool:
+    return isinstance(stored, np.ndarray) and device.type == "cpu" and stored.size >= _KERNEL_CELLS
+
+
+def _kernels() -> Any:
+    """Import numba only when it is needed, as that takes a while."""
+    return import_module("npm_toolkit.data.matrix.row_kernel")
+
+
 def suits_kernel(stored: np.ndarray | Tensor, device: torch.device) -> bool:
     """Say whether these are long float32 rows in the CPU's memory, stored by row or by column."""
     if not isinstance(stored, np.ndarray) or device.type != "cpu":
@@ -252,6 +338,8 @@ def widen(stored: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 def dense_norms(stored: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Return the length of each row."""
+    if isinstance(stored, np.ndarray) and _is_large(stored, device) and stored.flags.c_contiguous:
+        return torch.from_numpy(_kernels().lengths(_kernels().in_rows(stored), np.zeros(stored.shape[1])))
     if isinstance(stored, Tensor) or stored.flags.c_contiguous or device.type != "cpu":
         return widen(stored, device).norm(dim=1)
     # torch's norm is slow on column-major rows, which data frames and Parquet give.

@@ -95,7 +95,11 @@ class SparsePart:
     def _slice(self) -> sparse.csr_array:
         offsets = self.matrix.indptr[self.rows.start : self.rows.stop + 1]
         cells = slice(offsets[0], offsets[-1])
-        arrays = self.matrix.data[cells].astype(np.float64), self.matrix.indices[cells], offsets - offsets[0]
+        arrays = (
+            self.matrix.data[cells].astype(np.float64, copy=False),
+            self.matrix.indices[cells],
+            offsets - offsets[0],
+        )
         return sparse.csr_array(arrays, shape=(len(offsets) - 1, self.matrix.shape[1]))
 
 

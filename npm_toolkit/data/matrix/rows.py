@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import methodcaller
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.matrix.blocks import Block, CellMap, DenseBlock, SparseBlock
+from npm_toolkit.data.matrix.blocks import Block, CellMap, DenseBlock, ShiftedBlock, SparseBlock
 from npm_toolkit.data.matrix.parts import DensePart, Part
 from npm_toolkit.runtime.devices import free_bytes
 from npm_toolkit.runtime.executor import Executor, add_up
@@ -49,6 +50,7 @@ class Rows:
     maps: tuple[RowMap, ...] = ()
     max_height: int = 2**62
     holes: bool = False
+    _last_centre: list[Any] = field(default_factory=list, init=False, repr=False)
 
     @property
     def device(self) -> torch.device:
@@ -121,7 +123,13 @@ class Rows:
 
     def centred_on(self, centre: Tensor, implicit: float = math.inf) -> "Rows":
         """Return the rows less `centre`, with 0 for a hole. See `Block.minus`."""
-        return self.filled(centre).mapped(methodcaller("minus", centre, implicit))
+        rows = self.filled(centre)
+        if self.executor.distributed or self.executor.loaded_in_turn or self.maps or self.holes:
+            return rows.mapped(methodcaller("minus", centre, implicit))
+        # Several passes go about one centre, and need the lengths only once.
+        if not self._last_centre or not torch.equal(self._last_centre[0], centre):
+            self._last_centre[:] = centre.clone(), np.full(self.n_rows, np.nan)
+        return rows.mapped(partial(_shifted, implicit, *self._last_centre))
 
 
 def _reduce(
@@ -134,6 +142,11 @@ def _reduce(
 ) -> Any:
     blocks = part.blocks(min_rows, max_rows)
     return combine(function(reduce(lambda block, row_map: row_map(block), maps, block)) for block in blocks)
+
+
+def _shifted(implicit: float, centre: Tensor, lengths: np.ndarray, block: Block) -> Block:
+    block = block.minus(centre, implicit)
+    return replace(block, lengths=lengths[block.rows]) if isinstance(block, ShiftedBlock) else block
 
 
 def _extent(n_columns: int, block: Block) -> Extent:
