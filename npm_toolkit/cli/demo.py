@@ -12,27 +12,126 @@ from npm_toolkit.cli.outputs import check_outputs, files_in, print_rows
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_PICTURES = ("spectrum.png", "accuracy.png", "trace.png", "landmarks.png")
+    from npm_toolkit.privacy.receipt import Receipt
+
+_PICTURES = ("loadings.png", "landmarks.png", "spectrum.png", "accuracy.png", "trace.png")
 _DELTA = 1e-6
+_PRIVATE, _EXACT = "private, ε = 1", "not private"
 
 
 def demo(
     out: Annotated[Path | None, typer.Option(help="Save the pictures in this folder.", metavar="DIR")] = None,
     device: options.Device = None,
 ) -> None:
-    """Run all three uses on bundled and generated data, each beside its non-private baseline."""
+    """Run each use on bundled and generated data, each beside its non-private baseline."""
     paths = files_in(out, _PICTURES) if out else []
     check_outputs([], files=paths)
 
     from npm_toolkit import plots
 
-    figures = [*_svd(device), _completion(device), _clustering(device)]
+    loadings = _table(device)
+    _clicks(device)
+    landmarks = _clustering(device)
+    _graph(device)
+    figures = [loadings, landmarks, *_svd(device), _completion(device)]
     print("The noise is fresh on every run, so the private figures vary a little.")
     print("Scores and baselines use the raw data: on real data they would be for the curator only.")
     if out:
         for figure, path in zip(figures, paths, strict=True):
             plots.save(figure, path)
         say(f"Saved {', '.join(_PICTURES)} in {out}.")
+
+
+def _report(measure: str, scores: dict[str, float], receipt: "Receipt", form: str = ".1%") -> None:
+    print_rows([("", measure), *((name, format(score, form)) for name, score in scores.items())])
+    print(f"\n{receipt}\n\n", flush=True)
+
+
+def _table(device: str | None) -> "Figure":
+    import numpy as np
+    import pandas as pd
+    from sklearn.decomposition import PCA
+
+    import npm_toolkit as nt
+    from npm_toolkit.diagnostics.svd import captured_variance
+
+    n = 20_000
+    print(f"1. PCA of a table: 2 components of {n:,} generated people, in unlike units and with holes\n")
+    rng = np.random.default_rng(0)
+    career, fitness = rng.standard_normal((2, n))
+    table = pd.DataFrame(
+        {
+            "age": rng.normal(45 + 9 * career, 5),
+            "income": rng.normal(50_000 + 12_000 * career, 7000),
+            "rooms": rng.normal(4 + 0.8 * career, 0.6),
+            "steps": rng.normal(8000 + 2000 * fitness, 1000),
+            "pulse": rng.normal(70 - 7 * fitness, 5),
+        }
+    )
+    table.loc[::10, "income"] = np.nan
+    bounds = {"age": (0, 120), "income": (0, 1e6), "rooms": (0, 20), "steps": (0, 1e5), "pulse": (0, 250)}
+    private = nt.PrivatePCA(
+        2, epsilon=1, delta=_DELTA, bounds=bounds, standardize=True, missing="mean", device=device
+    ).fit(table)
+    standardized = ((table - table.mean()) / table.std()).fillna(0).to_numpy()
+    fits = {_PRIVATE: private, _EXACT: PCA(2).fit(standardized)}
+    scores = {name: captured_variance(standardized, fit.components_) for name, fit in fits.items()}
+    _report("variance captured, of the most possible", scores, private.receipt_)
+    return nt.plots.loadings(private.loadings())
+
+
+def _clicks(device: str | None) -> None:
+    import numpy as np
+    import pandas as pd
+
+    import npm_toolkit as nt
+    from npm_toolkit.diagnostics.ranking import top_n
+
+    n_users, n_items, n_genres = 5000, 200, 5
+    print(f"2. A recommender: generated clicks of {n_users:,} users on {n_items} items\n")
+    rng = np.random.default_rng(0)
+    liked = np.arange(n_users)[:, None] % n_genres == np.arange(n_items) % n_genres
+    odds = np.where(liked, 0.9, 0.06) / np.sqrt(1 + np.arange(n_items) / 10)
+    clicks = pd.DataFrame(np.argwhere(rng.random(odds.shape) < odds), columns=["user", "item"])
+    held_out = rng.random(len(clicks)) < 0.2
+    test, train = clicks[held_out], clicks[~held_out]
+    published = nt.private_recommender(train, epsilon=1, delta=_DELTA, items=range(n_items), device=device)
+    private = top_n(published.fold_in(train, device=device), test)
+    exact = top_n(nt.recommender(train, device=device), test)
+    scores = {"most popular": exact["popular_recall"], _PRIVATE: private["recall"], _EXACT: exact["recall"]}
+    _report("held-out clicks found in a list of 10", scores, published.receipt)
+
+
+def _clustering(device: str | None) -> "Figure":
+    import npm_toolkit as nt
+    from npm_toolkit.diagnostics.clustering import accuracy
+
+    print("3. Clusters of people: 12,000 generated rows near 4 subspaces of 60 columns\n")
+    points, truth = nt.datasets.union_of_subspaces(12_000, 60, 4, 4, 0.3, seed=0)
+    private = nt.private_cluster(points, 4, unit=nt.Row(1), epsilon=1, delta=_DELTA, device=device)
+    exact = nt.SubspaceClustering(4, n_landmarks=300, device=device).fit(points)
+    scores = {_PRIVATE: accuracy(truth, private.predict(points)), _EXACT: accuracy(truth, exact.labels_)}
+    _report("points labelled right", scores, private.receipt)
+    return nt.plots.landmark_graph(private.affinity, private.landmark_labels)
+
+
+def _graph(device: str | None) -> None:
+    import numpy as np
+    from scipy import sparse
+    from sklearn.cluster import spectral_clustering
+
+    import npm_toolkit as nt
+    from npm_toolkit.diagnostics.clustering import accuracy
+
+    truth = np.arange(1500) % 3
+    odds = np.where(truth[:, None] == truth, 0.25, 0.02)
+    edges = sparse.csr_array(np.triu(np.random.default_rng(0).random(odds.shape) < odds, 1), dtype=float)
+    print(f"4. A graph's communities: {len(truth):,} generated nodes, {edges.nnz:,} edges, 3 communities\n")
+    graph = edges + edges.T
+    private = nt.private_cluster(graph, 3, unit=nt.Edge(), epsilon=1, delta=_DELTA, device=device)
+    exact = spectral_clustering(graph, n_clusters=3, eigen_solver="lobpcg", random_state=0)
+    scores = {_PRIVATE: accuracy(truth, private.labels), _EXACT: accuracy(truth, exact)}
+    _report("nodes in the right community", scores, private.receipt)
 
 
 def _svd(device: str | None) -> "list[Figure]":
@@ -42,7 +141,7 @@ def _svd(device: str | None) -> "list[Figure]":
     import npm_toolkit as nt
     from npm_toolkit.diagnostics.svd import captured_variance
 
-    print("1. Private SVD: 10 components of 1,797 handwritten digits")
+    print("5. Private SVD: 10 components of 1,797 handwritten digits")
     print("   The images are centred and scaled beforehand. PrivatePCA does that privately.\n")
     images = load_digits().data
     images -= images.mean(axis=0)
@@ -55,7 +154,7 @@ def _svd(device: str | None) -> "list[Figure]":
     scores = [captured_variance(images, result.components) for result in results.values()]
     exact = captured_variance(images, np.linalg.svd(images, full_matrices=False).Vh[:10])
     rows = [(f"private, ε = {e:g}", f"{score:.1%}") for e, score in zip(epsilons, scores, strict=True)]
-    print_rows([("", "variance captured, of the most possible"), *rows, ("not private", f"{exact:.1%}")])
+    print_rows([("", "variance captured, of the most possible"), *rows, (_EXACT, f"{exact:.1%}")])
     shown = results[1]
     print(f"\nEach run has its own receipt. The one for ε = 1:\n{shown.receipt}\n\n", flush=True)
     return [
@@ -72,8 +171,8 @@ def _completion(device: str | None) -> "Figure":
     import npm_toolkit as nt
     from npm_toolkit.cli.scores import score
 
-    n_users, n_items, n_ratings = 10_000, 200, 400_000
-    print(f"2. Matrix completion: {n_ratings:,} generated star ratings, {n_users:,} users, {n_items} items\n")
+    n_users, n_items, n_ratings = 8000, 200, 200_000
+    print(f"6. Matrix completion: {n_ratings:,} generated star ratings, {n_users:,} users, {n_items} items\n")
     users, items, stars = nt.datasets.ratings(n_users, n_items, n_ratings, seed=0)
     ratings = pd.DataFrame({"user": users, "item": items, "rating": stars})
     test, train = ratings[: n_ratings // 10].copy(), ratings[n_ratings // 10 :]
@@ -82,32 +181,10 @@ def _completion(device: str | None) -> "Figure":
     )
     private = score(published.fold_in(train, device=device), test)
     exact = score(nt.complete(train, rank=8, device=device), test)
-    print_rows(
-        [
-            ("", "RMSE on held-out ratings (lower is better)"),
-            ("each user's own mean", f"{exact['baseline_rmse']:.3f}"),
-            ("private, ε = 1", f"{private['rmse']:.3f}"),
-            ("not private", f"{exact['rmse']:.3f}"),
-        ]
-    )
-    print(f"\n{published.receipt}\n\n", flush=True)
+    scores = {
+        "each user's own mean": exact["baseline_rmse"],
+        _PRIVATE: private["rmse"],
+        _EXACT: exact["rmse"],
+    }
+    _report("RMSE on held-out ratings (lower is better)", scores, published.receipt, form=".3f")
     return nt.plots.trace(published.trace)
-
-
-def _clustering(device: str | None) -> "Figure":
-    import npm_toolkit as nt
-    from npm_toolkit.diagnostics.clustering import accuracy
-
-    print("3. Clustering people: 12,000 generated rows near 4 subspaces of 60 columns\n")
-    points, truth = nt.datasets.union_of_subspaces(12_000, 60, 4, 4, 0.3, seed=0)
-    private = nt.private_cluster(points, 4, unit=nt.Row(1), epsilon=1, delta=_DELTA, device=device)
-    exact = nt.SubspaceClustering(4, n_landmarks=1000, device=device).fit(points)
-    print_rows(
-        [
-            ("", "points labelled right"),
-            (f"private, ε = {private.receipt.epsilon:g}", f"{accuracy(truth, private.predict(points)):.1%}"),
-            ("not private", f"{accuracy(truth, exact.labels_):.1%}"),
-        ]
-    )
-    print(f"\n{private.receipt}\n\n", flush=True)
-    return nt.plots.landmark_graph(private.affinity, private.landmark_labels)
