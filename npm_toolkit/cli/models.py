@@ -11,6 +11,7 @@ from npm_toolkit.cli.ratings import read_ratings
 from npm_toolkit.io.layout import Layout
 
 if TYPE_CHECKING:
+    import numpy as np
     import pandas as pd
 
     from npm_toolkit import Model
@@ -52,9 +53,14 @@ def predictions(model: "Model", pairs: "pd.DataFrame") -> "pd.DataFrame":
 
 def flag_unknown(model: "Model", pairs: "pd.DataFrame") -> "pd.DataFrame":
     return pairs.assign(
-        unknown_user=~pairs["user"].astype(str).isin(model.user_ids.astype(str)),
-        unknown_item=~pairs["item"].astype(str).isin(model.item_ids.astype(str)),
+        unknown_user=_unknown(pairs["user"], model.user_ids),
+        unknown_item=_unknown(pairs["item"], model.item_ids),
     )
+
+
+def _unknown(ids: "pd.Series", known: "np.ndarray") -> "np.ndarray":
+    codes, distinct = ids.factorize()
+    return ~distinct.astype(str).isin(known.astype(str))[codes]
 
 
 def report_unknown(n_users: int, n_items: int, n_rows: int) -> None:

@@ -9,6 +9,7 @@ from typing import TextIO
 
 import pandas as pd
 
+from npm_toolkit.io.long_csv import is_long, row_texts
 from npm_toolkit.io.values import to_cell
 from npm_toolkit.runtime.atomic import atomic_path
 from npm_toolkit.runtime.terminal import escaped_json, one_line
@@ -61,5 +62,10 @@ def _write_chunks(chunks: Iterable[pd.DataFrame], stream: TextIO, separator: str
         for position in safe.select_dtypes(exclude=["number", "bool"]):
             safe[position] = safe[position].astype("category").map(lambda text: to_cell(shown(text)))
         names = [to_cell(shown(name)) for name in chunk.columns] if header else False
-        safe.to_csv(stream, sep=separator, header=names, index=False, lineterminator="\n")
+        long = is_long(safe)
+        (safe[:0] if long else safe).to_csv(
+            stream, sep=separator, header=names, index=False, lineterminator="\n"
+        )
+        if long:
+            stream.writelines(row_texts(safe, separator))
         header = False
