@@ -4,26 +4,18 @@
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from npm_toolkit.engine.trace import Angles
 from npm_toolkit.runtime.randomness import gaussian
 
 # With this many rows for each column, and a Gram matrix of at most this condition, Cholesky will do.
 _TALL, _WELL_CONDITIONED = 64, 200.0
 # From this squared sine up, the cosines have digits enough to give it.
 _WIDE_ANGLE = 1e-3
-
-
-class Angles(NamedTuple):
-    """The largest principal angle between two subspaces."""
-
-    cos: float
-    sin: float
-    tan: float
 
 
 def orthonormalize(block: Tensor) -> Tensor:

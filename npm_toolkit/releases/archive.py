@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from npm_toolkit.data.matrix.sparse_checks import check_sparse
-from npm_toolkit.engine.loop import Record, Trace
+from npm_toolkit.engine.trace import Record, Trace
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.runtime.atomic import atomic_path
 from npm_toolkit.runtime.limits import check_ratio, require_host_memory

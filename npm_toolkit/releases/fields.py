@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 import scipy.sparse
-import torch
 
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.engine.loop import Trace
+from npm_toolkit.engine.trace import Trace
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.releases.archive import Archive, write_archive
+from npm_toolkit.runtime.tensors import is_tensor
 from npm_toolkit.runtime.types import PathLike
 
 
@@ -60,7 +60,7 @@ def _packed(value: Any, name: str, arrays: dict[str, Any]) -> Any:
         return value.item() if isinstance(value, np.generic) else value
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "iuf"):
+    if is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "iuf"):
         arrays[name] = value
         return {"array": name}
     if scipy.sparse.issparse(value):

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from npm_toolkit.runtime.memory import host_memory
-
-Device = str | torch.device | None
+from npm_toolkit.runtime.memory import check_fits, host_memory
+from npm_toolkit.runtime.types import Device
 
 
 def resolve_device(device: Device, data: Any = None) -> torch.device:
@@ -57,8 +56,4 @@ def batch_bytes(device: torch.device, on_cpu: int) -> int:
 
 def require_memory(n_bytes: float, what: str, advice: str, device: torch.device) -> None:
     """Refuse a job that needs more memory than `device` has free."""
-    free = free_bytes(device)
-    if n_bytes > free:
-        raise MemoryError(
-            f"{what} needs about {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:.1f} GB free. {advice}"
-        )
+    check_fits(n_bytes, what, advice, free_bytes(device), str(device))

@@ -24,8 +24,8 @@ def check_ratio(unpacked: int, packed: int) -> None:
 
 
 def require_host_memory(n_bytes: float, what: str, advice: str) -> None:
-    """Refuse what cannot fit this machine's memory. A small need is granted without loading torch."""
+    """Refuse what cannot fit this machine's memory. A small need is granted without looking."""
     if n_bytes > SMALL_BYTES:
-        from npm_toolkit.runtime.devices import require_memory, resolve_device
+        from npm_toolkit.runtime.memory import check_fits, host_memory
 
-        require_memory(n_bytes, what, advice, resolve_device("cpu"))
+        check_fits(n_bytes, what, advice, host_memory()[0], "cpu")

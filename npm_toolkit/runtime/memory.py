@@ -22,6 +22,13 @@ def host_memory() -> tuple[int, int]:
     return max(min(frees), 0), min(totals)
 
 
+def check_fits(n_bytes: float, what: str, advice: str, free: int, device: str) -> None:
+    if n_bytes > free:
+        raise MemoryError(
+            f"{what} needs about {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:.1f} GB free. {advice}"
+        )
+
+
 def _group_limits() -> Iterator[tuple[int, int]]:
     lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
     groups = {

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 
@@ -34,6 +35,7 @@ class ParquetData(Protocol):
 
 
 Array: TypeAlias = NDArray[Any]
+Device: TypeAlias = Union[str, "torch.device", None]
 PathLike: TypeAlias = str | os.PathLike[str]
 # Any matrix but a tensor. Results for these are NumPy arrays.
 Table: TypeAlias = Array | Sequence[Sequence[float]] | Frame | Sparse | Lazy | ParquetData | PathLike

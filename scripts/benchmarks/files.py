@@ -1,4 +1,4 @@
-"""How long the command line takes to start, and to read ratings."""
+"""How long the command line takes to start, to read ratings, and to use a saved model."""
 
 import subprocess
 import sys
@@ -6,10 +6,11 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from benchmarks.harness import peak_bytes, print_table, race
-from npm_toolkit import datasets
+from npm_toolkit import complete, datasets
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.long import read_long
 
@@ -34,4 +35,37 @@ def start(_: Path | None) -> None:
     print_table(["Command", "Seconds", "Target"], [["`npm-toolkit --help`", f"{seconds:.2f}", "< 0.6"]])
 
 
-SECTIONS = {"read": read, "start": start}
+def serve(_: Path | None) -> None:
+    """Time whole processes that use a saved model, each against a whole process of its peer."""
+
+    def python(*arguments: object) -> None:
+        with tempfile.TemporaryFile() as out:
+            subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=out, stderr=out)
+
+    users, items, stars = datasets.ratings(6_000, 3_000, 500_000, seed=0)
+    rng = np.random.default_rng(0)
+    copy = "import sys, pandas; pandas.read_csv(sys.argv[1]).to_csv(sys.stdout, index=False)"
+    with tempfile.TemporaryDirectory() as folder:
+        model, pairs = Path(folder, "model.npz"), Path(folder, "pairs.csv")
+        complete((users, items, stars)).save(model)
+        table = pd.DataFrame({"user": rng.choice(users, 10**6), "item": rng.choice(items, 10**6)})
+        table.to_csv(pairs, index=False)
+        ours = partial(python, "-m", "npm_toolkit")
+        recommend, torch, predict, pandas = race(
+            partial(ours, "recommend", model, "--user", users[0]),
+            partial(python, "-c", "import torch"),
+            partial(ours, "predict", model, pairs),
+            partial(python, "-c", copy, pairs),
+            repeats=5,
+        )
+    rows = [
+        ("`recommend` for one user", "`import torch`", recommend, torch, "≤ 0.75"),
+        ("`predict` of a million pairs", "pandas reads and writes the pairs", predict, pandas, "< 2"),
+    ]
+    print_table(
+        ["Whole process", "Peer", "Seconds", "Peer's", "Ratio", "Target"],
+        [[job, peer, f"{a:.2f}", f"{b:.2f}", f"{a / b:.2f}", target] for job, peer, a, b, target in rows],
+    )
+
+
+SECTIONS = {"read": read, "start": start, "serve": serve}

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from npm_toolkit.completion.fits.spectral import leading_item_directions
 from npm_toolkit.completion.model.prior import Prior, newcomer
-from npm_toolkit.completion.model.state import Fit, Scale
+from npm_toolkit.completion.model.state import Beliefs, Fit, Scale, StoredPrior
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.data.ratings.triples import Ratings, root_mean_square
 from npm_toolkit.engine.half_step import Side, half_step
@@ -115,9 +115,9 @@ def fit_altmin(ratings: Ratings, sweeps: Iterator[Sweep], max_sweeps: int, show:
     return Fit(
         "altmin",
         ratings.item_ids,
-        items.followed_by(newcomer(items, torch.as_tensor(item_counts, device=device))),
-        newcomer(users, torch.as_tensor(user_counts, device=device)),
-        Prior.constant(torch.zeros_like(covariance[0]), covariance, len(item_counts) + 1),
+        Beliefs.of(items.followed_by(newcomer(items, torch.as_tensor(item_counts, device=device)))),
+        Beliefs.of(newcomer(users, torch.as_tensor(user_counts, device=device))),
+        StoredPrior.of(Prior.constant(torch.zeros_like(covariance[0]), covariance, len(item_counts) + 1)),
         max(last.residual**2, NEGLIGIBLE_VARIANCE),
         altmin_scale(ratings),
         tuple(trace),

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npm_toolkit.completion.fits.spectral import leading_item_directions
 from npm_toolkit.completion.model.prior import Prior, newcomer
-from npm_toolkit.completion.model.state import Fit, Scale
+from npm_toolkit.completion.model.state import Beliefs, Fit, Scale, StoredPrior
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.data.ratings.triples import Ratings, root_mean_square
 from npm_toolkit.engine.half_step import Side
@@ -69,9 +69,9 @@ def fit_bayes(
     return Fit(
         "bayes",
         ratings.item_ids,
-        items.side.followed_by(newcomer(items.side, by_item.counts)),
-        newcomer(users.side, by_user.counts),
-        prior,
+        Beliefs.of(items.side.followed_by(newcomer(items.side, by_item.counts))),
+        Beliefs.of(newcomer(users.side, by_user.counts)),
+        StoredPrior.of(prior),
         noises[-1],
         scale,
         tracer.trace,

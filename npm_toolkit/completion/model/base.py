@@ -2,23 +2,25 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from typing import Any, Literal, Protocol, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, overload
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
-import torch
-from torch import Tensor
 
+from npm_toolkit.completion.model.scoring import best_columns
 from npm_toolkit.data.ratings.ids import Ids, encode
-from npm_toolkit.engine.loop import Trace
+from npm_toolkit.engine.trace import Trace
 from npm_toolkit.notices import UnknownIdsWarning
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.runtime.checks import check_count
-from npm_toolkit.runtime.devices import Device, like_input
-from npm_toolkit.runtime.types import Array, Columns, Id, IdList, PathLike, RatingData
+from npm_toolkit.runtime.tensors import array_like_input
+from npm_toolkit.runtime.types import Array, Columns, Device, Id, IdList, PathLike, RatingData
 
-# Predictions are made in batches of about this many numbers.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Lists are made in batches of about this many numbers.
 BATCH_CELLS = 2**19
 # Each batch of lists reads every item's factors, which is slow unless enough users share the pass.
 MIN_BATCH_USERS = 64
@@ -89,7 +91,7 @@ class Model(ABC):
     @property
     def item_factors(self) -> np.ndarray:
         """A row of factors for each of `item_ids`."""
-        return self._item_vectors.numpy().copy()
+        return self._item_vectors.copy()
 
     def summary(self) -> dict[str, Any]:
         """Return a short description as plain data."""
@@ -107,12 +109,12 @@ class Model(ABC):
         return "<Model: {method}, rank {rank}, {users} users, {items} items>".format(**self.summary())
 
     @overload
-    def predict(self, users: Tensor, items: Id | IdList) -> Tensor: ...
+    def predict(self, users: "Tensor", items: Id | IdList) -> "Tensor": ...
     @overload
     def predict(self, users: Id | IdList, items: Id | IdList) -> Array: ...
     def predict(self, users: Id | IdList, items: Id | IdList) -> Any:
         """Return the prediction for each (user, item) pair. A single user or item pairs with all."""
-        return like_input(torch.from_numpy(self._predictions(*self._positions(users, items))), users)
+        return array_like_input(self._predictions(*self._positions(users, items)), users)
 
     @overload
     def recommend(
@@ -220,7 +222,7 @@ class Model(ABC):
         (at,) = find(self._fit.item_ids, item, "item")
         if at < 0:
             raise ValueError(f"The model does not know the item {item!r}. Pass one of its item ids.")
-        vectors = self._item_vectors.double().numpy()
+        vectors = self._item_vectors.astype(np.float64)
         lengths = np.linalg.norm(vectors, axis=1)
         if not lengths[at]:
             raise ValueError(
@@ -238,7 +240,7 @@ class Model(ABC):
         A user with the vector u ranks items by ``bias + u · factors``. The manual says how to get u.
         """
         factors = {f"factor_{at}": column for at, column in enumerate(self.item_factors.T, start=1)}
-        return pd.DataFrame({"item": self.item_ids, "bias": self._item_biases.numpy(), **factors})
+        return pd.DataFrame({"item": self.item_ids, "bias": self._item_biases, **factors})
 
     @abstractmethod
     def fold_in(self, ratings: RatingData, *, columns: Columns = None, device: Device = None) -> Self:
@@ -277,7 +279,7 @@ class Model(ABC):
         warnings.warn(f"The model knows none of these {what}. {advice}", UnknownIdsWarning, stacklevel)
 
     def _by_popularity(self) -> np.ndarray:
-        return self._popularity.argsort(descending=True, stable=True).numpy()
+        return np.argsort(-self._popularity, kind="stable")
 
     def _top(self, rows: np.ndarray, n: int, barred: np.ndarray | None = None) -> np.ndarray:
         """Return a row for each user: the positions of their best unseen items, then -1 if they run out."""
@@ -292,26 +294,25 @@ class Model(ABC):
         size = max(MIN_BATCH_USERS, BATCH_CELLS // (1 + n_items))
         for start in range(0, len(known), size):
             batch = known[start : start + size]
-            scores = self._scores(torch.from_numpy(rows[batch]))
-            scores.numpy()[self._users.rated[rows[batch]].nonzero()] = -np.inf
-            scores.numpy()[:, barred] = -np.inf
-            best, positions = scores.topk(top.shape[1])
-            top[batch] = positions.where(best > -np.inf, -1).numpy()
+            scores = self._scores(rows[batch])
+            scores[self._users.rated[rows[batch]].nonzero()] = -np.inf
+            scores[:, barred] = -np.inf
+            top[batch] = best_columns(scores, top.shape[1])
         return top
 
     @property
-    def _item_biases(self) -> Tensor:
+    def _item_biases(self) -> np.ndarray:
         """The part of each item's score that is the same for all users."""
-        return self._item_vectors.new_zeros(len(self._fit.item_ids))
+        return np.zeros(len(self._fit.item_ids), self._item_vectors.dtype)
 
     @property
     @abstractmethod
-    def _popularity(self) -> Tensor:
+    def _popularity(self) -> np.ndarray:
         """A value for each item, highest for the most popular."""
 
     @property
     @abstractmethod
-    def _item_vectors(self) -> Tensor:
+    def _item_vectors(self) -> np.ndarray:
         """A row for each item."""
 
     @abstractmethod
@@ -319,7 +320,7 @@ class Model(ABC):
         """Return the prediction for each pair of positions, where -1 stands for an unknown id."""
 
     @abstractmethod
-    def _scores(self, rows: Tensor) -> Tensor:
+    def _scores(self, rows: np.ndarray) -> np.ndarray:
         """Return, for each user at these positions, a new row that puts all items in order."""
 
     @abstractmethod
@@ -338,10 +339,3 @@ def _look_up(known: Ids, wanted: Any, name: str) -> tuple[np.ndarray, int]:
 
 def _is_single(ids: Any) -> bool:
     return not pd.api.types.is_list_like(ids) or getattr(ids, "ndim", 1) == 0
-
-
-def dots(left: Tensor, right: Tensor, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Return ``left[row] · right[column]`` for each pair."""
-    size = 1 + BATCH_CELLS // (1 + left.shape[1])
-    batches = zip(torch.tensor(rows).split(size), torch.tensor(columns).split(size), strict=True)
-    return torch.cat([left[some].mul_(right[others]).sum(dim=1) for some, others in batches]).numpy()

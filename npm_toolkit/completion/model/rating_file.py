@@ -5,12 +5,9 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 import numpy as np
-import torch
 
-from npm_toolkit.completion.model.prior import Prior
-from npm_toolkit.completion.model.state import Fit, ItemScales, KnownUsers, Scale
+from npm_toolkit.completion.model.state import Beliefs, Fit, ItemScales, KnownUsers, Scale, StoredPrior
 from npm_toolkit.data.ratings.ids import Ids
-from npm_toolkit.engine.half_step import Side
 from npm_toolkit.releases.archive import Archive, write_archive
 from npm_toolkit.runtime.types import PathLike
 
@@ -29,16 +26,16 @@ def write_model(path: PathLike, fit: Fit, users: KnownUsers) -> None:
     }
     parts = {"item": fit.items, "user": users.side, "prior": fit.prior}
     arrays: dict[str, Any] = {
-        f"{prefix}_{name}": tensor.contiguous().numpy()
+        f"{prefix}_{name}": np.ascontiguousarray(array)
         for prefix, part in parts.items()
-        for name, tensor in vars(part).items()
+        for name, array in vars(part).items()
     }
     arrays |= {"rated_offsets": users.rated.indptr, "rated_items": users.rated.indices}
     arrays["mean_ratings"] = users.mean_ratings
     if fit.item_scales:
         arrays["item_scales"] = np.stack(astuple(fit.item_scales))
     if fit.popularity is not None:
-        arrays["popularity"] = fit.popularity.numpy()
+        arrays["popularity"] = fit.popularity
     write_archive(path, "rating model", header, arrays, fit.trace, fit.receipt)
 
 
@@ -61,19 +58,19 @@ def read_model(archive: Archive) -> tuple[Fit, KnownUsers]:
     n_packed = size * (size + 1) // 2
     dtype = np.float32 if arrays["item_means"].dtype == np.float32 else np.float64
 
-    def tensor(name: str, *shape: int, dtype: type = dtype) -> torch.Tensor:
-        return torch.from_numpy(archive.array(name, *shape).astype(dtype, copy=False))
+    def take(name: str, *shape: int, dtype: type = dtype) -> np.ndarray:
+        return archive.array(name, *shape).astype(dtype, copy=False)
 
-    items = Side(tensor("item_means", n_items, size), tensor("item_covariances", n_items, n_packed))
-    users = Side(tensor("user_means", n_users, size), tensor("user_covariances", n_users, n_packed))
-    prior = Prior(
-        tensor("prior_weights", 2 + width, size),
-        tensor("prior_covariance", size, size, dtype=np.float64),
-        tensor("prior_patterns", n_items, width),
-        tensor("prior_log_count_range", 2),
+    items = Beliefs(take("item_means", n_items, size), take("item_covariances", n_items, n_packed))
+    users = Beliefs(take("user_means", n_users, size), take("user_covariances", n_users, n_packed))
+    prior = StoredPrior(
+        take("prior_weights", 2 + width, size),
+        take("prior_covariance", size, size, dtype=np.float64),
+        take("prior_patterns", n_items, width),
+        take("prior_log_count_range", 2),
     )
-    spectrum = torch.linalg.eigvalsh(prior.covariance)
-    if torch.linalg.inv_ex(prior.covariance).info or spectrum[0] < -_ROUNDING * spectrum[-1]:
+    spectrum = np.linalg.eigvalsh(prior.covariance)
+    if not np.linalg.slogdet(prior.covariance).sign or spectrum[0] < -_ROUNDING * spectrum[-1]:
         raise ValueError("prior_covariance is not positive definite")
     if not isinstance(header["method"], str) or not isinstance(header["converged"], bool | None):
         raise ValueError("its method is not described")
@@ -90,9 +87,9 @@ def read_model(archive: Archive) -> tuple[Fit, KnownUsers]:
         archive.receipt,
         header["converged"],
         _item_scales(arrays["item_scales"], n_items) if "item_scales" in arrays else None,
-        tensor("popularity", len(item_ids)) if "popularity" in arrays else None,
+        take("popularity", len(item_ids)) if "popularity" in arrays else None,
     )
-    return fit, KnownUsers(user_ids, users, rated, tensor("mean_ratings", n_users, dtype=float).numpy())
+    return fit, KnownUsers(user_ids, users, rated, take("mean_ratings", n_users, dtype=float))
 
 
 def _number(value: Any) -> float:

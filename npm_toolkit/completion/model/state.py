@@ -1,19 +1,58 @@
-"""The two halves of a model: what a fit learns about the items, and the users that are folded in."""
+"""The two halves of a model: what a fit learns about the items, and the users that are folded in.
 
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, TypeVar
+Both are NumPy, so that a saved model loads and predicts without torch.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
-import torch
 
-from npm_toolkit.completion.model.prior import Prior
 from npm_toolkit.data.ratings.ids import Ids
-from npm_toolkit.engine.half_step import Side
-from npm_toolkit.engine.loop import Trace
+from npm_toolkit.engine.trace import Trace
 from npm_toolkit.privacy.receipt import Receipt
+from npm_toolkit.runtime.tensors import to_numpy
 
-State = TypeVar("State")
+
+@dataclass(frozen=True, eq=False)
+class _Arrays:
+    @classmethod
+    def of(cls, tensors: Any) -> Self:
+        """Take the fields of these names from what a fit computed."""
+        return cls(*(to_numpy(getattr(tensors, field.name)) for field in fields(cls)))
+
+
+@dataclass(frozen=True, eq=False)
+class Beliefs(_Arrays):
+    """A `Side` as a model keeps it: a row [bias, factors] for each user or item, and its covariance."""
+
+    means: np.ndarray
+    covariances: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Beliefs":
+        return Beliefs(self.means[rows], self.covariances[rows])
+
+    def followed_by(self, other: "Beliefs") -> "Beliefs":
+        return Beliefs(np.vstack([self.means, other.means]), np.vstack([self.covariances, other.covariances]))
+
+    @property
+    def biases(self) -> np.ndarray:
+        return self.means[:, 0]
+
+    @property
+    def factors(self) -> np.ndarray:
+        return self.means[:, 1:]
+
+
+@dataclass(frozen=True, eq=False)
+class StoredPrior(_Arrays):
+    """A `Prior` as a model keeps it."""
+
+    weights: np.ndarray
+    covariance: np.ndarray
+    patterns: np.ndarray
+    log_count_range: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -59,16 +98,19 @@ class Fit:
 
     method: str
     item_ids: Ids
-    items: Side
-    unknown_user: Side
-    prior: Prior
+    items: Beliefs
+    unknown_user: Beliefs
+    prior: StoredPrior
     noise: float
     scale: Scale
     trace: Trace
     receipt: Receipt | None = None
     converged: bool | None = None
     item_scales: ItemScales | None = None
-    popularity: torch.Tensor | None = None
+    popularity: np.ndarray | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_without_tensors(state))
 
     def to_values(self, ratings: np.ndarray, items: np.ndarray) -> np.ndarray:
         own = self.item_scales
@@ -84,9 +126,12 @@ class KnownUsers:
     """Users, the items that they rated and their mean ratings. Each array ends with an unknown user's row."""
 
     ids: Ids
-    side: Side
+    side: Beliefs
     rated: scipy.sparse.csr_array
     mean_ratings: np.ndarray
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_without_tensors(state))
 
     @classmethod
     def nobody(cls, fit: Fit) -> "KnownUsers":
@@ -95,11 +140,7 @@ class KnownUsers:
         return cls(Ids.from_text([], integer=True), fit.unknown_user, rated, np.array([mean]))
 
 
-def to_device(state: State, device: torch.device) -> State:
-    """Return a copy of a tensor, or of a dataclass and all the tensors in it, on `device`."""
-    moved: Any = state
-    if isinstance(state, torch.Tensor):
-        moved = state.to(device)
-    elif is_dataclass(state) and not isinstance(state, type):
-        moved = replace(state, **{f.name: to_device(getattr(state, f.name), device) for f in fields(state)})
-    return moved
+def _without_tensors(state: dict[str, Any]) -> dict[str, Any]:
+    """Convert the fields that a pickle of an earlier release holds as tensors."""
+    kinds: dict[str, Any] = {"items": Beliefs, "unknown_user": Beliefs, "side": Beliefs, "prior": StoredPrior}
+    return {name: kinds[name].of(value) if name in kinds else value for name, value in state.items()}

@@ -10,7 +10,7 @@ import torch
 from npm_toolkit.completion.fits.not_ratings import check_ratings
 from npm_toolkit.completion.model.prior import Prior
 from npm_toolkit.completion.model.rating_model import RatingModel
-from npm_toolkit.completion.model.state import Fit, Scale
+from npm_toolkit.completion.model.state import Beliefs, Fit, Scale, StoredPrior
 from npm_toolkit.completion.private.catalogue import (
     LARGEST_CAP,
     MAX_ITEMS_PER_USER,
@@ -37,6 +37,7 @@ from npm_toolkit.privacy.user_terms import NOISE_VARIANCE, prior_variances
 from npm_toolkit.runtime.checks import check_count
 from npm_toolkit.runtime.devices import Device, require_memory, resolve_device
 from npm_toolkit.runtime.randomness import Seed
+from npm_toolkit.runtime.tensors import to_numpy
 from npm_toolkit.runtime.types import Columns, RatingData
 
 # Few users' held-out squared errors lie further than this from the usual one.
@@ -138,9 +139,17 @@ def private_complete(
         note, f"Ratings were clipped to [{scale.low:g}, {scale.high:g}], at most {cap:,} for a user."
     )
     fit = Fit(
-        method, catalogue, side, unknown_user, prior, max(noise, MIN_NOISE), scale, tuple(trace), receipt
+        method,
+        catalogue,
+        Beliefs.of(side),
+        Beliefs.of(unknown_user),
+        StoredPrior.of(prior),
+        max(noise, MIN_NOISE),
+        scale,
+        tuple(trace),
+        receipt,
     )
-    return RatingModel(replace(fit, popularity=popularity))
+    return RatingModel(replace(fit, popularity=None if popularity is None else to_numpy(popularity)))
 
 
 def _range_scale(rating_range: Any) -> Scale:

@@ -1,26 +1,22 @@
 """A model that ranks items from events, and its file."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
-import torch
-from torch import Tensor
 
-from npm_toolkit.completion.model.base import Model, dots
-from npm_toolkit.completion.model.state import to_device
-from npm_toolkit.data.ratings.events import AsEvents
+from npm_toolkit.completion.model.base import Model
+from npm_toolkit.completion.model.scoring import dots
 from npm_toolkit.data.ratings.ids import Ids
-from npm_toolkit.data.ratings.observed import Observed
-from npm_toolkit.data.ratings.triples import Ratings
-from npm_toolkit.engine.loop import Trace
-from npm_toolkit.engine.ranking import unit_weights
+from npm_toolkit.engine.trace import Trace
 from npm_toolkit.privacy.receipt import Receipt
 from npm_toolkit.releases.archive import Archive, write_archive
-from npm_toolkit.runtime.devices import Device, resolve_device
-from npm_toolkit.runtime.types import Columns, PathLike, RatingData
+from npm_toolkit.runtime.types import Columns, Device, PathLike, RatingData
+
+if TYPE_CHECKING:
+    from npm_toolkit.data.ratings.triples import Ratings
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +25,9 @@ class RankingFit:
 
     method: str
     item_ids: Ids
-    factors: Tensor
-    weights: Tensor
-    biases: Tensor
+    factors: np.ndarray
+    weights: np.ndarray
+    biases: np.ndarray
     trace: Trace
     receipt: Receipt | None = None
 
@@ -41,7 +37,7 @@ class Histories:
     """Users, their vectors and their items. Each array ends with an unknown user's empty row."""
 
     ids: Ids
-    vectors: Tensor
+    vectors: np.ndarray
     rated: scipy.sparse.csr_array
 
 
@@ -55,10 +51,10 @@ class RankingModel(Model):
     _users: Histories
 
     def __init__(self, fit: RankingFit, users: Histories | None = None) -> None:
-        self._fit = fit = to_device(fit, torch.device("cpu"))
+        self._fit = fit
         nothing = scipy.sparse.csr_array((1, len(fit.item_ids)), dtype=bool)
         self._users = users or Histories(
-            Ids.from_text([], True), fit.factors.new_zeros(1, self.rank), nothing
+            Ids.from_text([], True), np.zeros((1, self.rank), fit.factors.dtype), nothing
         )
 
     def fold_in(
@@ -74,20 +70,31 @@ class RankingModel(Model):
         Each user's vector comes from their own events alone. A user who is already known is replaced, so
         pass their whole history. What a private model then recommends to a user is for that user only.
         """
-        return self.with_users(AsEvents(columns, min_rating)(events), resolve_device(device, events))
+        from npm_toolkit.data.ratings.events import AsEvents
 
-    def with_users(self, events: Ratings, device: torch.device) -> Self:
+        read = AsEvents(columns, min_rating)(events)
+        if device is not None:
+            from npm_toolkit.runtime.devices import resolve_device
+
+            # One sparse product is too little work to move, but a wrong device is still refused.
+            resolve_device(device)
+        return self.with_users(read)
+
+    def with_users(self, events: "Ratings") -> Self:
         """`fold_in`, for events that are read already."""
-        fit, known = to_device(self._fit, device), self._users
+        fit, known = self._fit, self._users
         listed = events.within(fit.item_ids)
-        observed = Observed.by_user(listed, np.ones(len(listed), np.float32), device)
-        vectors = observed.sum(fit.factors * fit.weights[:, None], unit_weights(observed, fit.weights))
+        cells = np.ones(len(listed), dtype=bool), (listed.users, listed.items)
+        rated = scipy.sparse.csr_array(cells, shape=(len(events.user_ids), len(fit.item_ids)))
+        squares = fit.weights**2
+        norms = np.sqrt(rated @ squares)
+        vectors = rated @ (fit.factors * squares[:, None]) / np.where(norms > 0, norms, 1)[:, None]
         others = np.flatnonzero(events.user_ids.find(known.ids) < 0)
         kept = np.append(others, -1)
         users = Histories(
             events.user_ids.followed_by(known.ids.take(others)),
-            torch.cat([vectors.cpu(), known.vectors[torch.from_numpy(kept)]]),
-            scipy.sparse.vstack([observed.to_scipy().astype(bool), known.rated[kept]], format="csr"),
+            np.vstack([vectors, known.vectors[kept]]),
+            scipy.sparse.vstack([rated, known.rated[kept]], format="csr"),
         )
         return type(self)(self._fit, users)
 
@@ -98,31 +105,31 @@ class RankingModel(Model):
         plus that vector times its factors.
         """
         table = super().item_table()
-        table.insert(2, "weight", self._fit.weights.numpy())
+        table.insert(2, "weight", self._fit.weights)
         return table
 
     @property
-    def _item_vectors(self) -> Tensor:
+    def _item_vectors(self) -> np.ndarray:
         return self._fit.factors
 
     @property
-    def _item_biases(self) -> Tensor:
+    def _item_biases(self) -> np.ndarray:
         return self._fit.biases
 
     @property
-    def _popularity(self) -> Tensor:
+    def _popularity(self) -> np.ndarray:
         return self._fit.biases
 
     def _predictions(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         if not len(self._fit.item_ids):
             return np.zeros(len(rows))
-        scores = (
-            dots(self._users.vectors, self._fit.factors, rows, columns) + self._fit.biases.numpy()[columns]
-        )
+        scores = dots(self._users.vectors, self._fit.factors, rows, columns) + self._fit.biases[columns]
         return np.where(columns < 0, 0.0, scores)
 
-    def _scores(self, rows: Tensor) -> Tensor:
-        return torch.addmm(self._fit.biases, self._users.vectors[rows], self._fit.factors.T)
+    def _scores(self, rows: np.ndarray) -> np.ndarray:
+        scores = self._users.vectors[rows] @ self._fit.factors.T
+        scores += self._fit.biases
+        return scores
 
     def _write(self, path: PathLike) -> None:
         fit, users = self._fit, self._users
@@ -145,7 +152,7 @@ def read_ranking_model(archive: Archive) -> RankingModel:
     m, n, rank = len(item_ids), len(user_ids) + 1, archive.array("item_factors", None, None).shape[1]
     shapes = {"item_factors": (m, rank), "item_weights": (m,), "item_biases": (m,), "user_vectors": (n, rank)}
     factors, weights, biases, vectors = (
-        torch.from_numpy(archive.array(name, *shape).astype(np.float32)) for name, shape in shapes.items()
+        archive.array(name, *shape).astype(np.float32) for name, shape in shapes.items()
     )
     fit = RankingFit(
         str(archive.header["method"]), item_ids, factors, weights, biases, archive.trace, archive.receipt

@@ -16,6 +16,7 @@ from npm_toolkit.runtime.checks import check_count
 from npm_toolkit.runtime.devices import Device, require_memory, resolve_device
 from npm_toolkit.runtime.progress import track
 from npm_toolkit.runtime.randomness import Seed, public_rng
+from npm_toolkit.runtime.tensors import to_numpy
 from npm_toolkit.runtime.types import Columns, RatingData
 
 # An item weighs its count to this power, or the leading vectors would be little more than popular items.
@@ -84,8 +85,10 @@ def recommender(
     steps = _LAST_STEPS if start.shape[1] else _STEPS + _LAST_STEPS
     values, vectors, last = _leading(observed, weights, _widened(start, rank, observed, rng), steps)
     factors = vectors[:, :rank] * _filter(values, rank)[:rank].sqrt() / weights[:, None]
-    fit = RankingFit("spectral", read.item_ids, factors, weights, popularity, trace + last)
-    return RankingModel(fit).with_users(read, device)
+    fit = RankingFit(
+        "spectral", read.item_ids, to_numpy(factors), to_numpy(weights), to_numpy(popularity), trace + last
+    )
+    return RankingModel(fit).with_users(read)
 
 
 def _chosen_rank(

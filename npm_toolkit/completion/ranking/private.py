@@ -23,6 +23,7 @@ from npm_toolkit.privacy.users import ProtectedUsers
 from npm_toolkit.runtime.checks import check_count
 from npm_toolkit.runtime.devices import Device, require_memory, resolve_device
 from npm_toolkit.runtime.randomness import Seed
+from npm_toolkit.runtime.tensors import to_numpy
 from npm_toolkit.runtime.types import Columns, RatingData
 
 # A gain in NDCG below this would not be noticed in a list of ten.
@@ -103,5 +104,13 @@ def private_recommender(
     arrays = (array.float().contiguous().clone() for array in (found.factors, found.weights, found.biases))
     factors, weights, biases = arrays
     return RankingModel(
-        RankingFit(method, users.catalogue, factors, weights, biases, found.trace, users.receipt(*notes))
+        RankingFit(
+            method,
+            users.catalogue,
+            to_numpy(factors),
+            to_numpy(weights),
+            to_numpy(biases),
+            found.trace,
+            users.receipt(*notes),
+        )
     )

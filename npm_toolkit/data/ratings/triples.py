@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import scipy.linalg
 import scipy.sparse
-import torch
 
 from npm_toolkit.data.matrix.sparse_checks import check_sparse
 from npm_toolkit.data.ratings.ids import Ids, encode
 from npm_toolkit.data.roles import rating_roles
 from npm_toolkit.runtime.limits import check_side, require_host_memory
+from npm_toolkit.runtime.tensors import is_tensor
 
 # Sums of ratings this large still fit a float64.
 LARGEST_RATING = 1e250
@@ -107,7 +107,7 @@ def root_mean_square(values: np.ndarray) -> float:
 
 
 def _is_matrix(ratings: Any) -> bool:
-    return isinstance(ratings, torch.Tensor | np.ndarray) or scipy.sparse.issparse(ratings)
+    return is_tensor(ratings) or isinstance(ratings, np.ndarray) or scipy.sparse.issparse(ratings)
 
 
 def matrix_cells(matrix: Any) -> tuple[Any, Any, Any]:
@@ -116,7 +116,7 @@ def matrix_cells(matrix: Any) -> tuple[Any, Any, Any]:
         check_sparse(matrix)
         cells = matrix.tocoo()
         users, items, values = cells.row, cells.col, cells.data
-    elif isinstance(matrix, torch.Tensor) and matrix.layout != torch.strided:
+    elif is_tensor(matrix) and str(matrix.layout) != "torch.strided":
         check_sparse(matrix.detach())
         cells = matrix.detach().cpu().to_sparse_coo()
         (users, items), values = cells._indices().numpy(), cells._values()
@@ -172,8 +172,9 @@ def _look_like_ids(columns: np.ndarray) -> bool:
 
 
 def _as_numbers(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu().to(torch.promote_types(values.dtype, torch.float64))
+    if is_tensor(values):
+        values = values.detach().cpu()
+        values = values.cdouble() if values.is_complex() else values.double()
     if np.iscomplexobj(values):
         raise ValueError("ratings holds complex values. Pass real numbers.")
     try:

@@ -39,7 +39,7 @@ def test_unknown_ids_are_flagged_and_less_certain(model):
 def test_error_bars_match_sampling_from_the_posterior(model):
     rng = np.random.default_rng(0)
     user, item = (
-        rng.multivariate_normal(side.means[-1].numpy(), unpack(side.covariances[-1]).numpy(), 200_000)
+        rng.multivariate_normal(side.means[-1], unpack(torch.tensor(side.covariances[-1])).numpy(), 200_000)
         for side in (model._users.side, model._fit.items)
     )
     variance = (user[:, 0] + item[:, 0] + (user[:, 1:] * item[:, 1:]).sum(axis=1)).var() + model._fit.noise
