@@ -42,7 +42,7 @@ def demo(
         say(f"Saved {', '.join(_PICTURES)} in {out}.")
 
 
-def _report(measure: str, scores: dict[str, float], receipt: "Receipt", form: str = ".1%") -> None:
+def _report(measure: str, scores: dict[str, float], receipt: "Receipt | None", form: str = ".1%") -> None:
     print_rows([("", measure), *((name, format(score, form)) for name, score in scores.items())])
     print(f"\n{receipt}\n\n", flush=True)
 
