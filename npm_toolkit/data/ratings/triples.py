@@ -26,7 +26,7 @@ _COLUMN_BYTES = 512
 class Ratings:
     """Distinct (user, item) pairs, sorted by user and then item, as positions in the two lists of ids.
 
-    `n_merged` counts the rows that repeated an earlier pair; a pair's value is the mean of its rows.
+    The value of a repeated pair is the mean of its rows.
     `columns` lists every column of a matrix, rated or not, and is None for a list of ratings.
     """
 
@@ -35,7 +35,6 @@ class Ratings:
     users: np.ndarray
     items: np.ndarray
     values: np.ndarray
-    n_merged: int = 0
     columns: Ids | None = None
 
     def __len__(self) -> int:
@@ -164,7 +163,7 @@ def _from_triples(users: Any, items: Any, values: Any, columns: Ids | None = Non
         rows = np.flatnonzero(pairs >= 0)
         rows = rows[values[rows].argsort()]
         means[repeated] = np.bincount(pairs[rows], values[rows]) / counts[repeated]
-    return Ratings(user_ids, item_ids, sums.row, sums.col, means, len(values) - len(means), columns)
+    return Ratings(user_ids, item_ids, sums.row, sums.col, means, columns)
 
 
 def _look_like_ids(columns: np.ndarray) -> bool:

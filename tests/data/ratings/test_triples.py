@@ -56,7 +56,6 @@ def test_integer_ids_keep_every_digit(given):
 def test_repeated_pairs_count_once_at_their_mean():
     source = ([1, "1", 1, 2], ["a", "a", "a", "a"], [1, 2, 6, 5])
     assert cells(source) == {("1", "a"): 3, ("2", "a"): 5}
-    assert as_ratings(source).n_merged == 2
 
 
 @pytest.mark.parametrize(
