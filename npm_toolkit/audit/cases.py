@@ -200,8 +200,12 @@ def _clustering_cases() -> Iterator[Case]:
         for projection in ("sign", "subspace"):
             function = partial(fit, unit=Entry(1), n_components=3, projection=projection)
             yield Case(f"clustering, Entry, {projection}", function, delta, *entries)
-        yield Case("clustering, Row, subspaces", partial(fit, unit=Row(1), subspace_dim=1), delta, *rows)
-        yield Case("clustering, Row, landmarks", partial(fit, unit=Row(1)), delta, *rows)
+        # Pure runs make the same queries, and take long on long rows.
+        stored = rows[1] if delta else {}
+        yield Case(
+            "clustering, Row, subspaces", partial(fit, unit=Row(1), subspace_dim=1), delta, rows[0], stored
+        )
+        yield Case("clustering, Row, landmarks", partial(fit, unit=Row(1)), delta, rows[0], stored)
     yield Case("clustering, Row, an earlier SVD", _after_svd, DELTA, {"a huge row": rows[0]["a huge row"]})
 
 

@@ -14,8 +14,8 @@ _COUNT_SHARE, _HOLES_SHARE = 0.005, 0.03
 _RADIUS_SHARE, _MEAN_SHARE = 0.01, 0.025
 # The last histogram must show a few long rows, which may carry a whole component.
 _LAST_RADIUS_SHARE = 0.04
-# A mean that is off by the first part of the rows' spread adds nothing that a component would show. It is still
-# refined if the ball was this many times too wide, unless it is off by the second part only.
+# A mean that is off by the first part of the rows' spread adds nothing that a component would show. It is
+# still refined if the ball was this many times too wide, unless it is off by the second part only.
 _HARMLESS_ERROR, _NEGLIGIBLE_ERROR, _LOOSE = 0.02, 0.002, 2.5
 # Standardizing narrows each column's scale by up to about six times in a round. Each has these shares.
 _ROUNDS, _ROUND_MEAN_SHARE, _ROUND_SCALE_SHARE = 4, 0.015, 0.04

@@ -23,6 +23,8 @@ _TAIL = 100
 _LEAST_SIZE = 1e-6
 # A random unit vector has d·Σv⁴ near 3, and shrinkage raises that a little. Far above, it is truly gathered.
 _GATHERED = 30
+# Across a gap of this many deviations, two eigenvectors mix by about a thousandth.
+_WIDE_GAP = 20.0
 _TINY = torch.finfo(torch.float64).tiny
 
 
@@ -53,7 +55,9 @@ def rehearse_covariance(
     values[:k] += gain
     truth = axes * values @ axes.T
     rng, runs = np.random.default_rng(0), []
-    for _ in range(min(1 + _SHARED_COLUMNS // d, _REHEARSALS)):
+    # Where every gap is far wider than the noise, all rehearsals come out alike.
+    settled = (-values[: k + 1].diff() > _WIDE_GAP * scale).all()
+    for _ in range(1 if settled else min(1 + _SHARED_COLUMNS // d, _REHEARSALS)):
         noise = gaussian(rng, (d, d), axes.device)
         noise = (noise + noise.T).mul_(scale / 2)
         vectors = solve(truth + noise)

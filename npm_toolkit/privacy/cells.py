@@ -34,7 +34,7 @@ class ProtectedCells(Handle[Entry | Edge | Spectral]):
         height = rounding.unclipped_height(rows.survey(), shape, unit.max_change, grant.pure)
         self._rows = replace(rows, max_height=height)
         self.n_rows, self.n_columns, self.device = rows.n_rows, rows.n_columns, rows.device
-        if self.symmetric:
+        if isinstance(unit, Entry) and unit.symmetric:  # An Edge's graph is checked as it is read.
             require_symmetric(self._rows)
 
     def _opened(self, X: Matrix, device: Device) -> Rows:

@@ -19,7 +19,6 @@ class Clipped:
 
     block: Block
     lengths: Tensor
-    shrink: Tensor
     bound: float
     weights: Tensor | None
 
@@ -27,7 +26,11 @@ class Clipped:
     def of(cls, block: Block, bound: float, all_weights: Tensor | None) -> "Clipped":
         lengths = block.norms
         weights = None if all_weights is None else all_weights[block.rows]
-        return cls(block, lengths, clip_factors(lengths, bound)[:, None], bound, weights)
+        return cls(block, lengths, bound, weights)
+
+    @property
+    def shrink(self) -> Tensor:
+        return clip_factors(self.lengths, self.bound)[:, None]
 
     def points(self) -> Tensor:
         """Return x for each row."""
@@ -44,6 +47,14 @@ class Clipped:
     def total(self, values: Tensor) -> Tensor:
         """Return Σ v, given v for each row."""
         return self._weighed(values).sum(dim=0)
+
+    def sum(self) -> Tensor:
+        """Return Σ x, as a column."""
+        return self.block.transposed_times(self._weighed(self.shrink))
+
+    def counted(self, bins: Tensor, n_bins: int) -> Tensor:
+        """Return Σ 1 in each bin, given a bin for each row."""
+        return bins.bincount(self.weights, minlength=n_bins).double()
 
     def binned(self, bins: Tensor, n_bins: int, values: Tensor) -> Tensor:
         """Return Σ v in each bin, given a bin and a vector v for each row."""

@@ -119,13 +119,13 @@ class ProtectedRows(Handle[Row]):
 
         def term(rows: Clipped) -> Tensor:
             bins = torch.bucketize(rows.lengths, edges[:-1])
-            return rows.binned(bins, len(edges), torch.ones_like(rows.shrink))[:, 0]
+            return rows.counted(bins, len(edges))
 
         return self._budget.release(Sensitive(self._sum(term), l2=1, l1=1), share, "radius")
 
     def total(self, share: float, name: str = "mean") -> Noisy:
         """Σ x. A term has length at most B, and so summed magnitude at most B√d."""
-        value, bound = self._sum(lambda rows: rows.pull(torch.ones_like(rows.shrink))), self.unit.max_norm
+        value, bound = self._sum(lambda rows: rows.sum()), self.unit.max_norm
         query = Sensitive(value[:, 0], l2=bound, l1=bound * math.sqrt(self.n_columns))
         return self._budget.release(query, share, name)
 
@@ -260,7 +260,7 @@ class ProtectedRows(Handle[Row]):
         return self._rows.operand(self._public(multiplier, self.n_columns, None))
 
     def _gram(self) -> Tensor:
-        return self._sum(Clipped.gram, min_rows=3 * self.n_columns)
+        return self._sum(Clipped.gram, min_rows=8 * self.n_columns)
 
     def _sum(self, term: Callable[[Clipped], Tensor], min_rows: int = 1) -> Tensor:
         bound, weights = self.unit.max_norm, self._weights

@@ -34,7 +34,8 @@ def followed_by(case, change):
 
 
 def shrink_noise(monkeypatch, factor):
-    add, direction = Noise.add, Noise.direction
+    add, direction, flip = Noise.add, Noise.direction, Noise.flip
+    monkeypatch.setattr(Noise, "flip", lambda self, ones, n, scale: flip(self, ones, n, scale * factor))
     monkeypatch.setattr(
         Noise, "add", lambda self, x, kind, scale, **kw: add(self, x, kind, scale * factor, **kw)
     )

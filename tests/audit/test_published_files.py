@@ -1,5 +1,6 @@
 """Given the same releases, a command writes the same files and pictures for two neighbours, byte for byte."""
 
+import json
 import shutil
 import warnings
 from dataclasses import replace
@@ -52,6 +53,8 @@ def test_files_hold_only_released_values(line, tables, prints_labels, tmp_path, 
         out, err = capsys.readouterr()
         assert not stop.value.code, err
         files = {path.name: path.read_bytes() for path in Path("out").iterdir()}
+        if "receipt.json" in files:
+            files["receipt.json"] = json.loads(files["receipt.json"]) | {"date": None}
         shutil.rmtree("out")
         return files if prints_labels else files | {"stdout": out}, tape.draws
 

@@ -20,6 +20,10 @@ _CACHED_BYTES = 2**21
 _LONG_ROWS, _NARROW_COLUMNS = 512, 32
 # A block with fewer cells is not worth compiling a kernel for.
 _KERNEL_CELLS = 100_000
+# A Gram matrix is summed over about this many cells at a time, which stay in cache.
+_GRAM_CELLS = 2**17
+# Long rows go this many at a time, which repays adding up a large result.
+_GRAM_HEIGHT = 2**13
 
 # From stored values, and their columns' entries of a vector, to new values. It must take 0 to 0.
 CellMap = Callable[[Tensor, Tensor], Tensor]
@@ -127,7 +131,7 @@ class DenseBlock:
 class ShiftedBlock:
     """Dense rows less a centre. Kernels subtract it from each cell as they go, so no copy is made.
 
-    `lengths` has the rows' lengths where they are known, and NaN until then.
+    `lengths` has the rows' lengths where they are known, and 0 until then.
     """
 
     rows: slice
@@ -137,13 +141,11 @@ class ShiftedBlock:
 
     @classmethod
     def of(cls, rows: slice, stored: Any, centre: Tensor) -> "ShiftedBlock":
-        return cls(
-            rows, _kernels().in_rows(stored), centre.contiguous().numpy(), np.full(len(stored), np.nan)
-        )
+        return cls(rows, _kernels().in_rows(stored), centre.contiguous().numpy(), np.zeros(len(stored)))
 
     @property
     def norms(self) -> Tensor:
-        if np.isnan(self.lengths).any():
+        if not self.lengths.all():
             self.lengths[:] = _kernels().lengths(self.cells, self.centre)
         return torch.from_numpy(self.lengths)
 
@@ -165,16 +167,19 @@ class ShiftedBlock:
         return (other.T @ self.dense()).T if transposed else self.dense() @ other
 
     def gram(self, weights: Tensor) -> Tensor:
-        # NumPy computes one triangle only, which torch does not.
-        scaled = self._weighted(weights.contiguous().numpy())
-        return torch.from_numpy(scaled.T @ scaled)
+        d, factors = len(self.centre), weights.contiguous().numpy()
+        height = max(_GRAM_CELLS // d, min(_GRAM_HEIGHT, 8 * d))
+        total, room = np.zeros((d, d)), np.empty((min(height, len(factors)), d))
+        for start in range(0, len(factors), height):
+            cells, scaled = self.cells[start : start + height], room[: len(factors) - start]
+            _kernels().weighted_rows(cells, self.centre, factors[start : start + height], scaled)
+            total += scaled.T @ scaled  # NumPy computes one triangle only, which torch does not.
+        return torch.from_numpy(total)
 
     def dense(self) -> Tensor:
-        return torch.from_numpy(self._weighted(np.ones(len(self.cells))))
-
-    def _weighted(self, weights: np.ndarray) -> np.ndarray:
-        _kernels().weighted_rows(self.cells, self.centre, weights, result := np.empty(self.cells.shape))
-        return result
+        result = np.empty(self.cells.shape)
+        _kernels().weighted_rows(self.cells, self.centre, np.ones(len(result)), result)
+        return torch.from_numpy(result)
 
     def minus(self, centre: Tensor, implicit: float = math.inf) -> Block:
         return DenseBlock.of(self.rows, self.dense().sub_(centre))

@@ -17,10 +17,15 @@ def adjacency(matrix: Any) -> sparse.csr_array:
             f"A graph's adjacency matrix is square, and this one is {rows.n_rows:,} × {rows.n_columns:,}. "
             "For a list of edges, build the matrix with scipy.sparse.coo_array."
         )
-    cells = sparse.vstack(rows.collect(_stored), format="coo")
-    kept = (cells.data != 0) & (cells.row != cells.col)
-    graph = sparse.csr_array((np.ones(kept.sum()), (cells.row[kept], cells.col[kept])), shape=cells.shape)
-    if (graph != graph.T).nnz:
+    cells = sparse.vstack(rows.collect(_stored), format="csr")
+    own = np.repeat(np.arange(rows.n_rows, dtype=cells.indices.dtype), np.diff(cells.indptr))
+    marks = ((cells.data != 0) & (cells.indices != own)).astype(np.float64)
+    graph = sparse.csr_array((marks, cells.indices.copy(), cells.indptr.copy()), shape=cells.shape)
+    graph.eliminate_zeros()
+    mirrored = graph.T.tocsr()
+    if not (
+        np.array_equal(graph.indptr, mirrored.indptr) and np.array_equal(graph.indices, mirrored.indices)
+    ):
         raise ValueError("The matrix is not symmetric, and Edge is for undirected graphs. Pass A + A.T.")
     return graph
 

@@ -22,6 +22,7 @@ from npm_toolkit.runtime.devices import batch_bytes, free_bytes, total_bytes
 
 # A float64 block of this size stays in cache between the two products of a pass.
 _BLOCK_BYTES = 2**21
+_SHORT_ROWS = 64
 # Sums of squares of rows this long still fit a float64.
 _LONGEST_ROW = 1e140
 
@@ -41,8 +42,8 @@ class DensePart:
 
     def blocks(self, min_rows: int, max_rows: int) -> Iterator[Block]:
         n_rows, n_columns = self.array.shape
-        in_kernel = suits_kernel(self.array, self.device)
-        # The kernel makes no float64 copy, and is fast enough that Python's time per block would show.
+        in_kernel = suits_kernel(self.array, self.device) or _short_float64_rows(self.array)
+        # These need no float64 copy, and a pass is fast enough that Python's time per block would show.
         n_bytes = batch_bytes(self.device, _BLOCK_BYTES * (4 if in_kernel else 1))
         height = min(max(n_bytes // (8 * n_columns), min_rows), max_rows)
         found = []
@@ -101,6 +102,11 @@ class SparsePart:
             offsets - offsets[0],
         )
         return sparse.csr_array(arrays, shape=(len(offsets) - 1, self.matrix.shape[1]))
+
+
+def _short_float64_rows(array: np.ndarray | Tensor) -> bool:
+    in_rows = isinstance(array, np.ndarray) and array.dtype == np.float64 and array.flags.c_contiguous
+    return in_rows and array.shape[1] <= _SHORT_ROWS
 
 
 def _without_holes(rows: Tensor) -> Tensor:

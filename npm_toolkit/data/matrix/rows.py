@@ -124,11 +124,13 @@ class Rows:
     def centred_on(self, centre: Tensor, implicit: float = math.inf) -> "Rows":
         """Return the rows less `centre`, with 0 for a hole. See `Block.minus`."""
         rows = self.filled(centre)
+        if not centre.any():
+            return rows
         if self.executor.distributed or self.executor.loaded_in_turn or self.maps or self.holes:
             return rows.mapped(methodcaller("minus", centre, implicit))
         # Several passes go about one centre, and need the lengths only once.
         if not self._last_centre or not torch.equal(self._last_centre[0], centre):
-            self._last_centre[:] = centre.clone(), np.full(self.n_rows, np.nan)
+            self._last_centre[:] = centre.clone(), np.zeros(self.n_rows)
         return rows.mapped(partial(_shifted, implicit, *self._last_centre))
 
 
