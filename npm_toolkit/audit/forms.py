@@ -83,7 +83,7 @@ def _in_blocks(pair: Pair) -> Iterator[Pair]:
     size = 8 * pair[1].shape[1] * _height(pair)
     with (
         patch.object(inputs, "_DENSE_PART_BYTES", size),
-        patch.object(parts, "_BLOCK_BYTES", size // _PIECES),
+        patch.object(parts, "_BLOCK_BYTES", size // (_PIECES * parts.UNCOPIED_BLOCKS)),
     ):
         yield pair
 

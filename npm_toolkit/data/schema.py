@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from npm_toolkit.data.matrix.blocks import Block, DenseBlock
+from npm_toolkit.data.matrix.blocks import Block
+from npm_toolkit.data.matrix.dense_blocks import DenseBlock
 from npm_toolkit.data.ratings.ids import Ids, encode
 
 TEXT_ADVICE = "Drop it, encode it, or declare its levels in PrivatePCA's categories."

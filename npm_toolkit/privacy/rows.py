@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.groups import in_fixed_order, read_groups, without_group_column
-from npm_toolkit.data.matrix.blocks import with_short_centre
 from npm_toolkit.data.matrix.inputs import open_rows
+from npm_toolkit.data.matrix.sparse_blocks import with_short_centre
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.engine.codes import CODED_AT_ONCE, NEAREST, Embedding, landmark_codes
 from npm_toolkit.engine.loop import Noisy

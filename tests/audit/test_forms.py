@@ -9,7 +9,7 @@ import torch
 from npm_toolkit.audit import forms, neighbours
 from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.audit.report import audit_case
-from npm_toolkit.data.matrix import blocks, dense_kernel, inputs, parquet, parts
+from npm_toolkit.data.matrix import dense_blocks, dense_kernel, inputs, parquet, parts, sparse_blocks
 from npm_toolkit.data.ratings import user_blocks
 
 CASES = {case.name: case for case in all_cases() if case.delta}
@@ -35,13 +35,13 @@ def test_a_kernel_that_rounds_to_float32(form, monkeypatch):
 
 @pytest.mark.parametrize("form", [forms.LONG_FLOAT32, forms.LONG_COLUMN_MAJOR], ids=lambda form: form.name)
 def test_long_float32_rows_centred_only_after_summing(form, monkeypatch):
-    minus = blocks.DenseBlock.minus
+    minus = dense_blocks.DenseBlock.minus
 
     def implicit(self, centre, *args):
-        long = blocks.suits_kernel(self.stored, centre.device)
-        return blocks.CentredBlock(self, centre) if long else minus(self, centre, *args)
+        long = dense_blocks.suits_kernel(self.stored, centre.device)
+        return sparse_blocks.CentredBlock(self, centre) if long else minus(self, centre, *args)
 
-    monkeypatch.setattr(blocks.DenseBlock, "minus", implicit)
+    monkeypatch.setattr(dense_blocks.DenseBlock, "minus", implicit)
     assert_caught_by(form, CASES["PCA, far from the origin"])
 
 

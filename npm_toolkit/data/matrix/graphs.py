@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from npm_toolkit.data.matrix.blocks import Block, SparseBlock
+from npm_toolkit.data.matrix.blocks import Block
 from npm_toolkit.data.matrix.inputs import as_rows
+from npm_toolkit.data.matrix.sparse_blocks import SparseBlock
 
 
 def adjacency(matrix: Any) -> sparse.csr_array:

@@ -15,7 +15,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.data.matrix.blocks import widen
+from npm_toolkit.data.matrix.dense_blocks import widen
 from npm_toolkit.data.matrix.parts import DensePart, Part, SparsePart
 from npm_toolkit.data.matrix.rows import Rows
 from npm_toolkit.data.matrix.sparse_checks import check_sparse

@@ -9,20 +9,15 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.data.matrix.blocks import (
-    Block,
-    DenseBlock,
-    SparseBlock,
-    dense_norms,
-    sparse_norms,
-    suits_kernel,
-    widen,
-)
+from npm_toolkit.data.matrix.blocks import Block
+from npm_toolkit.data.matrix.dense_blocks import DenseBlock, dense_norms, suits_kernel, widen
+from npm_toolkit.data.matrix.sparse_blocks import SparseBlock, sparse_norms
 from npm_toolkit.runtime.devices import batch_bytes, free_bytes, total_bytes
 
 # A float64 block of this size stays in cache between the two products of a pass.
 _BLOCK_BYTES = 2**21
-_SHORT_ROWS = 64
+# Rows that need no float64 copy go in blocks this many times as large, if they are short or in a kernel.
+UNCOPIED_BLOCKS, _SHORT_ROWS = 4, 64
 # Sums of squares of rows this long still fit a float64.
 _LONGEST_ROW = 1e140
 
@@ -44,7 +39,7 @@ class DensePart:
         n_rows, n_columns = self.array.shape
         in_kernel = suits_kernel(self.array, self.device) or _short_float64_rows(self.array)
         # These need no float64 copy, and a pass is fast enough that Python's time per block would show.
-        n_bytes = batch_bytes(self.device, _BLOCK_BYTES * (4 if in_kernel else 1))
+        n_bytes = batch_bytes(self.device, _BLOCK_BYTES * (UNCOPIED_BLOCKS if in_kernel else 1))
         height = min(max(n_bytes // (8 * n_columns), min_rows), max_rows)
         found = []
         for start in range(0, max(n_rows, 1), height):

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.matrix.blocks import Block, CellMap, DenseBlock, ShiftedBlock, SparseBlock
+from npm_toolkit.data.matrix.blocks import Block, CellMap
+from npm_toolkit.data.matrix.dense_blocks import DenseBlock, ShiftedBlock
 from npm_toolkit.data.matrix.parts import DensePart, Part
+from npm_toolkit.data.matrix.sparse_blocks import SparseBlock
 from npm_toolkit.runtime.devices import free_bytes
 from npm_toolkit.runtime.executor import Executor, add_up
 

@@ -5,8 +5,8 @@ import torch
 from scipy import sparse
 
 from npm_toolkit.data.matrix import inputs, parquet, parts
-from npm_toolkit.data.matrix.blocks import SparseBlock
 from npm_toolkit.data.matrix.inputs import as_rows
+from npm_toolkit.data.matrix.sparse_blocks import SparseBlock
 from npm_toolkit.runtime.devices import require_memory, resolve_device
 from npm_toolkit.runtime.threads import map_on_threads
 
