@@ -113,7 +113,10 @@ class ProtectedRows(Handle[Row]):
         return self._budget.release(Sensitive(count, l2=1, l1=1), share, "row count")
 
     def length_histogram(self, edges: Tensor, share: float) -> Noisy:
-        """How many rows have a length up to each edge and above the one before; the last takes the rest."""
+        """How many rows have a length up to each edge and above the one before; the last takes the rest.
+
+        The edges must be random: the last bits of a length can depend on the block that its row is in.
+        """
 
         self._public(edges, None)
 

@@ -55,7 +55,8 @@ def write_folder(
                     raise InterruptedError(f"Stopped before the release was written. {folder} is unchanged.")
             listing: dict[str, Any] = {"files": [name for name in writers if name not in personal]}
             listing |= {"personal_files": list(personal)} if personal else {}
-            listing["sha256"] = {name: _sha256(new / name) for name in writers}
+            # The receipt is published, and a personal file's hash would confirm a guess at its rows.
+            listing["sha256"] = {name: _sha256(new / name) for name in listing["files"]}
             _write_json(new / RECEIPT, {**record, **listing})
             _swap(folder, stage, earlier, list(writers))
         finally:
@@ -77,6 +78,8 @@ def verify_folder(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
                 raise ValueError(f"{folder / RECEIPT} lists {name!r}, which is not a file of that folder.")
             if not (folder / name).is_file():
                 states[name] = "missing"
+            elif name in record.get("personal_files", ()):
+                states[name] = "unchecked"
             elif "sha256" not in record and "version" not in record:
                 states[name] = "no hash"
             else:

@@ -65,3 +65,4 @@ def test_a_sweep_is_afforded_whole_or_not_started(tmp_path, monkeypatch, capsys)
     assert receipt["epsilon"] == pytest.approx(ledger.spent)
     assert receipt["files"] == ["coherence.png", "model-4.npz", "model-5.npz"]
     assert receipt["personal_files"] == ["labels.csv"]
+    assert list(receipt["sha256"]) == receipt["files"]

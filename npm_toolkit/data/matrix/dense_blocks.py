@@ -74,8 +74,8 @@ class DenseBlock:
         return DenseBlock.of(self.rows, self._copy().square_())
 
     def _copy(self) -> Tensor:
-        # In row-major float64 a row's norm is rounded the same way wherever and however the row is stored.
-        # With an implicit centre it would not be, and adding one row could move the norms of others.
+        # Cell by cell, a row's norm is right to its last bits. With an implicit centre it would lose digits
+        # to cancellation, and adding one row could then move the norms of others by much.
         if isinstance(self.stored, np.ndarray) and self.norms.is_cpu:
             return torch.from_numpy(np.array(self.stored, np.float64, order="C"))
         return self.dense().clone(memory_format=torch.contiguous_format)
