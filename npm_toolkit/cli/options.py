@@ -113,6 +113,7 @@ _LAYOUT_FLAGS: dict[str, tuple[Any, ...]] = {
     "id_column": (str | None, "A wide table's column of ids, by name or position, or none."),
     "skip_columns": (str | None, "A wide table's columns to leave out, by name or position: 1,age."),
     "header": (bool | None, "Whether the first row names the columns.", "--header/--no-header"),
+    "header_rows": (int | None, "The number of rows in the header, of which the first has the names."),
     "skip_lines": (int | None, "The number of lines above the table."),
     "separator": (str | None, "comma, semicolon, tab, space, pipe, or the characters themselves."),
     "quotes": (

@@ -188,7 +188,8 @@ def read_declared(path: Path, layout: Layout, schema: Schema, *, by_row: bool = 
     """
     declared = _folded(schema.names)
     # With no line that holds all names, the first is taken for the header, only to say which name it lacks.
-    table = read_table(path, layout, Header(lambda row: declared <= _folded(row), lambda *_: True))
+    header = Header(lambda row: declared <= _folded(row), lambda *_: True, names=schema.names)
+    table = read_table(path, layout, header)
     at = _positions(table, schema.names)
     if by_row:
         refuse_several_rows(table, set(range(table.width)) - set(at.values()))

@@ -16,7 +16,9 @@ from npm_toolkit.io.spelling import shown
 from npm_toolkit.io.table import Table
 from npm_toolkit.io.text import MEMORY_PER_BYTE, MEMORY_PER_CELL, require_memory, rewrite
 
-_QUOTED = r'"(?:[^"]|"")*"'
+# A quoted cell, and all text in which no mark or separator counts, for each value of --quotes.
+_QUOTED = {"double": r'"(?:[^"]|"")*"', "backslash": r'"(?:[^"\\]|\\[\s\S]|"")*"', "none": r"[^\s\S]"}
+_LITERAL = _QUOTED | {"backslash": rf"\\[\s\S]|{_QUOTED['backslash']}"}
 # Measured with 20,000 columns.
 _MEMORY_PER_COLUMN = 10_000
 # A record must fit in a block, and each block costs time for each column.
@@ -100,10 +102,10 @@ def _without_comments(path: Path, text: bytes, layout: Layout, outline: Outline,
         if outline.width > 1:
             comment += rf"|[{marks}][^\x{ord(delimiter):02x}\n]*"
     # A line inside a quoted cell is no comment.
-    quoted = "" if layout.quotes == "none" else _QUOTED
-    text = rewrite(text, f"^(?:{comment})$|({quoted})", r"\1")
+    literal = _LITERAL[layout.quotes or "double"]
+    text = rewrite(text, f"^(?:{comment})$|({literal})", r"\1")
     if layout.comments is None and outline.width > 1:
-        for row in re.finditer(f"{_QUOTED}|^([{marks}]).*".encode(), text, re.MULTILINE):
+        for row in re.finditer(f"{literal}|^([{marks}]).*".encode(), text, re.MULTILINE):
             if row[1]:
                 line = outline.n_lines_above + text.count(b"\n", 0, row.start()) + 1
                 raise ValueError(
@@ -115,11 +117,12 @@ def _without_comments(path: Path, text: bytes, layout: Layout, outline: Outline,
 
 def _without_padding(text: bytes, layout: Layout, delimiter: str) -> bytes:
     """Drop the spaces that Arrow would take for cells, or for text before a quote."""
+    quotes = layout.quotes or "double"
     if delimiter == " ":
         text = rewrite(text.replace(b"\t", b" "), "^ +| +$", "")
-        return rewrite(text, f"({_QUOTED})|( ) +", r"\1\2") if b"  " in text else text
-    if layout.quotes != "none" and (b' "' in text or b'" ' in text):
-        return rewrite(text, rf"(^|\x{ord(delimiter):02x}) *({_QUOTED}) *", r"\1\2")
+        return rewrite(text, f"({_LITERAL[quotes]})|( ) +", r"\1\2") if b"  " in text else text
+    if b' "' in text or b'" ' in text:
+        return rewrite(text, rf"(^|\x{ord(delimiter):02x}) *({_QUOTED[quotes]}) *", r"\1\2")
     return text
 
 
@@ -133,7 +136,7 @@ def _check_quotes(path: Path, text: bytes, layout: Layout, n_above: int, delimit
         text = rewrite(text, r"\\.", "x")
     end = rf"\x{ord(delimiter):02x}\n"
     rest = rf'(?:[^"{end}]|"[^"{end}]*")*' if layout.private else f"[^{end}]*"
-    cell = rf'(?:{_QUOTED}|[^"{end}]{rest})?'
+    cell = rf'(?:{_QUOTED["double"]}|[^"{end}]{rest})?'
     unread = rewrite(text + b"\n", rf"\A(?:{cell}[{end}])*", "")
     if unread:
         line = n_above + text.count(b"\n", 0, len(text) + 1 - len(unread)) + 1

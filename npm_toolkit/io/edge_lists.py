@@ -74,7 +74,8 @@ def _lines(path: Path, layout: Layout, sides: list[pd.Index]) -> tuple[np.ndarra
         has_node = any((_positions_in(side, pd.Index(row, dtype=str)) >= 0).any() for side in sides)
         return not has_node and any(map(is_word, row)) and not any(map(is_number, row))
 
-    table = read_table(path, layout, Header(lambda _: False, is_header), tidy=tidy)
+    header = Header(lambda _: False, is_header, names=layout.column_names)
+    table = read_table(path, layout, header, tidy=tidy)
     source, target = find_columns(table, _ENDS).positions
     table.report(f"source = column {table.label(source)}, target = column {table.label(target)}")
     return _read_end(table, source, sides, 0), _read_end(table, target, sides, 1)

@@ -13,7 +13,7 @@ from npm_toolkit.io.long import USER_NAMES
 from npm_toolkit.io.outline import Header
 from npm_toolkit.io.roles import says_time
 from npm_toolkit.io.sources import read_table
-from npm_toolkit.io.spelling import is_number, is_word
+from npm_toolkit.io.spelling import DATE_OR_TIME, is_number, is_word
 from npm_toolkit.io.table import Table, is_empty
 
 # With fewer distinct values, a column falls into the patterns of ids by chance.
@@ -135,9 +135,10 @@ def _leads_with_ids(table: Table, free: list[int]) -> bool:
     is_words = 2 * sum(is_word(cell) and cell not in table.layout.missing for cell in cells) > len(cells)
     if is_words and not table.layout.private:
         return True
-    if is_words or _could_be_numbered(cells, [table.sample(column) for column in free[1:5]]):
+    is_text = is_words or any(map(DATE_OR_TIME.fullmatch, cells))
+    if is_text or _could_be_numbered(cells, [table.sample(column) for column in free[1:5]]):
         column = table.argument(free[:1])
-        other = f"--skip-columns {column} to leave it out" if is_words else "--id-column none if it is data"
+        other = f"--skip-columns {column} to leave it out" if is_text else "--id-column none if it is data"
         raise ValueError(
             f"{table.path}: column {table.label(free[0])} could hold ids. "
             f"Pass --id-column {column} if it does and they may be published, or {other}."

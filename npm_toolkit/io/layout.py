@@ -13,6 +13,7 @@ class Layout:
     sheet: str | None = None
     skip_lines: int | None = None
     header: bool | None = None
+    header_rows: int | None = None
     missing: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     wide: bool = False
@@ -29,6 +30,11 @@ class Layout:
         """The characters that may start a comment."""
         return "" if self.comments == "none" else self.comments or "#%"
 
+    @property
+    def column_names(self) -> list[str]:
+        """The columns that --columns gives by name, and not by position."""
+        return [name for name in self.columns if not name.isdecimal()]
+
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f'--decimal is "{self.decimal}". Pass "." or ",".')
@@ -36,7 +42,9 @@ class Layout:
             raise ValueError(f'--quotes is "{self.quotes}". Pass double, backslash or none.')
         if self.comments not in (None, "#", "%", "#%", "%#", "none"):
             raise ValueError(f'--comments is "{self.comments}". Pass "#", "%", "#%" or none.')
-        if self.row_names and self.header is False:
-            raise ValueError("--row-names describes a header, so it cannot go with --no-header.")
+        if self.header_rows is not None and self.header_rows < 1:
+            raise ValueError(f"--header-rows is {self.header_rows}. Pass 1 or more, or --no-header.")
+        if (self.row_names or self.header_rows) and self.header is False:
+            raise ValueError("--row-names and --header-rows describe a header. Drop them, or --no-header.")
         if self.wide and self.columns:
             raise ValueError("--columns is for long tables. With --wide, pass --id-column or --skip-columns.")

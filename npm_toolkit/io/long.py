@@ -12,7 +12,7 @@ from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.outline import Header
 from npm_toolkit.io.roles import RATING_ROLES, Roles, event_roles, find_roles, names_count, role_of, says_time
 from npm_toolkit.io.sources import read_table
-from npm_toolkit.io.spelling import is_number, is_word
+from npm_toolkit.io.spelling import DATE_OR_TIME, is_number, is_word
 from npm_toolkit.io.table import Table, read_ids, read_numbers
 
 # The only names that say who is protected.
@@ -21,7 +21,6 @@ _PAIRS = ("user", "item")
 # With no names to go by, only a timestamp or a weight may follow the columns that are wanted.
 _MAX_UNNAMED_COLUMNS = 4
 _FOR_EVENTS = "For events with no rating, such as clicks, use complete --implicit."
-_DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){1,2})([T ].*)?")
 # Unix time from 1995 to 2065, in seconds or their thousandths, millionths or billionths.
 _UNIX_TIME = re.compile(r"([89]|[12]\d)\d{8}(\d{3}){0,3}([.,]\d+)?")
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
@@ -35,7 +34,7 @@ def read_long(path: Path, layout: Layout) -> tuple[pd.DataFrame, Roles]:
     name = roles.names[2]
     # Large numbers are taken at their word where a name or a flag calls them ratings.
     vouched = (layout.columns and not says_time(name)) or role_of(name) == "rating"
-    if _all_match(table, column, _DATE) or (not vouched and _holds_times(table, column)):
+    if _all_match(table, column, DATE_OR_TIME) or (not vouched and _holds_times(table, column)):
         raise ValueError(
             f"{path}: column {table.label(column)} holds times, not ratings. "
             f"Pass --columns to say where the ratings are. {_FOR_EVENTS}"
@@ -63,7 +62,7 @@ def read_events(path: Path, layout: Layout, time: str | None = None) -> tuple[pd
         is_value = column not in roles.positions[:2]
         if (
             says_time(table.name(column))
-            or _all_match(table, column, _DATE)
+            or _all_match(table, column, DATE_OR_TIME)
             or (is_value and _holds_times(table, column))
         ):
             raise ValueError(
@@ -103,7 +102,7 @@ def read_id_list(path: Path, role: str, encoding: str | None) -> pd.Categorical:
 
 def role_header(layout: Layout, roles: tuple[str, ...]) -> Header:
     """Know a header by the names in --columns, or by those of the roles."""
-    given = {simplify(name) for name in layout.columns if not name.isdecimal()}
+    given = set(map(simplify, layout.column_names))
     known = RATING_ROLES if "user" in roles else roles
 
     def holds_names(row: list[str]) -> bool:
@@ -128,7 +127,7 @@ def role_header(layout: Layout, roles: tuple[str, ...]) -> Header:
             return False
         return "rating" in roles or any(is_number(cell) for _, cell in pairs)
 
-    return Header(holds_names, is_header)
+    return Header(holds_names, is_header, names=layout.column_names)
 
 
 def find_columns(table: Table, roles: tuple[str, ...]) -> Roles:
@@ -165,7 +164,7 @@ def _event_columns(table: Table, when: int | None) -> Roles:
     in_use = [column for column in _columns_in_use(table) if column != when]
     if not table.names:
         # A private run only suggests these columns.
-        columns = [column for column in in_use if not _all_match(table, column, _DATE)]
+        columns = [column for column in in_use if not _all_match(table, column, DATE_OR_TIME)]
         columns[2:] = [column for column in columns[2:] if not _holds_times(table, column)]
         fits = len(columns) in (2, 3) and len(in_use) <= _MAX_UNNAMED_COLUMNS
         return _confirmed(table, columns if fits else [], _PAIRS)
@@ -227,7 +226,7 @@ def _is_plausible(table: Table, columns: list[int]) -> bool:
 def _holds_times(table: Table, column: int) -> bool:
     return (
         says_time(table.name(column))
-        or _all_match(table, column, _DATE)
+        or _all_match(table, column, DATE_OR_TIME)
         or _all_match(table, column, _UNIX_TIME)
     )
 

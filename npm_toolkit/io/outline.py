@@ -6,7 +6,7 @@ Each must split into the same number of cells. Nothing is put to a vote, which o
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -46,6 +46,8 @@ class Header:
     is_header: Callable[[list[str], list[list[str]]], bool | None]
     # In a list of ids, a space is part of an id.
     splits_at_spaces: bool = True
+    # The names that the caller declared. A file that lacks one is refused, unless it is JSON.
+    names: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ def find_outline(path: Path, text: bytes, layout: Layout, header: Header) -> Out
 
     # NumPy writes a header as a comment.
     may_be_names = layout.header is not False and separator != " " and (layout.private or named is None)
-    fits = len(rows[0].cells) > 1 and all(len(row.cells) == len(rows[0].cells) for row in rows[1:2])
+    # Two lines are compared with it, so that one odd record does not turn it into a comment.
+    fits = len(rows[0].cells) > 1 and len(rows[0].cells) in [len(row.cells) for row in rows[1:3]]
     keeps_first = rows[0].start > first or len(rows) == 1 or (may_be_names and fits and verdict(0))
     start = 0 if keeps_first else n_marked
     top = named
@@ -92,14 +95,16 @@ def find_outline(path: Path, text: bytes, layout: Layout, header: Header) -> Out
     line = rows[top].start + 1
     titles = rows[start:top]
     below = rows[top + 1 :]
-    has_header = named is not None or (verdict(top) if layout.header is None else layout.header)
+    is_given = named is not None or layout.header_rows is not None
+    has_header = is_given or (verdict(top) if layout.header is None else layout.header)
     if has_header is None:
         raise ValueError(
             f"{path} line {line} could be a record or the columns' names. Pass --header or --no-header, "
             "or --skip-lines if the table starts lower down."
         )
     is_sure = named is not None or not layout.private or verdict(top)
-    doubts_titles = titles and (not is_sure or _has_rival(splits, separator, titles, rows[top], layout))
+    is_strict = layout.private and not (header.names and named is not None)
+    doubts_titles = titles and (not is_sure or _has_rival(splits, separator, titles, rows[top], is_strict))
     if doubts_titles or (has_header and top and not below):
         raise ValueError(
             f"{path}: the table could start on line {line} or above it. Pass --skip-lines {line - 1} if all "
@@ -218,19 +223,17 @@ def _is_title(cells: list[str]) -> bool:
 
 
 def _has_rival(
-    splits: dict[str, list[Row]], separator: str, titles: list[Row], top: Row, layout: Layout
+    splits: dict[str, list[Row]], separator: str, titles: list[Row], top: Row, strict: bool
 ) -> bool:
-    """Say whether a line above `top` could be a record, or the true header of the lines below it."""
-    if not layout.private:
+    """Say whether a line above `top` could be a record or, if `strict`, the true header, of any width."""
+    if not strict:
         alike = [row.cells for row in titles if len(row.cells) == len(top.cells)]
         return any(all(cells) or any(map(is_number, cells)) for cells in alike)
     for mark, rows in splits.items():
-        widths = {len(row.cells) for row in rows if row.start > top.start}
-        for row in rows if mark == separator or mark not in (" ", UNIT_SEPARATOR) else ():
-            is_above = titles[0].start <= row.start < top.start and not _is_title(row.cells)
-            is_split = mark == separator or len(row.cells) > 1
-            if is_above and is_split and widths <= {len(row.cells), len(row.cells) + 1}:
-                return True
+        splits_records = mark != " " and all(len(row.cells) > 1 for row in rows if row.start > top.start)
+        above = [row.cells for row in rows if titles[0].start <= row.start < top.start]
+        if (mark == separator or splits_records) and not all(map(_is_title, above)):
+            return True
     return False
 
 

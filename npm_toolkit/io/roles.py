@@ -23,7 +23,14 @@ _ROLE_NAMES = {
     "node": ("(node|vertex)(id|name)?|name",),
     "label": ("(label|cluster|class|group)(id|name)?",),
 }
-_COUNT = r"\d+|(n|num|qty|quantity|weight|count|click|play|playcount|view|visit|purchase|listen|event)s?"
+_AMOUNTS = "qty|quantity|weight|count|playcount"
+_EVENTS = "click|play|view|visit|purchase|listen|event"
+_COUNT = rf"\d+|(n|num|{_AMOUNTS}|{_EVENTS})s?"
+# A column whose name ends in one of these words does not get the role by its position.
+_OTHER_THINGS = {
+    "user": f"(n|{_AMOUNTS}|{_EVENTS}|amount|price|{_ITEMS}|title|time|day|week|month|year)s?",
+    "item": f"({_AMOUNTS}|amount|price)s?",
+}
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,9 @@ def find_roles(names: Sequence[str], roles: Sequence[str], *, private: bool = Fa
     if unplaced and len(spare) != len(unplaced):
         return None
     for role, at in zip(unplaced, spare, strict=False):
-        if role_of(names[at], roles) or (role == "rating" and is_id_name(names[at])):
+        last_word = "".join(words_of(names[at])[-1:])
+        is_other = role in _OTHER_THINGS and re.fullmatch(_OTHER_THINGS[role], last_word)
+        if is_other or role_of(names[at], roles) or (role == "rating" and is_id_name(names[at])):
             return None
         placed[role] = at
     return _roles(names, [placed[role] for role in roles])

@@ -6,7 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from npm_toolkit.io.delimited import parse_text
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.outline import Header
 from npm_toolkit.io.spelling import from_cell, shown
-from npm_toolkit.io.table import Table, is_empty
+from npm_toolkit.io.table import Table, is_empty, log
 from npm_toolkit.io.text import (
     MEMORY_PER_CELL,
     check_unpacked_size,
@@ -34,7 +34,7 @@ from npm_toolkit.io.text import (
 ARRAY_SUFFIXES = (".npy", ".npz", ".mtx", ".mtx.gz")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_STATISTICS_READERS: dict[str, Any] = {".dta": pd.read_stata, ".sav": pd.read_spss, ".zsav": pd.read_spss}
+_STATISTICS_SUFFIXES = (".dta", ".sav", ".zsav")
 _PACKED_SUFFIXES = (".tar", ".tgz", ".7z", ".rar", ".zst", ".gz", ".bz2", ".xz", ".zip", ".parquet")
 _UNREAD_SUFFIXES = re.compile(
     r"\.(mat|h5|hdf5?|h5ad|nc|pth?|pkl|pickle|rds|rda|rdata|sas7bdat|xpt|feather|arrow|orc|avro|db|sqlite3?"
@@ -81,6 +81,8 @@ def read_table(
     except _DAMAGE as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"{path} is damaged, or is not what its name says: {cause}") from None
+    if layout.header_rows and table.separator:
+        table = table.only(np.arange(len(table)) >= layout.header_rows - 1)
     table = table if keep_blank_rows else table.without_blank_rows()
     # A private run takes an empty table, as a refusal would show that nobody is in it.
     if not layout.private and not len(table):
@@ -96,19 +98,16 @@ def _read(path: Path, layout: Layout, header: Header, tidy: Callable[[bytes], by
         return replace(_typed(path, layout, data, "Parquet"), loose=loose)
     if path.suffix.lower() in _WORKBOOK_SUFFIXES:
         return _read_workbook(path, layout, header)
-    if reader := _STATISTICS_READERS.get(path.suffix.lower()):
-        try:
-            frame = reader(path, convert_categoricals=False)
-        except ImportError:
-            raise ValueError(f"{path} is an SPSS file. Install pyreadstat, or save it as CSV.") from None
+    if path.suffix.lower() in _STATISTICS_SUFFIXES:
+        frame = _read_stata(path) if path.suffix.lower() == ".dta" else _read_spss(path, layout.encoding)
         return _typed(path, layout, pa.Table.from_pandas(frame, preserve_index=False), "codes, not labels")
     suffix = content_suffix(path)
-    if suffix in (*_PACKED_SUFFIXES, *ARRAY_SUFFIXES, *_WORKBOOK_SUFFIXES, *_STATISTICS_READERS):
+    if suffix in (*_PACKED_SUFFIXES, *ARRAY_SUFFIXES, *_WORKBOOK_SUFFIXES, *_STATISTICS_SUFFIXES):
         raise ValueError(f"{path} is a packed {suffix} file. Unpack it, and pass the file with the table.")
     if _UNREAD_SUFFIXES.fullmatch(suffix):
         raise ValueError(f"Cannot read {path}, a {suffix} file. Save it as CSV or Parquet, or as .npy.")
     if suffix in _JSON_SUFFIXES:
-        return _read_json(path, layout)
+        return _read_json(path, layout, header.names)
     return parse_text(path, tidy(read_text(path, layout.encoding)), layout, header)
 
 
@@ -116,33 +115,77 @@ def _typed(path: Path, layout: Layout, source: Any, note: str) -> Table:
     return Table(path, layout, source.schema.names, source, lambda row: f"row {row + 1}", [note])
 
 
-def _read_json(path: Path, layout: Layout) -> Table:
-    """Read one object a line. A key that a line lacks is an empty cell, and so is a list or an object."""
+def _read_stata(path: Path) -> pd.DataFrame:
+    """Read dates as dates, but a year as the number that Stata stores and shows."""
+    try:
+        with pd.read_stata(path, convert_categoricals=False, iterator=True) as reader:
+            frame = reader.read()
+            formats = reader._fmtlist  # noqa: SLF001
+    except ValueError as error:
+        raise OSError(error) from None
+    if years := [name for name, form in zip(frame, formats, strict=True) if form.startswith("%ty")]:
+        frame[years] = pd.read_stata(path, columns=years, convert_dates=False, convert_categoricals=False)
+    return frame
+
+
+def _read_spss(path: Path, encoding: str | None) -> pd.DataFrame:
+    try:
+        import pyreadstat
+    except ImportError:
+        raise ValueError(f"{path} is an SPSS file. Install pyreadstat, or save it as CSV.") from None
+    try:
+        return pyreadstat.read_sav(str(path), encoding=encoding)[0]
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
+        raise ValueError(
+            f"{path} is damaged, or its text is not {encoding or 'in the encoding that it declares'} "
+            f"({error}). Save it again, or name its encoding, such as --encoding cp1252."
+        ) from None
+
+
+def _read_json(path: Path, layout: Layout, declared: Sequence[str]) -> Table:
+    """Read one object a line. A key that a line lacks is an empty cell, and so is a list or an object.
+
+    Each declared name is a column, whether or not any line has it.
+    """
     lines = read_text(path, layout.encoding).split(b"\n")
     numbers = [number for number, line in enumerate(lines, 1) if line.strip()]
+    declared = list(map(from_cell, declared))
     columns: dict[str, list[bytes | None]] = {}
-    key_orders = set()
+    names: dict[tuple[str, ...], list[str]] = {}
     for row, number in enumerate(numbers):
         try:
             record = _JSON.decode(lines[number - 1].decode())
-            key_orders.add(tuple(record.keys()))
+            keys = tuple(record.keys())
         except (ValueError, RecursionError, AttributeError):
             raise ValueError(
                 f"{path} line {number} is not one whole JSON object. Save the table as JSON lines, "
                 'as pandas does with to_json(orient="records", lines=True), or as CSV.'
             ) from None
-        for key, value in record.items():
+        if keys not in names:
+            names[keys] = _column_names(keys, declared)
+        for key, value in zip(names[keys], record.values(), strict=True):
             if key not in columns:
                 require_memory(path, MEMORY_PER_CELL * len(numbers) * (len(columns) + 1))
                 columns[key] = [None for _ in numbers]
             if isinstance(value, str | bool):
                 # A review cut short may end in half an emoji, which is valid JSON and not valid UTF-8.
                 columns[key][row] = str(value).encode(errors="backslashreplace")
+    for name in declared:
+        if name not in columns:
+            log.warning("%s", f'No line of {path} has the key "{shown(name)}". Check the spelling.')
+            columns[name] = [None for _ in numbers]
     source = pa.table({key: pa.chunked_array([cells], pa.string()) for key, cells in columns.items()})
-    loose = "its lines have different keys" if len(key_orders) > 1 else None
+    loose = "its lines have different keys" if len(names) > 1 else None
     return Table(
         path, layout, list(columns), source, lambda row: f"line {numbers[row]}", ["JSON lines"], loose=loose
     )
+
+
+def _column_names(keys: Sequence[str], declared: list[str]) -> list[str]:
+    """Return one record's columns. A declared name that it lacks may be a key in another letter case."""
+    names = list(map(from_cell, keys))
+    lacking = {name.casefold(): name for name in declared if name not in names}
+    return [name if name in declared else lacking.pop(name.casefold(), name) for name in names]
 
 
 def _read_workbook(path: Path, layout: Layout, header: Header) -> Table:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+DATE_OR_TIME = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){1,2})([T ].*)?|\d\d?(:\d\d)+")
 _NUMBER = re.compile(r"[+\-−]?[.,]?\d[\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
 _VALUE = re.compile(r"n/?a|nan|null|none|true|false|[+-]?inf(inity)?|#[a-z/0]+[!?]?", re.IGNORECASE)
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")

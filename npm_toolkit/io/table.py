@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from npm_toolkit.data.cells import CellError, fits_number, to_ids
+from npm_toolkit.data.limits import LEAST_USABLE
 from npm_toolkit.data.names import simplify
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.numbers import column_numbers
@@ -183,7 +184,7 @@ def read_numbers(
         if is_number(cell) and ("." in cell or "," in cell):
             fix = f'The decimal mark was taken to be "{decimal}". Fix the cell, or pass --decimal.'
         elif row == 0 and table.names:
-            fix += " If the line is a second row of the header, delete all but one row of names."
+            fix += " If the line is part of the header, pass --header-rows with the number of its rows."
         return ValueError(
             f'{table.where(row)}, column {table.label(columns[at])}: "{shown(cell)}" is not a number. {fix}'
         )
@@ -216,36 +217,45 @@ def _batches(cells: list[pa.ChunkedArray]) -> Iterator[tuple[slice, slice, pa.Ch
 
 
 def _decimal_mark(table: Table, cells: list[pa.ChunkedArray]) -> str:
-    """Return the mark on which all cells agree.
+    """Return the decimal mark. In a private run each cell, read alone, has the value that this mark gives it.
 
-    Cells such as 1,250 prove neither mark, and stop the run if no cell does. So where a run goes on, one more
-    record can contradict the mark, which stops it, and cannot change what any other cell means.
+    A cell such as 1,250 has two readings. Its mark is a decimal mark, and the run stops unless a share of
+    the rows prove that. Only without privacy can other cells make the mark a thousands separator.
     """
     # Between semicolons a point may group thousands. Elsewhere it is a decimal point.
-    points_are_open = table.separator == ";"
+    doubtful = "[.,]" if table.separator == ";" else ","
     texts = [column for column in cells if column.type == pa.string()]
-    if not texts or not (
-        points_are_open
-        or any(pc.any(pc.match_substring(batch, ",")).as_py() for *_, batch in _batches(texts))
-    ):
+    batches = list(_batches(texts)) if texts else []
+    if not any(pc.any(pc.match_substring_regex(batch, doubtful)).as_py() for *_, batch in batches):
         return "."
-    examples: dict[str, str] = {}
-    for rows, _, batch in _batches(texts):
-        distinct = pc.utf8_trim_whitespace(batch.drop_null().unique())
-        distinct = distinct.filter(pc.match_substring_regex(distinct, "[.,]"))
-        point = fits_number(distinct, ".")
-        comma = fits_number(distinct, ",")
-        if not points_are_open:
-            comma = comma & np.asarray(pc.match_substring(distinct, ","))
-        for kind, found in {".": point & ~comma, ",": comma & ~point, "open": point & comma}.items():
-            if found.any() and kind not in examples:
-                cell = distinct[int(found.argmax())].as_py()
-                row = pc.index(pc.utf8_trim_whitespace(batch), cell).as_py() % (rows.stop - rows.start)
-                examples[kind] = f'"{shown(cell)}" on {table.place(rows.start + row)}'
-    if "." in examples and "," in examples:
-        fault = f"{examples['.']} and {examples[',']} disagree on the decimal mark"
-    elif list(examples) == ["open"]:
-        fault = f"{examples['open']} could be a fraction or thousands"
+    proofs: dict[str, str] = {}
+    doubts: dict[str, str] = {}
+    is_proof = np.zeros(len(texts[0]), dtype=bool)
+    for rows, _, batch in batches:
+        height = rows.stop - rows.start
+        encoded = batch.fill_null("").combine_chunks().dictionary_encode()
+        distinct = pc.utf8_trim_whitespace(encoded.dictionary)
+        codes = np.asarray(encoded.indices)
+        fits = {mark: fits_number(distinct, mark) for mark in ".,"}
+        is_open = fits["."] & fits[","] & np.asarray(pc.match_substring_regex(distinct, doubtful))
+        for mark, other in ".,", ",.":
+            has_mark = np.asarray(pc.match_substring(distinct, mark))
+            proves = fits[mark] & ~is_open & (has_mark | ~fits[other])
+            is_proof[rows] |= proves[codes].reshape(-1, height).any(axis=0)
+            for examples, found in (proofs, proves), (doubts, is_open & has_mark):
+                if mark not in examples and found.any():
+                    at = int(found[codes].argmax())
+                    cell = shown(distinct[codes[at]].as_py())
+                    examples[mark] = f'"{cell}" on {table.place(rows.start + at % height)}'
+    decimal = "," if "," in proofs else "."
+    if is_proof.any() and not table.layout.private:
+        doubts.clear()
+    elif is_proof.mean() >= LEAST_USABLE:
+        doubts.pop(decimal, None)
+    if len(proofs) > 1:
+        fault = f"{proofs['.']} and {proofs[',']} disagree on the decimal mark"
+    elif doubts:
+        fault = f"{min(doubts.values())} could be a fraction or thousands"
     else:
-        return "," if "," in examples else "."
+        return decimal
     raise ValueError(f"{table.path}: {fault}. Pass --decimal . or --decimal ,")

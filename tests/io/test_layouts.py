@@ -12,8 +12,9 @@ import pandas as pd
 import pytest
 
 from npm_toolkit.io.layout import Layout
-from npm_toolkit.io.long import read_id_list, read_long
+from npm_toolkit.io.long import read_events, read_id_list, read_long
 from npm_toolkit.io.matrices import read_matrix
+from npm_toolkit.io.wide import read_wide
 
 RECORDS = [("ann", "Heat", 4.5), ("bo", "Up", 3.0), ("ann", "Up", 1.0)]
 BODY = "ann,Heat,4.5\nbo,Up,3\nann,Up,1\n"
@@ -137,6 +138,53 @@ def test_what_is_no_table_is_refused_before_it_is_parsed(write):
 def test_stata_files_give_their_codes(tmp_path):
     pd.DataFrame(RECORDS, columns=["user", "item", "rating"]).to_stata(tmp_path / "r.dta", write_index=False)
     assert records(tmp_path / "r.dta", private=True) == RECORDS
+
+
+def test_a_stata_year_is_a_number_and_a_date_is_a_date(tmp_path):
+    dates = pd.to_datetime(["2001-01-01", None, "1965-05-19"])
+    frame = pd.DataFrame({"user": list("abc"), "item": list("xyz"), "year": dates, "date": dates})
+    frame.to_stata(path := tmp_path / "t.dta", write_index=False, convert_dates={"year": "ty", "date": "td"})
+    found = read_matrix(path, Layout(skip_columns=("item",)), allow_missing=True)
+    np.testing.assert_array_equal(found.values[:, 0], [2001, np.nan, 1965])
+    assert read_events(path, Layout(columns=("user", "item")), "date")[0]["time"][2] == dates[2]
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"t\.dta is damaged"):
+        records(path)
+
+
+def test_an_spss_file_takes_an_encoding_and_is_refused_if_cut_short(tmp_path, write):
+    pyreadstat = pytest.importorskip("pyreadstat")
+    pyreadstat.write_sav(pd.DataFrame(RECORDS, columns=["user", "item", "rating"]), tmp_path / "r.sav")
+    assert records(tmp_path / "r.sav") == RECORDS
+    saved = (tmp_path / "r.sav").read_bytes()
+    western = write(saved.replace(b"Heat", "Héat".encode("cp1252")), "w.sav")
+    with pytest.raises(ValueError, match="--encoding"):
+        records(western)
+    assert records(western, encoding="cp1252")[0][1] == "Héat"
+    for size in 10, 300, len(saved) - 9:
+        with pytest.raises(ValueError, match=r"cut\.sav is damaged"):
+            records(write(saved[:size], "cut.sav"))
+
+
+@pytest.mark.parametrize("private", [False, True])
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])
+def test_a_survey_export_has_more_rows_in_its_header(tmp_path, name, private):
+    rows = [["How much,\nin all?", "Why?"], ['{"ImportId":"QID1"}', '{"ImportId":"QID2"}'], [1.5, 2], [3, 4]]
+    frame, path = pd.DataFrame(rows, columns=["Q1", "Q2"]), tmp_path / name
+    (frame.to_csv if name == "t.csv" else frame.to_excel)(path, index=False)
+    with pytest.raises(ValueError, match="--header-rows"):
+        read_matrix(path, Layout(header_rows=2, private=private))
+    found = read_matrix(path, Layout(header_rows=3, private=private))
+    assert (found.column_ids, found.values.tolist()) == (["Q1", "Q2"], [[1.5, 2], [3, 4]])
+
+
+@pytest.mark.parametrize("private", [False, True])
+@pytest.mark.parametrize("time", ["1/{}/2024 14:30:00", "2024-01-0{}", "14:3{}"])
+def test_a_wide_file_that_starts_with_times_needs_the_flag(write, time, private):
+    path = write(f"Timestamp,a,b\n{time.format(1)},1,2\n{time.format(2)},3,4\n")
+    with pytest.raises(ValueError, match="--id-column Timestamp"):
+        read_wide(path, Layout(wide=True, private=private))
+    assert read_wide(path, Layout(wide=True, id_column="Timestamp", private=private)).column_ids == ["a", "b"]
 
 
 @pytest.mark.parametrize("name", ["id", "PatientID", "sample_no"])

@@ -142,6 +142,9 @@ def outcome(path, text, read, layout=PRIVATE):
         (matrix, {}, ",age,pay", "p{0},{1}.5,{2}"),
         (matrix, {}, "Survey of 2020\nname,age,pay", "p{0},{1}.5,{2}"),
         (matrix, {}, "# age,pay,tax", "{1}.5,{2},{1}"),
+        (matrix, {"header": True}, "# age,pay,tax", "{1}.5,{2},{1}"),
+        (matrix, {"skip_columns": ("1",)}, "name,age,pay,", "p{0},{1}.5,{2}"),
+        (matrix, {"skip_columns": ("1",)}, "name,age,pay", "p{0},{1}.5,{2},,"),
         (matrix, {}, "age\tpay", "p{0}\t{1}.5\t{2}"),
         (matrix, {"skip_columns": ("1",)}, "age\tpay", "{1}.5\t{2}"),
         (wide, {}, ",a,b", "p{0},{1},{2}"),
@@ -164,6 +167,8 @@ def test_a_record_changes_nothing_else_in_a_tiny_file(tmp_path, read, flags, top
         ",1,2",
         "ann,1,2",
         "x y",
+        "x,y,z,",
+        "id,34,52000,,",
     ]
     for line, at in product(odd, range(n_records + 1)):
         after = outcome(path, "\n".join([*head, *body[:at], line, *body[at:]]), read, layout)
@@ -239,3 +244,51 @@ def test_one_line_cannot_give_json_events_a_count(tmp_path):
     with pytest.raises(ValueError, match="--columns"):
         read_events(path, layout)
     assert len(read_events(path, replace(layout, columns=("user", "item")))[0]) == 2
+
+
+def test_json_keys_are_matched_to_the_declared_names_line_by_line(tmp_path, caplog):
+    (path := tmp_path / "t.jsonl").write_text('{"A": 1, "B": "ann"}\n{"b": 2, " a": 3, "B": 1}\n{"c": 4}\n')
+    assert str(declared(path, PRIVATE)[1].tolist()) == "[[1.0, 'ann'], [3.0, 2], [nan, nan]]"
+    path.write_text('{"a": 1}\n')
+    assert str(declared(path, PRIVATE)[1].tolist()) == "[[1.0, nan]]"
+    assert 'has the key "b"' in caplog.text
+    path.write_text('{"Who": "u", "what": "x"}\n{"WHAT": "y", "who": "v"}\n')
+    assert events(path, replace(PRIVATE, columns=("who", "what")))[1].tolist() == [["u", "x"], ["v", "y"]]
+
+
+@pytest.mark.parametrize(
+    ("separator", "cell", "other"),
+    [
+        (";", "3.634", "0,500"),
+        (";", "3.634", "1.000.000"),
+        ("\t", "3,634", "2.5"),
+        ("\t", "3,634", "1,250.5"),
+    ],
+)
+def test_other_cells_never_make_a_mark_a_thousands_separator(tmp_path, separator, cell, other):
+    (path := tmp_path / "t.csv").write_text(f"a{separator}b\n{cell}{separator}{other}\n")
+    with pytest.raises(ValueError, match=f'"{cell}" on line 2 could be.*--decimal'):
+        matrix(path, PRIVATE)
+    assert matrix(path, Layout())[1][0, 0] == 3634
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_one_row_does_not_prove_the_decimal_mark(tmp_path, mark):
+    doubtful, proof = f"3{mark}634;1\n", f"0{mark}5;2{mark}5\n"
+    assert outcome(tmp_path / "t.csv", "a;b\n" + doubtful * 150 + proof, matrix) is None
+    _, rows = outcome(tmp_path / "t.csv", "a;b\n" + doubtful * 150 + proof * 2, matrix)
+    assert rows == {"[3.634, 1.0]": 150, "[0.5, 2.5]": 2}
+
+
+@pytest.mark.parametrize("separator", ", ")
+@pytest.mark.parametrize("cell", [r'"6\" tall"', r"6\"", r'"a\\"'])
+def test_an_escaped_quote_hides_no_comment(tmp_path, separator, cell):
+    lines = ["user,item", f"{cell},x", "#u,y", '"v",z', '"w",z']
+    (path := tmp_path / "t.csv").write_text("\n".join(lines).replace(",", separator))
+    layout = replace(PRIVATE, quotes="backslash", comments="#")
+    assert events(path, layout)[1][:, 1].tolist() == ["x", "z", "z"]
+
+
+def test_a_title_of_any_shape_may_stand_above_declared_names(tmp_path):
+    (path := tmp_path / "t.csv").write_text("Survey, wave 2\na,b,c,d\n1,2,3,4\n")
+    assert declared(path, PRIVATE)[1].tolist() == [[1, 2]]

@@ -45,6 +45,15 @@ def test_position_fills_only_what_names_leave_open(header, positions):
     assert rating_roles(header.split()).positions == positions
 
 
+@pytest.mark.parametrize(
+    "header",
+    ["item quantity date", "item clicks", "day item rating", "movie_title movie_id", "user order_qty date"],
+)
+def test_a_count_an_item_or_a_time_fills_no_other_role(header):
+    with pytest.raises(ValueError, match="columns="):
+        event_roles(header.split())
+
+
 @pytest.mark.parametrize("find", [rating_roles, event_roles])
 def test_only_a_column_called_user_is_protected_unasked(find):
     assert find(["Movie", "USER_ID", "Stars"], private=True).names[0] == "USER_ID"
