@@ -5,7 +5,7 @@ import inspect
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -94,8 +94,12 @@ Time = Annotated[
     flag("Repeat purchases", "The column of --history with dates or Unix seconds.", metavar="NAME"),
 ]
 TimeFormat = Annotated[
-    Literal["day-first", "month-first", "yyyymmdd", "days", "seconds"] | None,
-    flag("Repeat purchases", "How to read ambiguous times. A spreadsheet's numbers are days."),
+    str | None,
+    flag(
+        "Repeat purchases",
+        "day-first, month-first, yyyymmdd, days (a spreadsheet's), seconds, or a strptime pattern.",
+        metavar="FORMAT",
+    ),
 ]
 Now = Annotated[
     str | None,

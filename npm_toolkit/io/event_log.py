@@ -11,7 +11,7 @@ from npm_toolkit.data.frames import as_frame
 from npm_toolkit.data.ratings.triples import Ratings, checked_triples
 from npm_toolkit.io.rating_input import event_format
 from npm_toolkit.io.roles import event_roles, names_count
-from npm_toolkit.io.times import DAY, TimeFormat, to_seconds
+from npm_toolkit.io.times import DAY, to_seconds
 from npm_toolkit.types import Columns
 
 # In days. A season's purchases outweigh those of the one before.
@@ -31,7 +31,7 @@ def read_log(
     columns: Columns = None,
     min_rating: float | None = None,
     time: Any = None,
-    time_format: TimeFormat | None = None,
+    time_format: str | None = None,
     now: Any = None,
     half_life: float | None = None,
 ) -> EventLog:
@@ -86,7 +86,7 @@ def _with_counts(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _decay(
-    users: np.ndarray, seconds: np.ndarray, now: Any, form: TimeFormat | None, half_life: float | None
+    users: np.ndarray, seconds: np.ndarray, now: Any, form: str | None, half_life: float | None
 ) -> np.ndarray:
     """Return the part of each event that its age leaves. No other user's times have a say."""
     half_life = HALF_LIFE if half_life is None else half_life

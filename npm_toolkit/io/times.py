@@ -1,7 +1,8 @@
-"""Points in time as Unix seconds. Each cell is read alone: other cells may stop a run, and do no more."""
+"""Points in time as Unix seconds. Each cell is read alone, by one whole format, or is refused."""
 
-import warnings
-from typing import Any, Literal, get_args
+from datetime import datetime
+from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,90 +10,94 @@ import pyarrow as pa
 
 from npm_toolkit.data.cells import as_column, distinct_ids, parse_numbers
 
-TimeFormat = Literal["day-first", "month-first", "yyyymmdd", "days", "seconds"]
-
 DAY = 86_400
 # Spreadsheets count days from the end of 1899, and this is their number for 1 January 1970.
 _SPREADSHEET_EPOCH = 25_569
-# In seconds this is the year 5138, so a larger number counts thousandths, millionths or billionths.
-_MOST_SECONDS = 1e11
-# Numbers that all lie below this are likely to count days: as seconds they would span about one.
-_MOST_DAYS = 1e5
-# A date has three parts. With fewer, pandas would fill in the rest from today's.
-_DATE = r"(\w+,? )?\w+[-/. ]\w+[-/., ]+\d"
-_YEAR_LAST = r"^(\d\d?)[-/.](\d\d?)[-/.]\d"
+# Unix time from 1989 to 2039. Other numbers, such as 45385 or 202404031430, are as likely days or digits.
+_UNIX_SECONDS = (6e8, 2.2e9)
+_DATE_AND_HOUR = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])"
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y")
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S UTC")
+_DAY_FIRST = ("%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y")
+_MONTH_FIRST = ("%m/%d/%Y", "%m.%d.%Y", "%m-%d-%Y")
+# The dates that each format adds. In 24-01-28 the year may come first, so a short year needs a stated order.
+_FORMATS = {
+    None: (*_DAY_FIRST, *_MONTH_FIRST),
+    "day-first": (*_DAY_FIRST, "%d/%m/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y"),
+    "month-first": (*_MONTH_FIRST, "%m/%d/%y", "%m.%d.%y", "%m-%d-%y"),
+    "yyyymmdd": (),
+    "days": (),
+    "seconds": (),
+}
+_ADVICE = (
+    "Pass one of these (time_format= in Python): --time-format day-first or month-first for 03/04/24, "
+    "--time-format days for a spreadsheet's 45385, yyyymmdd, seconds, "
+    'or a strptime pattern with a year, such as "%a %d/%m/%Y %H:%M". ISO 8601 needs none.'
+)
 
 
-def to_seconds(times: Any, form: TimeFormat | None = None, name: str = "time") -> np.ndarray:
+def to_seconds(times: Any, form: str | None = None, name: str = "time") -> np.ndarray:
     """Read dates, as objects or text, and numbers. A time with no zone is taken as UTC."""
-    if form not in (None, *get_args(TimeFormat)):
-        raise ValueError(f"time_format is {form!r}. Pass one of: {', '.join(get_args(TimeFormat))}.")
+    if form not in _FORMATS and "%y" not in str(form).lower():
+        raise ValueError(f"time_format is {form!r}. {_ADVICE}")
     column = as_column(times)
     if pa.types.is_timestamp(column.type):
-        seconds = _since_1970(pd.to_datetime(column.to_pandas(), utc=True))
+        seconds = _parsed(column.to_pandas(), None)
     else:
         cells, codes = distinct_ids(column)
-        texts = cells.fill_null("").to_pandas()
-        numbers = parse_numbers(cells.fill_null(""), None)
-        is_number = np.isfinite(numbers)
-        seconds = np.empty(len(texts))
-        seconds[is_number] = _from_numbers(numbers[is_number], form, name)
-        seconds[~is_number] = _from_text(texts[~is_number], form, name)
-        seconds = seconds[codes]
+        seconds = _from_cells(cells.fill_null(""), "%Y%m%d" if form == "yyyymmdd" else form)[codes]
     if (unread := np.isnan(seconds)).any():
         cell = column[int(unread.argmax())].as_py()
         found = "an empty cell" if cell in (None, "") else repr(cell)
-        raise ValueError(
-            f"{name} holds {found}, which is no {f'{form} ' if form else ''}time. "
-            "Write it as 2024-03-31, as 2024-03-31 14:00 or in Unix seconds."
-        )
+        fault = f"no {form} time" if form else "no time, or can be read in two ways"
+        raise ValueError(f"{name} holds {found}, which is {fault}. {_ADVICE}")
     return seconds
 
 
-def _from_numbers(numbers: np.ndarray, form: TimeFormat | None, name: str) -> np.ndarray:
+def _from_cells(cells: pa.Array, form: str | None) -> np.ndarray:
+    """Return each text's time, or NaN."""
+    texts = cells.to_pandas()
+    numbers = parse_numbers(cells, None)
+    is_text = np.isnan(numbers)
     if form == "days":
-        return (numbers - _SPREADSHEET_EPOCH) * DAY
-    if form == "seconds" or not len(numbers):
-        return numbers
-    if form == "yyyymmdd":
-        return _from_digits(numbers)
-    if np.abs(numbers).max() < _MOST_DAYS:
-        raise _ambiguous(name, f"{numbers.max():g}", "days", "seconds")
-    if ((numbers > 19e6) & (numbers < 21e6)).all() and np.isfinite(_from_digits(numbers)).all():
-        raise _ambiguous(name, f"{numbers.max():.0f}", "yyyymmdd", "seconds")
-    return numbers / 1000.0 ** np.digitize(numbers, _MOST_SECONDS * 1000.0 ** np.arange(3))
-
-
-def _from_digits(numbers: np.ndarray) -> np.ndarray:
-    texts = pd.Series(np.char.mod("%.0f", numbers))
-    return _since_1970(pd.to_datetime(texts, format="%Y%m%d", errors="coerce", utc=True))
-
-
-def _from_text(texts: pd.Series, form: TimeFormat | None, name: str) -> np.ndarray:
-    first, second = texts.str.extract(_YEAR_LAST).to_numpy(dtype=float).T
-    is_open = (first <= 12) & (second <= 12) & (first != second)
-    if form == "day-first":
-        swapped = np.isfinite(first)
-    elif form == "month-first":
-        swapped = np.zeros(len(texts), dtype=bool)
-    elif is_open.any():
-        raise _ambiguous(name, repr(texts[is_open].iloc[0]), "day-first", "month-first")
+        seconds = (numbers - _SPREADSHEET_EPOCH) * DAY
+    elif form == "seconds":
+        seconds = numbers
+    elif form in _FORMATS:
+        least, most = _UNIX_SECONDS
+        seconds = numbers / 1000.0 ** np.digitize(numbers, most * 1000.0 ** np.arange(3))
+        seconds[(seconds < least) | (seconds >= most) | texts.str.fullmatch(_DATE_AND_HOUR)] = np.nan
     else:
-        swapped = first > 12
-    # pandas reads the month first, and would take a month above 12 for the day.
-    texts = texts.mask(swapped, texts.str.replace(r"^(\d+)([-/.])(\d+)", r"\3\2\1", regex=True))
-    texts = texts.where(texts.str.match(_DATE) & ~(np.where(swapped, second, first) > 12))
-    texts = texts.str.replace(r"^(\d\d?)[-.](\d\d?)[-.]", r"\1/\2/", regex=True)
-    with warnings.catch_warnings(action="ignore"):
-        return _since_1970(pd.to_datetime(texts, format="mixed", errors="coerce", utc=True))
+        # strptime would take 1122024, which has lost its leading zero, for 11 February.
+        is_whole = texts.str.len() == len(datetime.max.strftime(str(form)))
+        seconds = _parsed(texts.where(is_text | is_whole), form)
+    unread = is_text & np.isnan(seconds)
+    seconds[unread] = _from_list(texts[unread], form)
+    return np.where(np.isfinite(seconds), seconds, np.nan)
 
 
-def _since_1970(moments: pd.Series) -> np.ndarray:
-    return (moments - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds().to_numpy(dtype=float)
+def _from_list(texts: pd.Series, form: str | None) -> np.ndarray:
+    """Read ISO 8601 and the listed formats. From the first text that fits none, all may stay NaN."""
+    seconds = np.empty(len(texts))
+    has_zone = texts.str.contains("[T:].*[Z+-]").to_numpy(dtype=bool)
+    for alike in has_zone, ~has_zone:  # pandas 2 gives a time with no zone that of the time before it.
+        seconds[alike] = _parsed(texts[alike], "ISO8601")
+    patterns = [date + clock for date, clock in product(_DATES + _FORMATS.get(form, ()), _CLOCKS)]
+    is_ambiguous = np.zeros(len(texts), dtype=bool)
+    while (unread := np.isnan(seconds)).any():
+        first = texts[unread].head(1)
+        pattern = next((each for each in patterns if np.isfinite(_parsed(first, each)[0])), None)
+        if pattern is None:
+            break
+        seconds[unread] = _parsed(texts[unread], pattern)
+        if form is None and pattern.startswith(_FORMATS[None]):
+            swapped = pattern.translate(str.maketrans("dm", "md"))
+            is_ambiguous[unread] = np.abs(seconds[unread] - _parsed(texts[unread], swapped)) > 0
+    return np.where(is_ambiguous, np.nan, seconds)
 
 
-def _ambiguous(name: str, cell: str, one: TimeFormat, other: TimeFormat) -> ValueError:
-    return ValueError(
-        f'{name} holds {cell}, which can be read in two ways. Pass time_format="{one}" or "{other}" '
-        f"(--time-format {one} or {other})."
-    )
+def _parsed(cells: pd.Series, pattern: str | None) -> np.ndarray:
+    if pattern:
+        cells = cells.mask(cells.isin(["now", "today"]))  # pandas reads these under any pattern.
+    moments = pd.to_datetime(cells, format=pattern, errors="coerce", utc=True)
+    return np.array((moments - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds(), dtype=float)

@@ -11,7 +11,6 @@ from npm_toolkit.data.ratings.ids import Ids
 from npm_toolkit.io.archive import Archive, plain_ids, read_ids
 from npm_toolkit.io.event_log import EventLog, read_log
 from npm_toolkit.io.public_receipt import Receipt
-from npm_toolkit.io.times import TimeFormat
 from npm_toolkit.linalg.trace import Trace
 from npm_toolkit.recommend.histories import Histories, joined_counts
 from npm_toolkit.recommend.model import Model, joined_users
@@ -71,7 +70,7 @@ class RankingModel(Model):
         columns: Columns = None,
         min_rating: float | None = None,
         time: Any = None,
-        time_format: TimeFormat | None = None,
+        time_format: str | None = None,
         now: Any = None,
         half_life: float | None = None,
         device: Device = None,
@@ -87,8 +86,9 @@ class RankingModel(Model):
             As for `recommender`. Counts and repeated rows add up, for ``recommend(repeats=True)``.
         time : column label or sequence, optional
             When each event took place, as dates or Unix seconds. Old events then count less as repeats.
-        time_format : {"day-first", "month-first", "yyyymmdd", "days", "seconds"}, optional
-            How to read times that are ambiguous, such as 03/04/2024 or a spreadsheet's 45385.
+        time_format : {"day-first", "month-first", "yyyymmdd", "days", "seconds"} or str, optional
+            How to read times that are ambiguous, such as 03/04/2024 or a spreadsheet's 45385,
+            or any ``strptime`` pattern.
         now : date or number, optional
             Age counts from this time, and by default from each user's own last event. No age is below 0.
         half_life : float, optional

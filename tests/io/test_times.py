@@ -18,9 +18,9 @@ APRIL_3 = datetime(2024, 4, 3, tzinfo=UTC).timestamp()
         ("2024-04-03T14:00:00+02:00", None, 12),
         ("3 Apr 2024", None, 0),
         ("April 3, 2024", None, 0),
-        ("03-Apr-24", None, 0),
+        ("03-Apr-24", "day-first", 0),
         ("13.04.2024", None, 240),
-        ("4/13/24 2:00 PM", None, 254),
+        ("4/13/24 2:00 PM", "month-first", 254),
         ("04/04/2024", None, 24),
         ("03/04/2024", "day-first", 0),
         ("03.04.24 06:00", "day-first", 6),
@@ -34,6 +34,13 @@ APRIL_3 = datetime(2024, 4, 3, tzinfo=UTC).timestamp()
         (int(APRIL_3) * 10**9, None, 0),
         (45385.25, "days", 6),
         (20240403, "yyyymmdd", 0),
+        ("2024-04-03 14:30:00 UTC", None, 14.5),
+        ("20240403T143000Z", None, 14.5),
+        ("Wed 03/04/2024", "%a %d/%m/%Y", 0),
+        (202404031430, "%Y%m%d%H%M", 14.5),
+        ("03042024", "%d%m%Y", 0),
+        ("2024-04-03 14:30 GMT+0200", "%Y-%m-%d %H:%M GMT%z", 12.5),
+        (date(2024, 4, 3), "%d%m%Y", 0),
     ],
 )
 def test_times_are_read_as_they_are_saved(cell, form, hours):
@@ -49,9 +56,10 @@ def test_each_cell_is_read_alone():
         "1712102400",
         "1712102400000",
         "2024-04-03T01:00+01:00",
+        "2024-04-03T01:00",
     ]
     assert to_seconds(cells).tolist() == [to_seconds([cell])[0] for cell in cells]
-    assert to_seconds([0, 5 * 86400]).tolist() == [0, 5 * 86400]
+    assert to_seconds([0, 5 * 86400], "seconds").tolist() == [0, 5 * 86400]
     assert not len(to_seconds([]))
 
 
@@ -69,6 +77,16 @@ def test_each_cell_is_read_alone():
         (["today"], None, "no time"),
         (["2024-02-30"], None, "no time"),
         (["2024-04-03"], "iso", "Pass one of"),
+        (["Apr 3"], "%b %d", "with a year"),
+        (["Wed 03/04/2024"], "day-first", "no day-first time.*strptime"),
+        (["03 04 2024"], "day-first", "no day-first time"),
+        (["2024-04-03 14:30 GMT+2"], None, "GMT"),
+        (["Oct 15 10:30:00"], None, "no time"),
+        (["24-01-28"], None, "two ways"),
+        ([20240403, 0], None, "20240403"),
+        ([20240403, 0], "yyyymmdd", "holds 0"),
+        ([1122024], "%d%m%Y", "1122024"),
+        *(([digits], None, "two ways") for digits in (240403, 2024040314, 202404031430, 20240403143000)),
     ],
 )
 def test_an_ambiguous_or_unreadable_time_is_refused(cells, form, message):
