@@ -8,7 +8,7 @@ import pandas as pd
 
 from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import column_names, index_names, read_column, without_ids
-from npm_toolkit.data.names import names_person, refuse_repeated_people
+from npm_toolkit.data.names import possible_ids, refuse_repeated_people
 from npm_toolkit.data.ratings.ids import encode
 from npm_toolkit.data.schema import Schema
 
@@ -27,13 +27,12 @@ class Groups:
 def declared_groups(matrix: Any, groups: Any, schema: Schema) -> tuple[Any, Schema]:
     """Return the groups, or None for one person a row, and the schema without the column of groups.
 
-    With no `groups`, a person's id that repeats stops the call. False says that single rows are meant.
+    With no `groups`, any id that repeats stops the call. False says that single rows are meant.
     """
     names = column_names(matrix)
     if groups is None and names is not None:
-        for name in {*names, *index_names(matrix)} - {*schema.levels}:
-            if isinstance(name, str) and names_person(name):
-                refuse_repeated_people(name, read_column(matrix, name))
+        for name in possible_ids({*names, *index_names(matrix)} - {*schema.levels}):
+            refuse_repeated_people(name, read_column(matrix, name))
     if not isinstance(groups, str):
         return None if groups is False else groups, schema
     if names is None:

@@ -1,6 +1,7 @@
 """Which columns are named as ids. A name may leave a column out or stop a run, and never protects anyone."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import pyarrow.compute as pc
@@ -8,11 +9,19 @@ import pyarrow.compute as pc
 from npm_toolkit.data.cells import to_ids
 
 PEOPLE = "user|customer|person|member|reviewer|rater|respondent|listener|visitor"
-_SUBJECTS = "patient|participant|subject|student|pupil|employee|client|household"
+_SUBJECTS = "patient|participant|subject|u?subj|student|pupil|employee|worker|client|household"
 ID = "ids?|uuid|guid|no|nr|num|number|code|key|name"
 _BARE_IDS = "user|person|respondent|member|customer|reviewer|rater"
 _PERSON_ID = rf"({PEOPLE}|{_SUBJECTS})({ID})|{_BARE_IDS}|id(code|no|num|number)?|(u|p|hh|case)id"
-_ROW_LABEL = r"name|index|row|seqn|unnamed0|indexlevel0|(sample|record|row|case|serial)(id|no|nr|num|number)"
+_ROW_LABEL = r"name|seqn|(sample|record|row|case|serial|study)(id|no|nr|num|number)"
+# What a program calls its own numbering of the rows, which starts anew in each piece of a table.
+_ROW_NUMBER = "index|row|unnamed0|indexlevel0"
+_ID_WORDS = {"id", "uuid", "guid"}
+# Words that end in "id" and are not a noun followed by it.
+_NOT_IDS = (
+    ".*(oid|paid|maid|acid|lipid|valid|fluid|liquid|solid|covid|hybrid|grid|morbid|carotid|amid)"
+    "|(a|medica|ra|sa|afra|b|k|ar|hum|rap|rig|tim|viv|orch|squ|madr|dav)id"
+)
 _FIELD_TYPE = re.compile(r":(token|float)(_seq)?$")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 
@@ -36,8 +45,8 @@ def is_id_name(name: str) -> bool:
     [True, True, True, False, False]
     """
     words = words_of(name)
-    has_id_word = bool({"id", "uuid", "guid"} & {*words[:1], *words[-1:]})
-    return has_id_word or bool(re.fullmatch(f"{_PERSON_ID}|{_ROW_LABEL}", simplify(name)))
+    has_id_word = bool(_ID_WORDS & {*words[:1], *words[-1:]})
+    return has_id_word or bool(re.fullmatch(f"{_PERSON_ID}|{_ROW_LABEL}|{_ROW_NUMBER}", simplify(name)))
 
 
 def names_person(name: str) -> bool:
@@ -46,14 +55,34 @@ def names_person(name: str) -> bool:
     return bool(re.fullmatch(pattern, simplify(name)))
 
 
+def possible_ids(names: Iterable[Any]) -> list[str]:
+    """Return the names that could be ids of people, the likeliest first.
+
+    These only stop a run, so more names count than in `is_id_name`, which leaves a column out.
+
+    Examples
+    --------
+    >>> possible_ids(["SITEID", "lipid", "is_valid", "index", "id_hash", "USUBJID"])
+    ['USUBJID', 'SITEID', 'id_hash']
+    """
+
+    def is_possible(name: str) -> bool:
+        words = words_of(name) or [""]
+        ends_in_id = words[-1].endswith("id") and not re.fullmatch(_NOT_IDS, words[-1])
+        is_label = re.fullmatch(_ROW_LABEL, simplify(name))
+        return bool(ends_in_id or is_label or _ID_WORDS.intersection(words) or names_person(name))
+
+    found = (name for name in names if isinstance(name, str) and is_possible(name))
+    return sorted(found, key=lambda name: (not names_person(name), name))
+
+
 def refuse_repeated_people(name: str, column: Any) -> None:
-    """Stop a run that would protect single rows, if this column shows people with several."""
-    if not names_person(name):
-        return
+    """Stop a run that would protect single rows, if the ids in this column repeat."""
     ids = to_ids(column).drop_null()
     if (most := pc.max(pc.value_counts(ids).field("counts")).as_py() or 0) > 1:
         raise ValueError(
             f"Ids repeat in column {name!r}, up to {most:,} times, and this run would protect single rows. "
-            f"To protect all of a person's rows, pass groups={name!r} (--person-column {name!r}). "
+            f"To protect all of a person's rows, pass groups={name!r} (--person-column {name!r}), "
+            "or the column that holds the people. "
             "If each row is its own person, pass groups=False (--person-column none)."
         )

@@ -10,7 +10,7 @@ import pandas as pd
 import scipy.sparse
 
 from npm_toolkit.data.matrix.parquet_files import holds_numbers, with_columns
-from npm_toolkit.data.names import is_id_name, names_person, refuse_repeated_people
+from npm_toolkit.data.names import is_id_name, possible_ids, refuse_repeated_people
 from npm_toolkit.io.arrays import load_array
 from npm_toolkit.io.grid import choose_columns, read_grid, refuse_repeated_ids
 from npm_toolkit.io.layout import Layout
@@ -83,9 +83,10 @@ def read_matrix(
 
 def refuse_several_rows(table: Table, columns: Iterable[int]) -> None:
     """Stop a run that protects single rows, if one of these columns shows that a person has several."""
-    for column in sorted(columns):
-        if table.names and names_person(table.names[column]):
-            refuse_repeated_people(table.names[column], table.cells([column])[0])
+    named = [(table.name(column), column) for column in columns]
+    for name in possible_ids(dict(named)):
+        for cells in table.cells([column for other, column in named if other == name]):
+            refuse_repeated_people(name, cells)
 
 
 def _read_array(path: Path, layout: Layout, key: str | None, person: str | None) -> Matrix:

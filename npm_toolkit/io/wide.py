@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from npm_toolkit.data.names import names_person, simplify
+from npm_toolkit.data.names import possible_ids, simplify
 from npm_toolkit.io.grid import choose_columns, read_grid, refuse_repeated_ids
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.long import USER_NAMES, describe_values
@@ -51,9 +51,10 @@ def read_wide(path: Path, layout: Layout) -> Grid:
     id_name = "id"
     if layout.private and not layout.id_column and simplify(columns.id_key) not in USER_NAMES:
         for column in range(table.width):
-            if column == columns.ids or names_person(table.name(column)):
+            if column == columns.ids or possible_ids([table.name(column)]):
                 advice = (
-                    f"Pass --id-column {table.argument([column])} to protect all rows with one id together."
+                    f"Pass --id-column {table.argument([column])} to protect all rows with one id together, "
+                    "or --id-column none if each row is its own person."
                 )
                 refuse_repeated_ids(table, column, advice)
     # With no ids, users are known by position, so one who rated nothing keeps their place.

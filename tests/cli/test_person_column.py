@@ -67,11 +67,13 @@ def test_mistakes_are_named(cli, line, message):
 
 
 @pytest.mark.parametrize("command", ["svd", "cluster"])
-@pytest.mark.parametrize("name", ["p.csv", "p.parquet"])
-def test_a_column_of_numbers_that_names_people_stops_a_run_until_rows_are_meant(cli, command, name):
-    table = TABLE[["a", "b", "c"]].assign(patient=np.arange(len(X)) // 20)
+@pytest.mark.parametrize(("name", "column"), [("p.csv", "record_id"), ("p.parquet", "patient")])
+def test_a_column_of_numbers_that_names_people_stops_a_run_until_rows_are_meant(cli, command, name, column):
+    table = TABLE[["a", "b", "c"]].assign(**{column: np.arange(len(X)) // 20})
     table.to_csv("p.csv", index=False)
     table.to_parquet("p.parquet")
-    assert "--person-column 'patient'" in cli(f"{command} {name} {RUN}", fails=True).err
+    message = cli(f"{command} {name} {RUN}", fails=True).err
+    assert f"--person-column '{column}'" in message
+    assert "--person-column none" in message
     cli(f"{command} {name} {RUN} --person-column none")
     assert json.loads(Path("out/receipt.json").read_text())["protected_column"] is None

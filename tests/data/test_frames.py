@@ -65,6 +65,25 @@ def test_people_who_repeat_stop_a_run_that_protects_rows(source):
     assert not pca().fit(visits, groups=False).receipt_.grouped
 
 
+@pytest.mark.parametrize(
+    "name", ["record_id", "study_id", "USUBJID", "workerId", "SITEID", "ID_hash", "name"]
+)
+def test_any_id_that_repeats_stops_a_run_that_protects_rows(name):
+    with pytest.raises(ValueError, match=f"groups='{name}'.*groups=False"):
+        pca().fit(TABLE.assign(**{name: np.arange(600) // 6}))
+    assert not pca().fit(TABLE.assign(**{name: np.arange(600)})).receipt_.grouped
+
+
+def test_ordinary_words_and_row_numbers_are_no_ids():
+    names = ["lipid", "valid", "uric_acid", "amountPaid", "COVID", "thyroid", "Unnamed: 0", "index"]
+    assert not pca().fit(TABLE.assign(**dict.fromkeys(names, 1))).receipt_.grouped
+
+
+def test_the_advice_names_the_likeliest_column():
+    with pytest.raises(ValueError, match="groups='USUBJID'"):
+        pca().fit(TABLE.assign(STUDYID=1, SITEID=2, USUBJID=np.arange(600) // 6))
+
+
 def test_people_in_the_index_or_in_y_are_noticed():
     visits = TABLE.assign(patient_id=np.arange(600) // 6)
     with pytest.raises(ValueError, match="groups="):

@@ -35,3 +35,10 @@ def test_one_usable_person_does_not_turn_a_stop_into_a_run(call):
     call(0, allow_unusable=True, ledger=ledger)
     call(10, ledger=ledger)
     assert ledger.spent > 1
+
+
+def test_one_user_with_many_items_of_the_catalogue_counts_once():
+    catalogue = [f"i{number}" for number in range(100)]
+    events = [*range(500), *[500] * 100], ["other"] * 500 + catalogue
+    with pytest.raises(ValueError, match="Over 99% of the users"):
+        nt.private_recommender(events, items=catalogue, **BUDGET)
