@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, dataclass, replace
 from decimal import ROUND_CEILING, Context
-from itertools import combinations
+from itertools import pairwise
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
 from npm_toolkit.notices import printable
-from npm_toolkit.privacy.accounting import DIGITS, ROUNDING, Cost, Guarantee, compose, is_name
-from npm_toolkit.privacy.receipt import Claim, Release
+from npm_toolkit.privacy.accounting import DIGITS, ROUNDING, Cost
+from npm_toolkit.privacy.receipt import Claim, Release, check_combinable
 from npm_toolkit.privacy.units import Edge, Entry, Row, Spectral, Unit, User
 
 if TYPE_CHECKING:
@@ -46,25 +46,29 @@ class Receipt(Claim):
         The column that stood for the person, where a table has one.
     grouped : bool
         Whether all the rows of a person were protected together.
+    mu, rho : float or None
+        The μ of Gaussian and the ρ of zero-concentrated differential privacy, where they hold.
     earlier : Receipt or None
         That of an earlier release which this one contains. Its cost comes on top of `epsilon`, `delta`,
         `mu` and `rho`.
     cost : Cost or None
-        What a ledger is charged for the call: a ``pure_epsilon``, a ``mu`` and a ``selection_delta``.
+        What a ledger is charged for the call, or for all `parts`: a ``pure_epsilon``, a ``mu`` and a
+        ``selection_delta``.
     ledger_id, charge_number, charge_id : str, int and str, or None
         The ledger that was charged, and the charge. Both ids are random.
     parts : tuple of Receipt
-        Those of the releases that `combine` joined into this one. `epsilon` and `delta` cover them all.
+        Those of the single calls that `combine` joined into this one, in one step or in several. `epsilon`
+        and `delta` cover them all.
     same_people : bool or None
-        What `combine` was told of the parts. If false, the guarantee assumes that nobody is in two.
+        What the last `combine` was told.
+    apart : tuple of tuple of int
+        What the guarantee assumes. (0, 2, 3) says that nobody is in both ``parts[0:2]`` and ``parts[2:3]``.
     """
 
     # The name that pickles use, which no move of the code changes.
     __module__ = "npm_toolkit"
 
     earlier: "Receipt | None" = None
-    parts: "tuple[Receipt, ...]" = ()
-    same_people: bool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.from_dict, (self.to_dict(),)
@@ -76,18 +80,6 @@ class Receipt(Claim):
     def headline(self) -> str:
         """The guarantee in a few words."""
         return "seeded, NOT private" if self.seeded else printable(self._budget())
-
-    @property
-    def mu(self) -> float | None:
-        """The μ of Gaussian differential privacy, or None if a release was seeded, pure or selected items."""
-        cost = _cost_of(self)
-        return None if self.seeded or cost.pure_epsilon or cost.selection_delta else cost.mu
-
-    @property
-    def rho(self) -> float | None:
-        """The ρ of zero-concentrated privacy, or None if a release was seeded or selected items."""
-        cost = _cost_of(self)
-        return None if self.seeded or cost.selection_delta else (cost.pure_epsilon**2 + cost.mu**2) / 2
 
     def _budget(self) -> str:
         return f"ε = {rounded_up(self.epsilon, 6):g}, δ = {rounded_up(self.delta, 6):g}"
@@ -102,19 +94,29 @@ class Receipt(Claim):
 
     def _spending(self) -> list[str]:
         if self.parts:
-            how = (
-                "about the same people. The budget above is that of all together"
-                if self.same_people
-                else "and assumes that nobody is in two of them. Anyone who is in two is protected less"
-            )
-            listed = (indent(f"{number}. {part}", "    ") for number, part in enumerate(self.parts, 1))
-            return [f"It combines {len(self.parts)} releases {how}:", *listed]
+            return self._combination()
         shares: dict[str, float] = {}
         for release in self.releases:
             shares[release.name] = shares.get(release.name, 0) + release.share
         counts = Counter(release.name for release in self.releases)
         spent = (f"{name}{f' ×{n}' if n > 1 else ''} {100 * shares[name]:.3g}%" for name, n in counts.items())
         return [f"Budget spent on: {', '.join(spent)}."]
+
+    def _combination(self) -> list[str]:
+        lines = [f"It combines {len(self.parts)} releases. The budget above is that of all together."]
+        for number, part in enumerate(self.parts, 1):
+            column = "" if part.protected_column is None else f", for each {part.protected_column!r}"
+            charge = f", charge {part.charge_number} of the ledger {part.ledger_id}" if part.ledger_id else ""
+            lines.append(f"    {number}. {part.headline}{column}{charge}")
+        for cuts in self.apart:
+            sites = [
+                f"{start + 1} to {end}" if end > start + 1 else f"{end}" for start, end in pairwise(cuts)
+            ]
+            which = "them" if len(sites) == len(self.parts) else f"these: {'; '.join(sites)}"
+            lines.append(
+                f"It assumes that nobody is in two of {which}. Anyone who is in two is protected less."
+            )
+        return [*lines, *dict.fromkeys(note for part in self.parts for note in part.notes)]
 
     def __str__(self) -> str:
         budget = self._budget()
@@ -142,8 +144,10 @@ class Receipt(Claim):
         dict
         """
         unit = {"kind": type(self.unit).__name__, **asdict(self.unit)}
-        return asdict(self) | {
+        return vars(self) | {
             "unit": unit,
+            "releases": tuple(map(asdict, self.releases)),
+            "cost": self.cost and asdict(self.cost),
             "earlier": self.earlier and self.earlier.to_dict(),
             "parts": [part.to_dict() for part in self.parts],
             "mu": self.mu,
@@ -170,10 +174,16 @@ class Receipt(Claim):
             "notes": tuple(data["notes"]),
             "earlier": cls.from_dict(data["earlier"]) if data.get("earlier") else None,
             "parts": tuple(cls.from_dict(part) for part in data.get("parts", ())),
+            "apart": tuple(map(tuple, data.get("apart", ()))),
             "cost": Cost(**data["cost"]) if data.get("cost") else None,
         }
         stored = {name: value for name, value in data.items() if name not in ("mu", "rho")}
-        return cls(**(stored | rebuilt))
+        receipt = cls(**(stored | rebuilt))
+        if receipt.parts and not receipt.cost:
+            # A combination that was stored without its cost may have combinations among its parts.
+            flat = cls._joined(receipt.parts, bool(receipt.same_people))
+            return replace(receipt, cost=flat.cost, parts=flat.parts, apart=flat.apart)
+        return receipt
 
 
 def receipt_of(handle: "Handle[Any]", *notes: str) -> Receipt:
@@ -182,78 +192,11 @@ def receipt_of(handle: "Handle[Any]", *notes: str) -> Receipt:
 
 
 def combined_receipt(receipts: Sequence[Receipt], *, same_people: bool) -> Receipt:
-    """Return the receipt of a result that is computed from several releases, and from nothing else.
-
-    Releases about the same people compose, and their ε is stated at the largest of their Gaussian δs plus
-    all their selection δs. Otherwise each person is in one release, and the weakest guarantee holds for all.
-    """
-    if not isinstance(same_people, bool):
-        raise TypeError(f"same_people must be True or False, not {same_people!r}.")
-    parts = tuple(receipts)
-    if len(parts) == 1:
-        return parts[0]
-    _check_parts(parts, same_people)
-    cost = _joint_cost(parts, same_people)
-    if same_people:
-        gaussian_delta = max(part.delta - part.selection_delta for part in parts)
-        epsilon = cost.epsilon_at(gaussian_delta)
-        delta = gaussian_delta + cost.selection_delta
-    else:
-        epsilon = max(part.epsilon for part in parts)
-        delta = max(part.delta for part in parts)
-    columns = {part.protected_column for part in parts}
-    return Receipt(
-        unit=max((part.unit for part in parts), key=astuple),
-        epsilon=epsilon,
-        delta=delta,
-        seeded=any(part.seeded for part in parts),
-        releases=(),
-        selection_delta=cost.selection_delta,
-        protected_column=columns.pop() if len(columns) == 1 else None,
-        grouped=parts[0].grouped,
-        parts=parts,
-        same_people=same_people,
-    )
-
-
-def _check_parts(parts: Sequence[Receipt], same_people: bool) -> None:
-    if not parts:
-        raise ValueError("There are no releases to combine.")
-    if any(part.earlier for part in parts):
-        raise ValueError("A release that contains an earlier one cannot be combined.")
-    protected = sorted({part.neighbours for part in parts})
-    if len(protected) > 1:
-        raise ValueError(
-            f"These releases have different privacy units: one protects {protected[0]}, and another "
-            f"{protected[1]}. Combine only releases that were made with the same unit and grouping."
-        )
-    for ours, theirs in combinations(filter(None, map(_named_columns, parts)), 2):
-        if same_people and ours.isdisjoint(theirs):
-            raise ValueError(
-                f"These releases protect different columns ({', '.join(sorted(map(repr, ours | theirs)))}), "
-                "so their guarantees are not about the same people."
-            )
-
-
-def _named_columns(receipt: Receipt) -> set[str | None]:
-    """Return the names of the columns that a receipt or any of its parts protects."""
-    return set(filter(is_name, [receipt.protected_column])).union(*map(_named_columns, receipt.parts))
-
-
-def _cost_of(receipt: Receipt) -> Cost:
-    if receipt.parts:
-        return _joint_cost(receipt.parts, bool(receipt.same_people))
-    if receipt.cost:
-        return receipt.cost
-    # A stored receipt that states no cost was all pure or all Gaussian.
-    if any(release.mechanism != "gaussian" for release in receipt.releases):
-        return Cost(receipt.epsilon)
-    return Guarantee(receipt.epsilon, receipt.delta, receipt.selection_delta).cost
-
-
-def _joint_cost(parts: Sequence[Receipt], same_people: bool) -> Cost:
-    costs = [_cost_of(part) for part in parts]
-    return compose(costs) if same_people else Cost(*map(max, zip(*map(astuple, costs), strict=True)))
+    """Return the receipt of a result that is computed from several releases, and from nothing else."""
+    if len(receipts) == 1:
+        return receipts[0]
+    check_combinable(receipts, same_people)
+    return Receipt._joined(receipts, same_people)  # noqa: SLF001
 
 
 def rounded_up(value: float, digits: int = DIGITS) -> float:

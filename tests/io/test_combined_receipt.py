@@ -29,7 +29,7 @@ def test_different_people_get_the_weakest_guarantee_and_the_assumption():
     joint = apart(receipt(1, 1e-5), receipt(2, 1e-7, nt.Row(3)), receipt(0.5, 0))
     assert (joint.epsilon, joint.delta, joint.seeded) == (2, 1e-5, False)
     assert "nobody is in two" in str(joint)
-    assert "3. Differentially private with" in str(joint)
+    assert "3. ε = 0.5, δ = 0" in str(joint)
 
 
 def test_the_same_people_compose_as_dp_accounting_says():
@@ -65,6 +65,43 @@ def test_a_nested_receipt_keeps_its_seed_and_survives_storage():
     assert "nobody is in two" in str(joint)
     assert Receipt.from_dict(json.loads(json.dumps(joint.to_dict()))) == joint
     assert pickle.loads(pickle.dumps(joint)) == joint
+
+
+@pytest.mark.parametrize("joins", [[same], [apart], [same, apart]])
+def test_a_running_total_is_flat(joins):
+    total = receipt(notes=("A note.",))
+    for step in range(400):
+        total = joins[step % len(joins)](total, receipt(notes=("A note.",)))
+    assert len(total.parts) == 401
+    assert not any(part.parts for part in total.parts)
+    assert len(str(total).splitlines()) < 410 + 200 * (len(joins) - 1)
+    assert str(total).count("A note.") == 1
+    assert pickle.loads(pickle.dumps(total)) == total
+    if len(joins) == 1:
+        at_once = joins[0](*total.parts)
+        assert (total.epsilon, total.apart) == (pytest.approx(at_once.epsilon), at_once.apart)
+
+
+def test_a_flat_receipt_says_which_releases_share_nobody():
+    a = receipt()
+    joint = apart(same(a, apart(a, a)), apart(a, same(a, a)))
+    assert joint.apart == ((1, 2, 3), (0, 3, 4, 6))
+    assert "two of these: 2; 3." in str(joint)
+    assert "two of these: 1 to 3; 4; 5 to 6." in str(joint)
+    assert "assumes" not in str(same(a, same(a, a)))
+
+
+def test_a_stored_nested_receipt_opens_flat_with_the_same_guarantee():
+    def stored(joint, *parts):
+        data = joint.to_dict() | {"cost": None, "parts": list(parts)}
+        del data["apart"]
+        return data
+
+    a, b, c = receipt(1), receipt(2), receipt(1.5)
+    joint = same(apart(a, b), c)
+    opened = Receipt.from_dict(stored(joint, stored(apart(a, b), a.to_dict(), b.to_dict()), c.to_dict()))
+    assert opened == joint
+    assert opened.mu == pytest.approx(math.hypot(b.mu, c.mu))
 
 
 @pytest.mark.parametrize("other", [{"grouped": True}, {"unit": nt.Edge()}, {"unit": nt.Entry(1)}])
