@@ -41,7 +41,8 @@ def require_host_memory(n_bytes: float, what: str, advice: str) -> None:
 def host_memory() -> tuple[int, int]:
     """Return the free and the total bytes, under the tightest limit."""
     machine = psutil.virtual_memory()
-    frees, totals = zip((machine.available, machine.total), *_group_limits(), strict=True)
+    limits = [(machine.available, machine.total), *_group_limits(), *_process_limits()]
+    frees, totals = zip(*limits, strict=True)
     return max(min(frees), 0), min(totals)
 
 
@@ -50,6 +51,16 @@ def check_fits(n_bytes: float, what: str, advice: str, free: int, device: str) -
         raise MemoryError(
             f"{what} needs about {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:.1f} GB free. {advice}"
         )
+
+
+def _process_limits() -> Iterator[tuple[int, int]]:
+    """Yield what is free under `ulimit -v` and `ulimit -d`, and the limit, where a system enforces them."""
+    if hasattr(psutil, "RLIMIT_AS"):
+        process = psutil.Process()
+        memory = process.memory_info()
+        for kind, used in (psutil.RLIMIT_AS, memory.vms), (psutil.RLIMIT_DATA, memory.data):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield limit - used, limit
 
 
 def _group_limits() -> Iterator[tuple[int, int]]:

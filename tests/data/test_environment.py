@@ -1,11 +1,13 @@
 """Containers, read-only installs, narrow encodings and other devices."""
 
+import importlib
 import io
 import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -42,6 +44,49 @@ def test_a_kernel_compiles_where_it_cannot_be_cached(capsys):
     # numba has no folder for a function without a file.
     assert kernel("a test")(eval("lambda x: x + 1"))(1) == 2
     assert "compiling a test. Set NUMBA_CACHE_DIR" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("damaged", ["*.nbc", "*.nbi"])
+def test_a_damaged_cache_is_compiled_anew(damaged, tmp_path, monkeypatch):
+    source = tmp_path / "cached.py"
+    source.write_text("def double(x): return 2 * x")
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    function = importlib.import_module("cached").double
+    monkeypatch.setitem(sys.modules, "cached", sys.modules.pop("cached"))
+
+    def is_reused():
+        compiled = kernel("a test")(function)
+        assert compiled(2) == 4
+        return bool(compiled.stats.cache_hits)
+
+    assert not is_reused()
+    (path,) = tmp_path.rglob(damaged)
+    for length in (0, path.stat().st_size // 2):
+        path.write_bytes(path.read_bytes()[:length])
+        assert [is_reused(), is_reused()] == [False, True]
+
+
+def test_a_kernel_runs_when_its_cache_cannot_be_written(monkeypatch):
+    monkeypatch.setattr("numba.core.caching.IndexDataCacheFile.save", Mock(side_effect=OSError("No space")))
+    assert kernel("a test")(lambda x: x + 1)(1) == 2
+
+
+@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_AS"), reason="The system does not limit address space.")
+@pytest.mark.parametrize(("name", "used"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_a_job_beyond_a_ulimit_is_refused_before_the_charge(name, used):
+    ledger = nt.Ledger(1, 1e-6)
+    rows = np.ones((2, 100_000))
+    process = psutil.Process()
+    kind = getattr(psutil, name)
+    earlier = process.rlimit(kind)
+    process.rlimit(kind, (getattr(process.memory_info(), used) + 10**9, earlier[1]))
+    try:
+        with pytest.raises(MemoryError, match=r"cpu has [01]\.\d GB free"):
+            nt.private_svd(rows, 500, unit=nt.Row(1), epsilon=1, delta=1e-6, ledger=ledger)
+    finally:
+        process.rlimit(kind, earlier)
+    assert ledger.spent == 0
 
 
 def test_results_print_on_a_narrow_encoding(monkeypatch):
