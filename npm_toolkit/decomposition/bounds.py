@@ -17,8 +17,9 @@ from npm_toolkit.privacy.units import Row
 
 Bounds: TypeAlias = tuple[ArrayLike | None, ArrayLike | None] | Mapping[Any, Sequence[float | None] | None]
 
-# A limit beyond this, such as the largest float, counts as none. Its square would overflow.
-_NO_LIMIT = 1e100
+# Errors of variances take the fourth power of a value, which must fit a float64. So a limit beyond this, such
+# as the largest float, counts as none, and a range that is narrower than its inverse is refused.
+_NO_LIMIT = 1e50
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +116,21 @@ def declared_ranges(bounds: Any, max_norm: float | None, log: Any, schema: Schem
     if not ((low <= high) & (low < np.inf) & (high > -np.inf)).all() or not (low < high).any():
         raise ValueError(f"bounds must be numbers with low below high, not {bounds}.")
     ranges = Ranges(low, high, None, n_levels, np.inf if max_norm is None else Row(max_norm).max_norm)
-    return _with_logs(ranges, log, list(schema.numeric or range(d))) if log is not None else ranges
+    check_sizes(ranges)
+    if log is not None:
+        ranges = _with_logs(ranges, log, list(schema.numeric or range(d)))
+    return ranges
+
+
+def check_sizes(ranges: Ranges) -> None:
+    """Refuse ranges whose arithmetic would overflow or vanish once the budget is charged."""
+    widths = np.append(ranges.high - ranges.low, ranges.max_norm)
+    sizes = np.append(abs(ranges.anchor), np.nan_to_num(ranges.max_norm, posinf=0))
+    if (widths[widths > 0] < 1 / _NO_LIMIT).any() or (sizes > _NO_LIMIT).any():
+        raise ValueError(
+            f"bounds and max_norm must allow a range of at least {1 / _NO_LIMIT:g}, and values of size "
+            f"{_NO_LIMIT:g} or less. Rescale the data."
+        )
 
 
 def _with_logs(ranges: Ranges, log: Any, names: list[Hashable]) -> Ranges:

@@ -9,6 +9,7 @@ from torch import Tensor
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device
 from npm_toolkit.data.randomness import Seed
+from npm_toolkit.decomposition.bounds import Ranges, check_sizes
 from npm_toolkit.decomposition.lengths import private_clipped_share, warn_if_clipped
 from npm_toolkit.decomposition.solution import Request
 from npm_toolkit.decomposition.solver import resolve, solve
@@ -184,6 +185,7 @@ def private_svd(
     data: ProtectedRows | ProtectedCells
     if isinstance(unit, Row):
         data = ProtectedRows(X, unit, parameters, device, groups)
+        check_sizes(Ranges.of_ball(1, unit.max_norm))
         k = check_count("k", k, 1, data.n_columns, "the number of columns")
     else:
         refuse_groups(groups)
