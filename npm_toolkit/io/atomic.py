@@ -8,13 +8,13 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+
+from filelock import FileLock
 
 # A scratch name takes this much of its target's name, as the whole of a long one leaves no room to add to it.
 NAME_LENGTH = 40
-_SQLITE = b"SQLite format 3\0"
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
@@ -53,17 +53,12 @@ def check_replaceable(path: Path) -> None:
 
 def sync_folder(folder: Path) -> None:
     """Put a folder's list of names on the disk, where that can be done. Windows refuses."""
-    with suppress(OSError), opened_folder(folder) as descriptor:
-        os.fsync(descriptor)
-
-
-@contextmanager
-def opened_folder(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
@@ -95,14 +90,9 @@ def _staged(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
 def _is_ledger(path: Path) -> bool:
     if not path.is_file():
         return False
-    with path.open("rb") as file:
-        header = file.read(72)
-    if not header.startswith(_SQLITE):
-        return False
-    from npm_toolkit.privacy.ledger_store import APPLICATION_ID  # It loads SciPy, which is slow to start.
+    from npm_toolkit.privacy.ledger_store import is_ledger  # It loads SciPy, which is slow to start.
 
-    # SQLite keeps a database's application id in bytes 68 to 71.
-    return int.from_bytes(header[68:]) == APPLICATION_ID
+    return is_ledger(path)
 
 
 @contextmanager
@@ -132,33 +122,17 @@ def scratch_folder(target: Path) -> Iterator[Path]:
     prefix = f".{target.name[-NAME_LENGTH:]}.npm-toolkit-"
     # A run makes "work" only once it holds its lock, so one that is just starting is not taken for dead.
     for work in list(target.parent.glob(f"{glob.escape(prefix)}*/work")):
-        with suppress(OSError):
-            _remove_if_abandoned(work.parent)
+        with suppress(OSError):  # A live run holds its lock, and the timeout is an OSError.
+            with FileLock(work.with_name("lock"), timeout=0):
+                shutil.rmtree(work)
+            shutil.rmtree(work.parent)
     folder = target.with_name(prefix + secrets.token_hex(4))
     folder.mkdir()
     try:
-        with (folder / "lock").open("wb") as lock:
+        with ExitStack() as stack:
             with suppress(OSError):  # On a disk without locks, nothing is ever taken for abandoned.
-                _hold(lock)
+                stack.enter_context(FileLock(folder / "lock"))
             (folder / "work").mkdir()
             yield folder / "work"
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _remove_if_abandoned(folder: Path) -> None:
-    """Remove another run's folder, or raise OSError if that run is alive."""
-    if sys.platform == "win32":
-        (folder / "lock").unlink(missing_ok=True)  # Windows refuses while a process has it open.
-    else:
-        with (folder / "lock").open("ab") as lock:
-            _hold(lock)
-    shutil.rmtree(folder)
-
-
-def _hold(lock: IO[bytes]) -> None:
-    """Lock a file until it is closed, or its process ends. On Windows, having it open is the lock."""
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

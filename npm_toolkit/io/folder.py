@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,11 +12,12 @@ from itertools import product
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from filelock import FileLock
+
 from npm_toolkit.io.atomic import (
     NAME_LENGTH,
     check_replaceable,
     failures_named,
-    opened_folder,
     scratch_folder,
     signals_held,
     sync_folder,
@@ -59,7 +59,7 @@ def write_folder(
     """
     with (
         failures_named(folder),
-        _sole_writer(folder) if sys.platform == "win32" else _locked(folder),
+        _locked(folder),
         signals_held(),
         scratch_folder(folder / RECEIPT) as stage,
     ):
@@ -87,25 +87,25 @@ def fill_folder(
 
 def verify_folder(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the receipt, and for each file "ok", "differs", "missing", "no hash" or "not listed"."""
-    with _locked(folder):
-        record = _read_receipt(folder)
-        if record is None:
-            raise FileNotFoundError(f"{folder} holds no release: it has no {RECEIPT}.")
-        if "unfinished" in record:
-            raise ValueError(f"{folder} is {_UNFINISHED}")
-        states = dict.fromkeys(sorted({path.name for path in folder.iterdir()} - {RECEIPT}), "not listed")
-        for name in _listed(record):
-            if not _is_plain(name):
-                raise ValueError(f"{folder / RECEIPT} lists {name!r}, which is not a file of that folder.")
-            if not (folder / name).is_file():
-                states[name] = "missing"
-            elif name in record.get("personal_files", ()):
-                states[name] = "unchecked"
-            elif "sha256" not in record and "version" not in record:
-                states[name] = "no hash"
-            else:
-                same = _sha256(folder / name) == record.get("sha256", {}).get(name)
-                states[name] = "ok" if same else "differs"
+    # No lock is taken, as the folder may be read-only. Files that a run is replacing fail their check.
+    record = _read_receipt(folder)
+    if record is None:
+        raise FileNotFoundError(f"{folder} holds no release: it has no {RECEIPT}.")
+    if "unfinished" in record:
+        raise ValueError(f"{folder} is {_UNFINISHED}")
+    states = dict.fromkeys(sorted({path.name for path in folder.iterdir()} - {RECEIPT, _LOCK}), "not listed")
+    for name in _listed(record):
+        if not _is_plain(name):
+            raise ValueError(f"{folder / RECEIPT} lists {name!r}, which is not a file of that folder.")
+        if not (folder / name).is_file():
+            states[name] = "missing"
+        elif name in record.get("personal_files", ()):
+            states[name] = "unchecked"
+        elif "sha256" not in record and "version" not in record:
+            states[name] = "no hash"
+        else:
+            same = _sha256(folder / name) == record.get("sha256", {}).get(name)
+            states[name] = "ok" if same else "differs"
     return record, states
 
 
@@ -200,28 +200,13 @@ def _write_json(path: Path, record: Mapping[str, Any]) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Wait for other runs, except on Windows, which cannot lock a folder."""
-    if sys.platform == "win32":
-        yield
-    else:
-        import fcntl
-
-        with opened_folder(folder) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+    """Wait for other runs, and leave no file behind. filelock tries again if its file was removed."""
+    with FileLock(folder / _LOCK):
+        try:
             yield
-
-
-@contextmanager
-def _sole_writer(folder: Path) -> Iterator[None]:
-    """Refuse a second writer on Windows, where a file can be removed only if no live run has it open."""
-    lock = folder / _LOCK
-    lock.unlink(missing_ok=True)
-    try:
-        with lock.open("xb"):
-            yield
-    finally:
-        with suppress(OSError):
-            lock.unlink()
+        finally:
+            with suppress(OSError):  # On Windows, filelock removes it.
+                (folder / _LOCK).unlink()
 
 
 @contextmanager

@@ -15,12 +15,12 @@ from typing import Any, NoReturn, Self
 from npm_toolkit.privacy.accounting import Account, Charge, Cost, Guarantee
 from npm_toolkit.privacy.units import Neighbours
 
-APPLICATION_ID = int.from_bytes(b"NPML")
+_APPLICATION_ID = int.from_bytes(b"NPML")
 _VERSION = 2
 # A charge holds the file for milliseconds, so a wait this long means that another program has it.
 _WAIT_SECONDS = 60.0
 _TABLES = f"""
-PRAGMA application_id = {APPLICATION_ID};
+PRAGMA application_id = {_APPLICATION_ID};
 CREATE TABLE ledger (id TEXT, epsilon REAL, delta REAL, selection_delta REAL, checksum TEXT);
 CREATE TABLE charges (
     number INTEGER PRIMARY KEY, date TEXT, command TEXT, note TEXT, unit TEXT, grouped INTEGER,
@@ -187,7 +187,7 @@ class FileStore:
         return account
 
     def _load(self, database: sqlite3.Connection) -> tuple[str, Account]:
-        if database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+        if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
             raise self._damaged("it is empty, or another program's database")
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if not 1 <= version <= _VERSION:
@@ -206,6 +206,14 @@ class FileStore:
             f"{self._path} is damaged or is not a ledger: {reason}. Check the path, or restore a copy that "
             "has every release. A new ledger would forget what was spent."
         )
+
+
+def is_ledger(path: Path) -> bool:
+    # Closing any descriptor of a file drops this process's POSIX locks on it, so no thread may be connected.
+    with _CONNECTED, path.open("rb") as file:
+        header = file.read(72)
+    # SQLite keeps a database's application id in bytes 68 to 71.
+    return header.startswith(b"SQLite format 3") and int.from_bytes(header[68:]) == _APPLICATION_ID
 
 
 @contextmanager

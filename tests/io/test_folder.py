@@ -1,7 +1,6 @@
 import json
 import shutil
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -64,11 +63,7 @@ def test_a_failure_at_any_move_changes_nothing(out, step, monkeypatch):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("platform", [sys.platform, "win32"])
-def test_a_kill_at_any_move_leaves_no_false_receipt_and_a_rerun_mends_it(
-    out, platform, tmp_path_factory, monkeypatch
-):
-    monkeypatch.setattr(sys, "platform", platform)
+def test_a_kill_at_any_move_leaves_no_false_receipt_and_a_rerun_mends_it(out, tmp_path_factory, monkeypatch):
     copies = []
     with monkeypatch.context() as patch:
         before_each_move(
@@ -127,21 +122,6 @@ def test_a_ledger_is_not_replaced_though_listed_or_chosen(out, name):
         write_folder(out, {"plot": Path.touch}, {"statement": "new"}, chosen=["plot"])
     assert ledger.spent == 0
     assert verify_folder(out)[0]["statement"] == "old"
-
-
-def test_on_windows_a_second_writer_is_refused(out, monkeypatch):
-    def in_use(path, missing_ok=False):
-        raise PermissionError("The file is being used by another process")
-
-    def meanwhile(path):
-        with monkeypatch.context() as patch, pytest.raises(PermissionError):
-            patch.setattr(Path, "unlink", in_use)
-            release(out, "second", "c")
-        path.write_text("first")
-
-    monkeypatch.setattr(sys, "platform", "win32")
-    release(out, "first", "a", b=meanwhile)
-    assert whole(out) == "first"
 
 
 def test_a_receipt_reaches_nothing_outside_its_folder(out):
