@@ -6,6 +6,7 @@ import os
 import re
 import sqlite3
 from dataclasses import asdict, dataclass
+from itertools import accumulate
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
@@ -15,10 +16,18 @@ from npm_toolkit.io.atomic import scratch_folder, sync_folder
 from npm_toolkit.io.public_receipt import rounded_up
 from npm_toolkit.notices import printable
 from npm_toolkit.pickling import Pickled
-from npm_toolkit.privacy.accounting import MIN_EPSILON, Account, Charge, Cost, Guarantee, check_budget
+from npm_toolkit.privacy.accounting import (
+    MIN_EPSILON,
+    Account,
+    Charge,
+    Cost,
+    Guarantee,
+    check_budget,
+    compose,
+)
 from npm_toolkit.privacy.ledger_store import BaseLedger, FileStore, MemoryStore
 
-_COLUMNS = ("No.", "Date (UTC)", "Command", "Unit", "ε", "δ", "Budget used", "Note")
+_COLUMNS = ("No.", "Date (UTC)", "Command", "Unit", "ε", "δ", "Total ε", "Note")
 # Past this ε the factor e^ε is too large to tell a reader anything.
 _MOST_TELLING_EPSILON = 10
 _NOT_COVERED = (
@@ -310,7 +319,7 @@ class LedgerReport:
                     "epsilon": charge.guarantee.epsilon,
                     "delta": charge.guarantee.delta,
                     **asdict(charge.cost),
-                    "share": max(self._shares(charge)),
+                    "share": self._share(charge),
                     "charge_id": charge.id,
                 }
                 for charge in account.charges
@@ -347,18 +356,12 @@ class LedgerReport:
             self._page(["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows], "{}", "{}:")
         )
 
-    def _shares(self, charge: Charge) -> tuple[float, float]:
-        """Return the parts of the Gaussian budget and of the pure one that a charge took."""
+    def _share(self, charge: Charge) -> float:
+        """Return the part that a charge took of the Gaussian budget, or of the pure one if that is more."""
         cap = self._account.cap.cost
         cost = charge.cost
         gaussian = (cost.mu / cap.mu) ** 2 if cost.mu else 0.0
-        return gaussian, cost.pure_epsilon / cap.pure_epsilon if cost.pure_epsilon else 0.0
-
-    def _used(self, charge: Charge) -> str:
-        cap = self._account.cap
-        names = (" of Gaussian", " of pure") if cap.pure_epsilon and not cap.pure else ("", "")
-        shares = zip(self._shares(charge), names, strict=True)
-        return ", ".join(f"{100 * share:.3g}%{name}" for share, name in shares if share)
+        return max(gaussian, cost.pure_epsilon / cap.pure_epsilon if cost.pure_epsilon else 0.0)
 
     def _page(self, table: list[str], title: str, heading: str) -> str:
         lines = [
@@ -375,6 +378,8 @@ class LedgerReport:
         return "\n".join(lines)
 
     def _rows(self) -> list[tuple[str, ...]]:
+        charges = self._account.charges
+        totals = accumulate((charge.cost for charge in charges), lambda *costs: compose(costs))
         return [
             (
                 str(number),
@@ -383,10 +388,10 @@ class LedgerReport:
                 _visible(_unit(charge)),
                 f"{charge.guarantee.epsilon:g}",
                 f"{charge.guarantee.delta:g}",
-                self._used(charge),
+                f"{rounded_up(total.epsilon_at(self._account.cap.gaussian_delta)):g}",
                 _visible(charge.note),
             )
-            for number, charge in enumerate(self._account.charges, 1)
+            for number, (charge, total) in enumerate(zip(charges, totals, strict=True), 1)
         ]
 
     def _total(self) -> list[str]:
@@ -417,7 +422,7 @@ class LedgerReport:
         cap = account.cap
         if not account.charges:
             return ["Nothing has been charged. The first release fixes what this ledger protects."]
-        epsilon = rounded_up(account.spent)
+        epsilon = cap.epsilon
         factor = (
             f"{rounded_up(math.exp(epsilon)):g} (e to the power ε)"
             if epsilon <= _MOST_TELLING_EPSILON
@@ -425,14 +430,16 @@ class LedgerReport:
         )
         protected = account.neighbours or "the change that their own tools protect"
         lines = [
-            f"The releases together are differentially private for {protected}.",
+            f"The releases together are differentially private for {protected}, with the cap of "
+            f"ε = {epsilon:g} and δ = {cap.delta:g}.",
             "Whatever else someone knows, such a change multiplies the chance of any conclusion that "
             f"they draw from all the releases by at most {factor}"
             + ("." if cap.pure else f", and then adds at most {cap.delta:g} (δ)."),
+            "The cap holds however the releases were chosen. If their number and their budgets were fixed "
+            f"before any result was seen, the spent ε = {rounded_up(account.spent):g} holds too.",
             "The total is the sum of the releases' ε."
             if cap.pure
-            else "The total comes from the exact rule for Gaussian noise: the parts of the budget "
-            "add up, and the ε do not.",
+            else "The total comes from the exact rule for Gaussian noise, and is not a sum of ε.",
             "A run is charged before its noise is drawn, so it is listed even if it then failed.",
         ]
         if account.cost.pure_epsilon and not cap.pure:

@@ -40,7 +40,7 @@ def test_record_and_split(cli):
     cli("ledger record l --note means --mu 0.1")
     assert cli("ledger split l 2 --delta 0").out == "0.3\n"
     assert float(cli("ledger split l 12").out) == nt.Ledger.open("l").split(12)
-    assert "40% of pure" in cli("ledger show l").out
+    assert "reserved for pure releases" in cli("ledger show l").out
 
 
 def test_inspect_shows_a_ledger_that_was_restored(cli, tmp_path):

@@ -4,6 +4,9 @@ import pickle
 import shutil
 import signal
 import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from pathlib import Path, PureWindowsPath
 
@@ -12,6 +15,7 @@ import pandas as pd
 import pytest
 
 import npm_toolkit as nt
+from npm_toolkit.io.atomic import check_writable
 from npm_toolkit.privacy import ledger_store
 from npm_toolkit.privacy.accounting import Charge, Guarantee
 from npm_toolkit.privacy.noise import Sampler
@@ -236,3 +240,26 @@ def test_a_ledger_on_a_windows_share_opens(path, monkeypatch):
     monkeypatch.setattr(Path, "as_uri", lambda _: PureWindowsPath(r"\\server\share\l.ledger").as_uri())
     charge(nt.Ledger.open(path))
     assert nt.Ledger.open(path).spent == pytest.approx(1)
+
+
+def test_saving_onto_a_ledger_keeps_the_lock_of_a_thread_that_charges_it(path):
+    write = "import sqlite3, sys; sqlite3.connect(sys.argv[1], 0).execute('BEGIN IMMEDIATE')"
+    with ThreadPoolExecutor(1) as pool, nt.Ledger.open(path)._store._transaction("IMMEDIATE"):
+        saving = pool.submit(check_writable, path)
+        wait([saving], timeout=0.2)
+        other = subprocess.run([sys.executable, "-c", write, path], capture_output=True)
+    assert b"database is locked" in other.stderr
+    assert isinstance(saving.exception(), FileExistsError)
+
+
+def test_the_report_gives_the_cap_as_the_guarantee_and_measures_use_in_epsilon_alone(path):
+    ledger = nt.Ledger.open(path)
+    charge(ledger)
+    charge(ledger)
+    text = ledger.report().to_markdown()
+    totals = [float(line.split("|")[7]) for line in text.splitlines() if line.startswith(("| 1", "| 2"))]
+    assert totals == pytest.approx([1, ledger.spent], abs=1e-3)
+    assert "%" not in text
+    assert "with the cap of ε = 2 and δ = 1e-06" in text
+    assert "at most 7.39 (e to the power ε)" in text
+    assert f"before any result was seen, the spent ε = {totals[1]:g} holds" in text
