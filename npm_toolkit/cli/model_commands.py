@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -153,11 +153,15 @@ def recommend(
         )
     table["rank"] = table.groupby("user").cumcount() + 1
     if isinstance(model, nt.RankingModel):
-        table = flag_unknown(model, table.assign(score=np.concatenate(scores)))
+        personal = model.user_ids if repeats else model.personalized_user_ids
+        table = flag_unknown(model, table.assign(score=np.concatenate(scores)), personal)
     else:
         table = predictions(model, table)
     if n_unknown := table["user"][table["unknown_user"]].nunique():
-        tell_curator(f"{n_unknown:,} of {len(users):,} users are unknown, and get the popular items.")
+        tell_curator(
+            f"{n_unknown:,} of {len(users):,} users are unknown or have no item with factors, "
+            "and get the popular items."
+        )
     announce_personal("recommendations")
     print_table(table.drop(columns="unknown_item"), json=json)
 
@@ -283,12 +287,13 @@ def predictions(model: "Model", pairs: "pd.DataFrame") -> "pd.DataFrame":
     with without_unknown_ids_warning():
         if isinstance(model, nt.RatingModel):
             return pairs.join(model.predict_interval(pairs["user"], pairs["item"]))
-        return flag_unknown(model, pairs.assign(score=model.predict(pairs["user"], pairs["item"])))
+        scored = pairs.assign(score=model.predict(pairs["user"], pairs["item"]))
+        return flag_unknown(model, scored, cast(nt.RankingModel, model).personalized_user_ids)
 
 
-def flag_unknown(model: "Model", pairs: "pd.DataFrame") -> "pd.DataFrame":
+def flag_unknown(model: "Model", pairs: "pd.DataFrame", user_ids: "np.ndarray") -> "pd.DataFrame":
     return pairs.assign(
-        unknown_user=_unknown(pairs["user"], model.user_ids),
+        unknown_user=_unknown(pairs["user"], user_ids),
         unknown_item=_unknown(pairs["item"], model.item_ids),
     )
 

@@ -288,7 +288,7 @@ def score(model: "RatingModel", test: "pd.DataFrame") -> dict[str, Any]:
 
 
 def score_events(model: "Model", events: "pd.DataFrame", n: int, repeats: bool = False) -> dict[str, Any]:
-    flags = flag_unknown(model, events)
+    flags = flag_unknown(model, events, model.user_ids)
     report_unknown(flags["unknown_user"].sum(), flags["unknown_item"].sum(), len(flags))
     return score_lists(model, events, n, repeats)
 

@@ -148,6 +148,12 @@ class RankingModel(Model):
         return table
 
     @property
+    def personalized_user_ids(self) -> np.ndarray:
+        """The users who have an item with factors. The others get the popular items, as unknown users do."""
+        # The last vector is that of an unknown user.
+        return self.user_ids[self._users.vectors[:-1].any(axis=1)]
+
+    @property
     def _item_vectors(self) -> np.ndarray:
         return self._fit.factors
 

@@ -63,6 +63,15 @@ def test_lists_and_exports_of_both_kinds_of_model(cli, train, flags):
     assert ".parquet" in cli("export m.npz --out v.xlsx", fails=True).err
 
 
+def test_a_user_whose_items_all_lack_factors_is_marked(cli, train):
+    cli("complete clicks.csv --implicit --model m.npz --rank 3")
+    Path("h.csv").write_text(f"user,item\nodd,unheard of\nusual,{train['item'].iloc[0]}\n")
+    lists = cli("recommend m.npz --history h.csv -n 2").table().set_index("user")
+    assert lists["unknown_user"].to_dict() == {"odd": True, "usual": False}
+    assert cli("predict m.npz h.csv --history h.csv").table()["unknown_user"].tolist() == [True, False]
+    assert not cli("recommend m.npz --history h.csv --repeats").table()["unknown_user"].any()
+
+
 def test_a_private_ranking_names_its_column_and_folds_users_in(cli, train):
     train[["user", "item"]].to_csv("bare.csv", index=False, header=False)
     assert "--columns 1,2" in cli(f"complete bare.csv --model m.npz {PRIVATE}", fails=True).err
