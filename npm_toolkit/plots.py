@@ -1,6 +1,7 @@
 """Pictures of results. Each function returns a matplotlib figure and draws only what it is given."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -11,9 +12,11 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from npm_toolkit.io.atomic import atomic_path
+from npm_toolkit.labels import short_labels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +33,6 @@ _MAX_AFFINITY_CELLS = 150
 # What fits on a page and can still be read.
 _MAX_LOADING_ROWS = 40
 _MAX_LOADING_PANELS = 8
-_MAX_NAME_LENGTH = 40
 
 
 def trace(records: "Sequence[Record] | Mapping[str, Sequence[Record]]") -> Figure:
@@ -143,7 +145,8 @@ def loadings(table: "pd.DataFrame") -> Figure:
     2
     """
     shown = table.iloc[:, :_MAX_LOADING_PANELS]
-    shown = shown.iloc[np.sort(np.argsort(-shown.abs().max(axis=1).to_numpy())[:_MAX_LOADING_ROWS])]
+    rows = np.sort(np.argsort(-shown.abs().max(axis=1).to_numpy())[:_MAX_LOADING_ROWS])
+    shown = shown.iloc[rows]
     height, width = shown.shape
     figure = Figure(figsize=(3 + 1.7 * width, 1.4 + 0.25 * height), layout="constrained")
     panels = figure.subplots(1, width, sharex=True, sharey=True, squeeze=False)[0]
@@ -152,17 +155,39 @@ def loadings(table: "pd.DataFrame") -> Figure:
         axes.axvline(0, color="0.3", linewidth=0.8)
         axes.set_title(str(component), parse_math=False)
         axes.grid(alpha=0.3)
-    panels[0].set_yticks(range(height), [_shortened(str(name)) for name in shown.index], parse_math=False)
+    labels = short_labels(table.index)
+    texts, families = _drawable({row + 1: labels[table.index[row]] for row in rows})
+    panels[0].set_yticks(range(height), texts, parse_math=False, family=families)
     panels[0].set_ylim(height - 0.5, -0.5)
     part = f" ({height} of {len(table)} columns, {width} of {table.shape[1]} components)"
     figure.supxlabel("Loading" + (part if shown.shape != table.shape else ""), fontsize="medium")
     return figure
 
 
-def _shortened(name: str) -> str:
-    """Cut out the middle, since a level's name ends with what sets it apart."""
-    half = _MAX_NAME_LENGTH // 2
-    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[:half]}…{name[1 - half :]}"
+def _drawable(labels: Mapping[int, str]) -> tuple[list[str], list[str]]:
+    """Return the labels, and font families that draw them. One that no font can draw becomes its number."""
+    default = FontProperties()
+    families = list(default.get_family())
+    lacking = _lacking(findfont(default), set("".join(labels.values())) - {"\n"})
+    for name in sorted(fontManager.get_font_names()):
+        # Matplotlib's font of last resort has a box for every letter.
+        if lacking and not name.startswith("Last Resort"):
+            left = _lacking(findfont(FontProperties(family=[name])), lacking)
+            if left != lacking:
+                families.append(name)
+            lacking = left
+    if lacking:
+        warnings.warn(
+            "No installed font has the letters of some column names, so the plot numbers those columns. "
+            "Install one that has them, such as Noto Sans CJK, and clear Matplotlib's font cache.",
+            stacklevel=3,
+        )
+    return [f"column {at}" if lacking & set(label) else label for at, label in labels.items()], families
+
+
+def _lacking(font_file: str, letters: set[str]) -> set[str]:
+    font = get_font(font_file)
+    return {letter for letter in letters if not font.get_char_index(ord(letter))}
 
 
 def _by_component(what: str, sizes: Any, noise_floor: float | None, noise: Any) -> Figure:

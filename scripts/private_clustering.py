@@ -22,8 +22,8 @@ from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.long import read_id_list
 from npm_toolkit.io.matrices import read_matrix
-from npm_toolkit.io.public_receipt import caveat
-from npm_toolkit.privacy.accounting import check_budget, gaussian_epsilon, gaussian_mu
+from npm_toolkit.io.public_receipt import caveat, combined_receipt
+from npm_toolkit.privacy.accounting import check_budget
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -35,7 +35,9 @@ def sweep(
     matrix_file: options.MatrixFile,
     clusters: Annotated[int, typer.Option("--clusters", "-k", min=1)],
     delta: options.Delta,
-    out: Annotated[Path, typer.Option(help="A folder for the labels, plot and receipt.", metavar="DIR")],
+    out: Annotated[
+        Path, typer.Option(help="A folder for the labels, plot, report and receipt.", metavar="DIR")
+    ],
     layout: Layout,
     max_norm: options.MaxNorm = None,
     person_column: options.PersonColumn = None,
@@ -58,7 +60,8 @@ def sweep(
         budgets = sorted({float(part) for part in epsilons.split(",")})
     except ValueError:
         raise ValueError(f'--epsilons is "{epsilons}". Pass numbers with commas, such as 1,2,4.') from None
-    total = total_epsilon(budgets, delta)
+    for epsilon in budgets:
+        check_budget(epsilon, delta)
     account = open_ledger(context, ledger, note, budgets, delta, seed)
     models = [f"model-{epsilon:.15g}.npz" for epsilon in budgets]
     names = ["labels.csv", "coherence.png", *models]
@@ -97,9 +100,10 @@ def sweep(
         "coherence.png": nt.plots.trace({name: result.trace for name, result in runs.items()}),
         **{name: with_column_names(found, matrix) for name, found in zip(models, runs.values(), strict=True)},
     }
+    receipt = combined_receipt([result.receipt for result in runs.values()], same_people=True)
+    total = receipt.epsilon
     cost = f"The {len(runs)} runs together cost ε = {math.ceil(total * 1000) / 1000:g} at δ = {delta:g}."
     cost = cost if seed is None else f"NOT PRIVATE: the runs were seeded. Without a seed: {cost}"
-    receipt = next(iter(runs.values())).receipt
     limit = f"Each id in {receipt.protected_column!r} is one person." if receipt.grouped else caveat(unit)
     statement = f"{cost}\nProtects: {receipt.neighbours}. {limit}"
     guarantee = {"statement": statement, "epsilon": total, "delta": delta, "seeded": seed is not None}
@@ -119,15 +123,6 @@ def sweep(
     if max_norm:
         announce_personal(out / "labels.csv")
     announce_exact()
-
-
-def total_epsilon(epsilons: list[float], delta: float) -> float:
-    """Compose the runs exactly: pure budgets add, and so do the μ² of Gaussian ones."""
-    for epsilon in epsilons:
-        check_budget(epsilon, delta)
-    if delta == 0:
-        return math.fsum(epsilons)
-    return gaussian_epsilon(math.hypot(*(gaussian_mu(epsilon, delta) for epsilon in epsilons)), delta)
 
 
 if __name__ == "__main__":

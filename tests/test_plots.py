@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import torch
@@ -67,3 +68,31 @@ def test_a_callers_text_stays_text(tmp_path):
     for figure in (plots.accuracy([1, 2], [0.5, 0.6], label="$x^$"), plots.trace({"_$x^$": TRACE})):
         plots.save(figure, tmp_path / "figure.png")
     assert "x^" in figure.axes[0].get_legend().get_texts()[0].get_text()
+
+
+def loading_labels(names, path):
+    figure = plots.loadings(pd.DataFrame({"PC1": 0.5}, names))
+    plots.save(figure, path / "loadings.png")
+    return [label.get_text() for label in figure.axes[0].get_yticklabels()]
+
+
+def test_long_names_that_differ_in_the_middle_get_distinct_labels(tmp_path):
+    question = "How satisfied were you with the {} during your last visit to one of our clinics?"
+    topics = ["food", "staff", "x" * 40 + "1" + "x" * 40, "x" * 40 + "2" + "x" * 40]
+    labels = loading_labels([*map(question.format, topics), "age"], tmp_path)
+    assert len(set(labels)) == 5
+    assert ("food" in labels[0], "staff" in labels[1], labels[4]) == (True, True, "age")
+    assert max(map(len, labels)) < 50
+
+
+@pytest.mark.filterwarnings("error")
+def test_letters_that_the_default_font_lacks_come_from_another(tmp_path):
+    # Matplotlib ships STIX, which has this letter.
+    assert loading_labels(["age", "\u24b6"], tmp_path) == ["age", "\u24b6"]
+
+
+def test_names_that_no_font_draws_are_numbered_with_one_note(tmp_path, monkeypatch):
+    monkeypatch.setattr(plots.fontManager, "get_font_names", lambda: ["DejaVu Serif"])
+    with pytest.warns(UserWarning, match="No installed font") as notes:
+        assert loading_labels(["年齢", "age", "収入"], tmp_path) == ["column 1", "age", "column 3"]
+    assert len(notes) == 1

@@ -92,13 +92,13 @@ class Destination:
     ) -> None:
         """Write tables, figures and results by name. A `picture` in the folder is part of the release.
 
-        The result that is named `MODEL` also gets its report.
+        The results also get their report.
         """
         chosen = {}
         if self.plot and self.plot.parent.resolve() == self.folder.resolve():
             chosen[self.plot.name] = picture
         writers = {name: _writer(name, content) for name, content in {**contents, **chosen}.items()}
-        writers |= _report_writers(contents.get(MODEL))
+        writers |= _report_writers([content for name, content in contents.items() if name.endswith(".npz")])
         record = {**guarantee, **self.origin}
         whole = partial(fill_folder, writers=writers, record=record, personal=personal)
         # If it is a table or a picture that cannot be written, the model still holds all that was paid for.
@@ -135,12 +135,12 @@ def stated(receipt: "Receipt", **facts: Any) -> dict[str, Any]:
     return {"statement": str(receipt), **receipt.to_dict(), **facts}
 
 
-def _report_writers(result: Any) -> dict[str, Writer]:
+def _report_writers(results: Sequence[Any]) -> dict[str, Writer]:
     """Draw the page now. If that fails, the release that was paid for is written without it."""
     try:
         from npm_toolkit.reporting.page import rendered
 
-        page = rendered(result)
+        page = rendered(*results)
     except Exception as error:
         say(f"The release has no {REPORT}, which could not be drawn: {error}")
         return {}

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from rich.cells import cell_len
+
+from npm_toolkit.labels import short_labels
 
 Exhibit = dict[str, Any]
 
 # What fits on a printed page and can still be read.
 MOST_ROWS = 40
 MOST_PANELS = 6
-_NAME_LENGTH = 32
 # The loading plot's radius, and the size of a letter in it, in pixels.
 _RADIUS = 170
 _LETTER_WIDTH = 6.5
@@ -24,13 +26,6 @@ def number(value: Any) -> str:
     if not isinstance(value, float | np.floating):
         return str(value)
     return format(value, ",.0f" if 99.95 <= abs(float(value)) < 1e9 else "z#.3g").replace("-", "−")
-
-
-def shortened(name: Any) -> str:
-    """Cut out the middle, since a level's name ends with what sets it apart."""
-    text = str(name)
-    half = _NAME_LENGTH // 2
-    return text if len(text) <= _NAME_LENGTH else f"{text[:half]}…{text[1 - half :]}"
 
 
 def table(frame: pd.DataFrame) -> Exhibit:
@@ -78,6 +73,7 @@ def bars(
     return {
         "kind": "bars",
         "head": list(values.columns[:MOST_PANELS]),
+        "labels": short_labels(values.index),
         "rows": [
             (values.index[at], list(zip(write(cells[at]).tolist(), places[at].tolist(), strict=True)))
             for at in rows
@@ -89,9 +85,10 @@ def bars(
 def heatmap(correlations: pd.DataFrame) -> Exhibit:
     matrix = correlations.to_numpy()
     rows = _largest(abs(matrix - np.eye(len(matrix))).max(axis=1))
+    labels = short_labels(correlations.index)
     return {
         "kind": "heatmap",
-        "rows": [(correlations.index[at], matrix[at, rows].tolist()) for at in rows],
+        "rows": [(labels[correlations.index[at]], matrix[at, rows].tolist()) for at in rows],
         "note": _rows_note(len(matrix), "the strongest correlations"),
     }
 
@@ -104,16 +101,17 @@ def plane(loadings: pd.DataFrame) -> Exhibit:
     places = (vectors[rows] * [_RADIUS, -_RADIUS] / limit).round(1).tolist()
     # Each box is a left edge, a right edge and a height.
     taken = [(x - 3, x + 3, y) for x, y in places]
+    labels = short_labels(loadings.index)
     points = []
     for name, (x, y) in zip(loadings.index[rows], places, strict=True):
-        width = _LETTER_WIDTH * len(shortened(name))
+        width = _LETTER_WIDTH * cell_len(labels[name])
         for lines, side in product((0, -1, 1, -2, 2, -3, 3, -4, 4), (1, -1) if x > 0 else (-1, 1)):
             left, right = sorted((x + side * 6, x + side * (6 + width)))
             height = y + lines * _LETTER_HEIGHT
             if all(right < a or b < left or abs(height - c) >= _LETTER_HEIGHT - 1 for a, b, c in taken):
                 break
         taken.append((left, right, height))
-        points.append((name, x, y, side, round(height, 1)))
+        points.append((labels[name], x, y, side, round(height, 1)))
     return {
         "kind": "plane",
         "axes": list(loadings.columns[:2]),

@@ -5,11 +5,13 @@ from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from rich.cells import cell_len
 
 from npm_toolkit import __version__
 from npm_toolkit.io.atomic import atomic_path
+from npm_toolkit.io.public_receipt import combined_receipt
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.reporting.exhibits import number, shortened
+from npm_toolkit.reporting.exhibits import number
 from npm_toolkit.reporting.sections import described
 from npm_toolkit.types import PathLike
 
@@ -33,11 +35,18 @@ def report(result: Any, path: PathLike) -> None:
         scratch.write_bytes(page)
 
 
-def rendered(result: Any) -> bytes:
+def rendered(*results: Any) -> bytes:
+    """Return the page of a result, or of several runs on the same people."""
     # The page shows the components that are mostly noise on purpose, and marks them.
     with warnings.catch_warnings(action="ignore", category=MostlyNoiseWarning):
-        title, receipt, sections = described(result)
-    text = _template().render(title=title, receipt=receipt, sections=sections, version=__version__)
+        titles, receipts, runs = zip(*map(described, results), strict=True)
+    sections = [
+        section._replace(title=f"{section.title} at ε = {own.epsilon:g}") if len(runs) > 1 else section
+        for own, run in zip(receipts, runs, strict=True)
+        for section in run
+    ]
+    receipt = combined_receipt(receipts, same_people=True)
+    text = _template().render(title=titles[0], receipt=receipt, sections=sections, version=__version__)
     return text.encode(errors="backslashreplace")
 
 
@@ -47,5 +56,5 @@ def _template() -> Template:
     environment = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"number": number, "shortened": shortened}
+    environment.filters |= {"number": number, "width": cell_len}
     return environment.get_template("page.html.jinja")

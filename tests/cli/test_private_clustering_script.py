@@ -35,6 +35,9 @@ def test_a_sweep_states_its_total_cost(unit, n, tmp_path, monkeypatch, capsys):
     assert min(map(float, re.findall(r"([\d.]+)%", out))) > 90
     assert list(pd.read_csv("o/labels.csv")) == ["id", "ε = 1", "ε = 2"]
     assert Path("o/coherence.png").exists()
+    page = Path("o/report.html").read_text("utf-8")
+    assert all(text in page for text in ("It combines 2 releases", "at ε = 1</h2>", "at ε = 2</h2>"))
+    assert "could not be drawn" not in err
 
 
 def test_a_sweep_by_person_says_so(tmp_path, monkeypatch, capsys):
@@ -63,6 +66,6 @@ def test_a_sweep_is_afforded_whole_or_not_started(tmp_path, monkeypatch, capsys)
         assert (not stop.value.code) == (ledger.spent > 0) == charged, capsys.readouterr().err
     receipt = json.loads(Path("o/receipt.json").read_text())
     assert receipt["epsilon"] == pytest.approx(ledger.spent)
-    assert receipt["files"] == ["coherence.png", "model-4.npz", "model-5.npz"]
+    assert receipt["files"] == ["coherence.png", "model-4.npz", "model-5.npz", "report.html"]
     assert receipt["personal_files"] == ["labels.csv"]
     assert list(receipt["sha256"]) == receipt["files"]

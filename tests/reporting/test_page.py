@@ -110,3 +110,14 @@ def test_wide_table_gets_a_bounded_page(tmp_path):
     source = Page(release, tmp_path).source
     assert "Of 310 columns, the 40 with the strongest correlations" in source
     assert len(source) < 400_000
+
+
+def test_long_names_that_differ_in_the_middle_stay_distinct_in_every_chart(tmp_path):
+    names = [
+        f"How satisfied were you with the {topic} during your last visit?" for topic in ("food", "staff")
+    ]
+    table = pd.DataFrame(np.random.default_rng(0).random((5000, 2)), columns=names)
+    source = Page(nt.PrivatePCA(2, bounds=(0, 1), random_state=0, **BUDGET).fit(table), tmp_path).source
+    labels = re.findall(r">([^<>]*…[^<>]*)<", source)
+    assert len(labels) >= 8
+    assert all("food" in label or "staff" in label for label in labels)
