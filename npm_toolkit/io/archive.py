@@ -31,7 +31,7 @@ from npm_toolkit.types import PathLike
 # Real numbers do not compress by more than this.
 _MAX_RATIO = 200
 FORMAT = "npm-toolkit model"
-VERSION = 3
+VERSION = 4
 # The public class of each kind. It is imported only when a file holds it.
 _MODELS = {"rating model": "RatingModel", "ranking model": "RankingModel"}
 _CLASSES = _MODELS | {
