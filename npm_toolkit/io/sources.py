@@ -53,8 +53,6 @@ _DAMAGE = (
 # A full sheet of 1,048,576 rows may have 47 columns.
 _MAX_SHEET_CELLS = 50_000_000
 _SHEET_RANGE = re.compile(rb'dimension ref="\w+:(([A-Z]+)(\d+))"')
-# Numbers keep the digits that the file has, so no long id is rounded.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
 
 def is_array(path: Path) -> bool:
@@ -149,12 +147,18 @@ def _read_json(path: Path, layout: Layout, declared: Sequence[str]) -> Table:
     """
     lines = read_text(path, layout.encoding).split(b"\n")
     numbers = [number for number, line in enumerate(lines, 1) if line.strip()]
+    # Numbers keep the digits that the file has, so no long id is rounded.
+    decoder = json.JSONDecoder(
+        parse_int=str,
+        parse_float=lambda digits: digits.removesuffix(".0").replace(".", layout.decimal or "."),
+        parse_constant=str,
+    )
     declared = list(map(from_cell, declared))
     columns: dict[str, list[bytes | None]] = {}
     names: dict[tuple[str, ...], list[str]] = {}
     for row, number in enumerate(numbers):
         try:
-            record = _JSON.decode(lines[number - 1].decode())
+            record = decoder.decode(lines[number - 1].decode())
             keys = tuple(record.keys())
         except (ValueError, RecursionError, AttributeError):
             raise ValueError(

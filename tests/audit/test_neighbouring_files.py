@@ -9,7 +9,7 @@ import tempfile
 import warnings
 from collections import Counter
 from contextlib import chdir
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,16 +23,21 @@ import pytest
 from npm_toolkit.audit.tape import Tape
 from npm_toolkit.cli import main
 from npm_toolkit.data.ratings import user_blocks
+from npm_toolkit.io import delimited as text_reader
+from npm_toolkit.io import outline, sources, table
+from npm_toolkit.io.layout import Layout
 from npm_toolkit.privacy import rows
 from npm_toolkit.privacy.handle import Handle
 
 RNG = np.random.default_rng(0)
 N = 24
+N_TRIES = int(os.environ.get("NEIGHBOURING_FILES", "1"))
 MEASURES = [[f"{value:.3f}" for value in row] for row in RNG.uniform(1, 5, (N, 3))]
 SURVEY = [[age, pay, "north" if at % 3 else "7"] for at, (age, pay, _) in enumerate(MEASURES)]
 RATINGS = [[f"u{at // 3}", f"i{at % 4}", str(1 + at % 5)] for at in range(N)]
 WIDE = [[f"u{at}", str(1 + at % 5), ""] for at in range(N)]
 SCHEMA = '[bounds]\nage = [0, 9]\npay = [0, 9]\n[categories]\nregion = ["north", 7]\n'
+FLAG_SCHEMA = '[bounds]\nage = [0, 9]\n[categories]\nrare = ["yes"]\n'
 RATED = "--rating-range 1 5 --rank 0 --model out/model.npz"
 # A command, its header if it has one, and its records.
 JOBS = {
@@ -110,9 +115,8 @@ SETTINGS = [
 SETTINGS += [(job, name, True) for job in ("svd", "pca", "ratings") for name in ("t.csv", "t.parquet")]
 
 
-def run(job, name, on_dask, records, replay=()):
+def run(line, name, save, replay=(), on_dask=False):
     """Return what a command published, the records that it parsed and its noise, or None if it stopped."""
-    line, header, _ = JOBS[job]
     tape, parsed = Tape(0, replay), Counter()
     bind, open_rows, by_user = Handle.__init__, rows.open_rows, user_blocks.by_user
 
@@ -146,9 +150,10 @@ def run(job, name, on_dask, records, replay=()):
         dask.config.set(scheduler="synchronous"),
     ):
         Path("s.toml").write_text(SCHEMA)
+        Path("flag.toml").write_text(FLAG_SCHEMA)
         Path("items.txt").write_text("i0\ni1\ni2\ni3\n")
         Path("out").mkdir()
-        FORMATS[name](name, header, records)
+        save(name)
         scheduler = ["--scheduler", "mock"] if on_dask else []
         with pytest.raises(SystemExit) as stop:
             main([*line.split(), name, "--epsilon", "1", "--delta", "1e-6", "--seed", "0", *scheduler])
@@ -161,19 +166,145 @@ def run(job, name, on_dask, records, replay=()):
     return files, parsed, tape.draws
 
 
+def search(line, name, write, records, added, on_dask=False):
+    """Return the first of the added records that changed what was published, or how another was read."""
+    first = run(line, name, lambda path: write(path, records), on_dask=on_dask)
+    assert first, "The file itself stops the run."
+    published, parsed, draws = first
+    for record, place in added:
+        more = [*records[:place], record, *records[place:]]
+        after = run(line, name, lambda path, more=more: write(path, more), draws, on_dask)
+        if after and (after[0] != published or parsed - after[1] or (after[1] - parsed).total() > 1):
+            return record, place
+    return None
+
+
 @pytest.mark.parametrize(("job", "name", "on_dask"), SETTINGS)
 def test_one_more_record_stops_the_run_or_changes_nothing_else(job, name, on_dask):
-    records = JOBS[job][2]
-    published, parsed, draws = run(job, name, on_dask, records)
-
+    line, header, records = JOBS[job]
     rng = np.random.default_rng(SETTINGS.index((job, name, on_dask)))
     added = [(record, 0) for record in ODD_RECORDS]
-    for _ in range(int(os.environ.get("NEIGHBOURING_FILES", "1"))):
+    for _ in range(N_TRIES):
         cells = np.where(rng.random(3) < 0.5, rng.choice(ODD_CELLS, 3), rng.choice(["2", "4.125"], 3))
         added.append((cells.tolist(), rng.choice([0, 1, N // 2, N])))
-    for record, place in added:
-        outcome = run(job, name, on_dask, [*records[:place], record, *records[place:]], draws)
-        if outcome is not None:
-            assert outcome[0] == published, (record, place)
-            assert not parsed - outcome[1], (record, place)
-            assert (outcome[1] - parsed).total() <= 1, (record, place)
+    found = search(line, name, lambda path, some: FORMATS[name](path, header, some), records, added, on_dask)
+    assert found is None
+
+
+SVD = "svd -k 1 --max-norm 99999 --out out"
+PCA = "pca -k 1 --schema flag.toml --out out"
+EVENTS = "complete --implicit --items items.txt --model out/model.npz"
+# A command, the file's name, its top, the form of a record, and a line that is likely to upset the others.
+TEXTS = {
+    "decimal mark": (SVD, "t.csv", "x;y", "{1}.634;{2}.125\n1.5;2", "0,500;1.000"),
+    "thousands": (SVD, "t.tsv", "x\ty", "{1}.634\t{2}.125", "0,500\t1.000.000"),
+    "header and a comma": (SVD, "t.csv", "name,x,y,", "u{0},{1},{2}", "user,34,52000"),
+    "JSON, declared": (PCA, "t.jsonl", "", '{{"age": {1}, "Rare": "yes"}}', '{"age": 1, "rare": "no"}'),
+    "JSON, no holder": (PCA, "t.jsonl", "", '{{"age": {1}}}', '{"rare": "yes", "AGE": 1}'),
+    "JSON matrix": (SVD, "t.jsonl", "", '{{"x": {1}, "y": {2}}}', '{"y": 1, "x": 2}'),
+    "JSON events": (
+        EVENTS,
+        "t.jsonl",
+        "",
+        '{{"user": {0}, "item": "i{1}"}}',
+        '{"user": "p", "item": "i1", "n": 0}',
+    ),
+    "JSON, --columns": (
+        f"{EVENTS} --columns who,what",
+        "t.jsonl",
+        "",
+        '{{"Who": {0}, "what": "i{1}"}}',
+        '{"x": 1, "What": "i1", "who": "p"}',
+    ),
+    "encoding": (f"{SVD} --encoding cp1252", "t.csv", "x,é", "{1},{2}", "\ufeff1,2"),
+    "separator": (f"{SVD} --separator space", "t.csv", "x y", "{1}  {2}", '"1" "2,5"'),
+    "decimal": (f"{SVD} --decimal ,", "t.csv", "x;y", "{1},634;{2}.125", "0,5;1.000"),
+    "sheet": (f"{SVD} --sheet Sheet", "t.xlsx", "x,y", "{1}.5,{2}", "1,2,3"),
+    "skip lines": (f"{SVD} --skip-lines 1", "t.csv", "Survey,2020\nx,y", "{1},{2}", "id,7"),
+    "header": (f"{SVD} --header", "t.csv", "# x,y", "{1},{2}", "7,8,"),
+    "no header": (f"{SVD} --no-header", "t.csv", "", "{1}.5,{2}", "1;2,5"),
+    "header rows": (f"{SVD} --header-rows 3", "t.csv", 'x,y\n"How\nold?",Why?\nq1,q2', "{1},{2}", "id,7"),
+    "missing": (f"{PCA} --missing mean --missing -9", "t.csv", "age,rare", "{1},yes\n-9,no", '"-9,0",-9'),
+    "columns": (f"{EVENTS} --columns 2,1 --header", "t.csv", "a,b", "i{1},u{0}", "item,user"),
+    "wide": (f"complete --wide {RATED}", "t.csv", "user,A,B", "u{0},{1},", "p,1,2"),
+    "id column": (f"{SVD} --id-column who", "t.csv", "x,who,y", "{1},u{0},{2}", "7,who,8"),
+    "skip columns": (f"{SVD} --skip-columns 1", "t.csv", "who,x,y", "u{0},{1},{2}", "id,7,8"),
+    "quotes": (f"{PCA} --quotes none", "t.csv", "age,rare", '{1},"yes"\n{2},yes', '1,6"'),
+    "escapes": (
+        f"{PCA} --quotes backslash --comments #",
+        "t.csv",
+        "rare,age",
+        '"yes",{1}\n#no,{2}',
+        r'"6\" tall",1',
+    ),
+    "comments": (f"{PCA} --comments none", "t.csv", "rare,age", "#no,{1}\nyes,{2}", "# a,1"),
+    "row names": (f"{SVD} --row-names", "t.csv", "x,y", "u{0},{1},{2}", ",7,8"),
+    "no row names": (f"{SVD} --no-row-names", "t.tsv", "x\ty", "{1}\t{2}\t", "7\t8\t9"),
+}
+ODD_KEYS = ["age", "Age", " age", "rare", "RARE", "x", "y", "user", "User", "who", "item", "what", "1", ""]
+
+
+def search_text(kind, n_tries):
+    line, name, top, form, likely = TEXTS[kind]
+    records = [form.format(at, 1 + at % 3, 5 - at % 4) for at in range(N)]
+
+    def write(path, some):
+        lines = [top, *some] if top else some
+        if name == "t.xlsx":
+            return workbook(path, None, [each.split(",") for each in lines])
+        encoding = "cp1252" if "--encoding" in line else "utf-8"
+        return Path(path).write_bytes("\n".join(lines).encode(encoding, "replace"))
+
+    rng = np.random.default_rng(list(TEXTS).index(kind))
+    added = [(likely, 0)]
+    for _ in range(n_tries):
+        if name == "t.jsonl":
+            record = json.loads(records[0]) | {rng.choice(ODD_KEYS): typed(rng.choice(ODD_CELLS))}
+            odd = json.dumps({key: record[key] for key in rng.permutation(list(record))[rng.integers(2) :]})
+        else:
+            separator = next(mark for mark in ";\t, " if mark in form)
+            cells = form.splitlines()[0].format("p", 2, 3).split(separator)
+            cells[rng.integers(len(cells))] = rng.choice(ODD_CELLS)
+            odd = separator.join(cells).replace("\n", " ")
+        added.append((odd, rng.choice([0, 1, N // 2, N])))
+    return search(line, name, write, records, added)
+
+
+@pytest.mark.parametrize("kind", TEXTS)
+def test_no_flag_or_key_lets_a_record_change_the_others(kind):
+    assert search_text(kind, N_TRIES) is None
+
+
+def test_the_search_covers_each_flag():
+    used = {word for line, *_ in TEXTS.values() for word in line.split()}
+    assert {f"--{field.name.replace('_', '-')}" for field in fields(Layout)} - used == {"--private"}
+
+
+def keys_by_the_whole_file(path, layout, declared, read=sources._read_json):
+    return read(path, layout, ())
+
+
+def any_comma_decides(_, cells):
+    return "," if any("," in cell for column in cells for cell in column.to_pylist()) else "."
+
+
+# The file that shows a fault, and what is replaced to plant it.
+FAULTS = [
+    ("JSON, declared", sources, "_read_json", keys_by_the_whole_file),
+    ("JSON matrix", table.Table, "require_fixed_columns", lambda _: None),
+    ("thousands", table, "_decimal_mark", any_comma_decides),
+    ("header and a comma", outline, "_has_rival", lambda *_: False),
+    ("escapes", text_reader, "_LITERAL", {"backslash": text_reader._QUOTED["double"]}),
+]
+
+
+@pytest.mark.parametrize(("kind", "owner", "name", "fault"), FAULTS, ids=[fault[0] for fault in FAULTS])
+def test_the_search_catches_a_planted_fault(monkeypatch, kind, owner, name, fault):
+    monkeypatch.setattr(owner, name, fault)
+    assert search_text(kind, 0) == (TEXTS[kind][-1], 0)
+
+
+def test_the_search_catches_a_run_that_needs_one_holder_of_a_key(monkeypatch):
+    monkeypatch.setattr(sources, "_read_json", keys_by_the_whole_file)
+    with pytest.raises(AssertionError, match="The file itself"):
+        search_text("JSON, no holder", 0)

@@ -85,6 +85,11 @@ def test_a_mark_may_start_an_id(write):
     assert list(read_id_list(write("Up\n#Alive\nHeat\n"), "item", None)) == ["Up", "#Alive", "Heat"]
 
 
+def test_a_json_number_keeps_its_value_under_any_decimal_mark(write):
+    text = '{"user": 13.0, "item": "a", "rating": 1.125}\n{"user": 7, "item": "a", "rating": "1.125"}'
+    assert records(write(text, "r.jsonl"), decimal=",") == [("13", "a", 1.125), ("7", "a", 1125)]
+
+
 def test_parquet_is_read_by_type(tmp_path):
     columns = {"user": [12345678901.0, 2.0], "item": [b"a", b"b"], "rating": [0.1, 3], "x": [b"\xff", b""]}
     pd.DataFrame(columns).to_parquet(tmp_path / "r.parquet")
