@@ -121,7 +121,7 @@ class Table:
         if self.loose and self.layout.private:
             raise ValueError(
                 f"{self.path}: {self.loose}, so one record could decide which columns there are. "
-                "Save it as CSV or, for ratings and events, pass --columns with their names."
+                "Save it as CSV, or declare their names: --columns for ratings and events, --schema for pca."
             )
 
     def refuse_summary(self, column: int) -> None:
@@ -183,7 +183,7 @@ def read_numbers(
         fix = advice.format(cell=as_argument(cell), column=table.argument([columns[at]]))
         if is_number(cell) and ("." in cell or "," in cell):
             fix = f'The decimal mark was taken to be "{decimal}". Fix the cell, or pass --decimal.'
-        elif row == 0 and table.names:
+        elif row == 0 and table.names and table.separator:
             fix += " If the line is part of the header, pass --header-rows with the number of its rows."
         return ValueError(
             f'{table.where(row)}, column {table.label(columns[at])}: "{shown(cell)}" is not a number. {fix}'
