@@ -46,9 +46,7 @@ def test_pca_writes_its_schema_and_reads_booleans_and_utf16(cli):
 def test_further_header_rows_are_named_as_the_cause(cli):
     Path("t.csv").write_text('Q1\nHow old are you?\n"{""ImportId"":""QID1""}"\n34\n')
     Path("s.toml").write_text("[bounds]\nQ1 = [0, 99]")
-    assert (
-        "second row of the header" in cli(f"pca t.csv --schema s.toml -k 1 {PRIVATE} --out o", fails=True).err
-    )
+    assert "--header-rows" in cli(f"pca t.csv --schema s.toml -k 1 {PRIVATE} --out o", fails=True).err
 
 
 def test_a_catalogue_that_matches_nothing_stops_unless_allowed(cli):
