@@ -138,7 +138,7 @@ def cluster(
         settings |= {"projection": projection or "auto", "subspace_dim": subspace_dim, "seed": seed}
         settings |= {"n_clusters": clusters, "unit": unit or nt.Edge(), "epsilon": epsilon, "delta": delta}
         settings |= {"allow_unusable": allow_unusable}
-        with on_cluster(matrix.values, scheduler, as_frame=bool(profile)) as data:
+        with on_cluster(matrix.values, scheduler) as data:
             result = nt.private_cluster(data, groups=matrix.groups, ledger=account, **settings, **further)
             with destination.keeping(result, result.receipt):
                 facts = {"method": result.method} if nodes else {}
@@ -164,7 +164,7 @@ def _with_further_columns(
 
     from npm_toolkit.data.names import is_id_name
     from npm_toolkit.io.declared import read_declared, read_schema
-    from npm_toolkit.io.matrices import read_matrix
+    from npm_toolkit.io.matrices import loaded, read_matrix
     from npm_toolkit.io.sources import is_array
 
     if is_array(path):
@@ -177,13 +177,7 @@ def _with_further_columns(
     further = read_declared(path, layout, replace(schema, missing="mean"))
     others = replace(layout, skip_columns=(*layout.skip_columns, *schema.names))
     matrix = read_matrix(path, others, person=person, by_row=True)
-    # With NumPy's types, one person's empty cell would round everybody's long codes to floats.
-    frames = [
-        each.to_table().to_pandas(ignore_metadata=True, types_mapper=pd.ArrowDtype)
-        if hasattr(each, "to_table")
-        else pd.DataFrame(each)
-        for each in (matrix.values, further)
-    ]
+    frames = [loaded(matrix.values), loaded(further, schema.categories)]
     frames[0].columns = matrix.column_ids
     if any(is_id_name(str(name)) for name in frames[0].columns):
         raise ValueError("With --profile, a column that is named as an id cannot be data. Rename it.")

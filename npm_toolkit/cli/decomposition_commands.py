@@ -241,7 +241,7 @@ def pca(
         device=device,
         allow_unusable=allow_unusable,
     )
-    with on_cluster(table, scheduler, as_frame=True) as data:
+    with on_cluster(table, scheduler, texts=set(schema.names) - set(schema.bounds)) as data:
         model.fit(data, groups=groups)
 
     publish(model, destination, json)

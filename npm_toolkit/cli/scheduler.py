@@ -1,6 +1,6 @@
 """Hand data that a command has opened to a Dask cluster."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -10,10 +10,10 @@ _CHUNK_CELLS = 2**22
 
 
 @contextmanager
-def on_cluster(data: Any, address: str | None, *, as_frame: bool = False) -> Iterator[Any]:
+def on_cluster(data: Any, address: str | None, *, texts: Collection[str] | None = None) -> Iterator[Any]:
     """Yield `data` as a Dask collection while connected to the scheduler, or as it is if there is none.
 
-    A Parquet data set becomes an array of numbers, unless `as_frame`.
+    A Parquet data set becomes an array of numbers, or with `texts` a frame that holds those as text.
     """
     if address is None:
         yield data
@@ -23,10 +23,10 @@ def on_cluster(data: Any, address: str | None, *, as_frame: bool = False) -> Ite
     from distributed import Client
 
     with Client(address):
-        yield _as_collection(data, as_frame)
+        yield _as_collection(data, texts)
 
 
-def _as_collection(data: Any, as_frame: bool) -> Any:
+def _as_collection(data: Any, texts: Collection[str] | None = None) -> Any:
     """Workers read .npy and Parquet files themselves, so they need them at the same path."""
     import dask.array
     import dask.dataframe
@@ -35,21 +35,20 @@ def _as_collection(data: Any, as_frame: bool) -> Any:
     import scipy.sparse
 
     from npm_toolkit.data.matrix.inputs import as_matrix
-    from npm_toolkit.data.matrix.parquet_files import file_schema
+    from npm_toolkit.data.matrix.parquet_files import files_of, read_file
+    from npm_toolkit.io.matrices import to_frame
 
     if isinstance(data, pd.DataFrame):
         return dask.dataframe.from_pandas(data, chunksize=_CHUNK_CELLS // data.shape[1])
     if hasattr(data, "get_fragments"):
         # Dask's own reader may sort the files otherwise, and rows would part from their people's ids.
-        files = list(data.get_fragments())
-        for file in files:
-            if file.metadata.num_rows:
-                file_schema(file, data.schema, data.schema.names)
-        meta = _as_frame(data.schema.empty_table())
-        frame = dask.dataframe.from_map(
-            _read_file, files, args=[data.schema], meta=meta, enforce_metadata=False
-        )
-        return frame if as_frame else frame.astype(float).to_dask_array(True)
+        files = [
+            dask.delayed(to_frame)(dask.delayed(read_file)(*file), texts or ())
+            for file in files_of(data, data.schema.names)
+        ]
+        meta = to_frame(data.schema.empty_table(), texts or ())
+        frame = dask.dataframe.from_delayed(files or [dask.delayed(meta)], meta=meta)
+        return frame.to_dask_array(True) if texts is None else frame
     height = max(_CHUNK_CELLS // data.shape[1], 1)
     if scipy.sparse.issparse(data):
         height = max(_CHUNK_CELLS * data.shape[0] // max(data.nnz, 1), 1)
@@ -60,17 +59,6 @@ def _as_collection(data: Any, as_frame: bool) -> Any:
     return dask.array.map_blocks(
         _read_block, str(data.filename), chunks=chunks, meta=np.empty((0, 0), data.dtype)
     )
-
-
-def _read_file(file: Any, schema: Any) -> Any:
-    return _as_frame(file.to_table(schema))
-
-
-def _as_frame(table: Any) -> Any:
-    import pandas as pd
-
-    # Arrow's types are kept, as in NumPy's one missing value would change the type of its whole column.
-    return table.to_pandas(ignore_metadata=True, types_mapper=pd.ArrowDtype)
 
 
 def _read_block(path: str, block_info: Any) -> Any:

@@ -171,7 +171,10 @@ def _as_text(cells: pa.Array) -> pa.Array:
 
 def _spelled(value: Any) -> str | None:
     if isinstance(value, str):
-        return str(value)
+        return str.__str__(value)  # An enum's value, as Arrow reads it, and not its name.
+    if isinstance(value, dict | list | np.ndarray):
+        # One inner null makes floats of the integers in every row's list or record.
+        raise ValueError(f"the cell {value!s:.40} is a list or a record, where one value is needed")
     if isinstance(value, bytes):
         with suppress(UnicodeDecodeError):
             if (text := value.decode()).isprintable():

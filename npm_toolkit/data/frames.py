@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from npm_toolkit.data.cells import to_ids
-from npm_toolkit.data.matrix.parquet_files import is_parquet, open_parquet
+from npm_toolkit.data.matrix.parquet_files import files_of, is_parquet, open_parquet, read_file, saved_index
 from npm_toolkit.data.names import is_id_name
 from npm_toolkit.notices import GuessedColumnWarning
 
@@ -49,27 +49,41 @@ def column_names(data: Any) -> list[Any] | None:
     """Return the columns of a frame or of Parquet data, less a saved index. Other matrices have none."""
     data = opened(data)
     if hasattr(data, "get_fragments"):
-        return [name for name in data.schema.names if name not in index_names(data)]
+        index = saved_index(data)
+        return [name for name in data.schema.names if name not in index]
     return list(data.columns) if hasattr(data, "columns") else None
 
 
 def index_names(data: Any) -> list[Any]:
     """Return the names of an opened table's index."""
     if hasattr(data, "get_fragments"):
-        saved = (data.schema.pandas_metadata or {}).get("index_columns", [])
-        return [name for name in saved if isinstance(name, str)]
+        return saved_index(data)
     names = getattr(data.index, "names", None) or [data.index.name]
     return [name for name in names if name is not None]
 
 
 def read_column(data: Any, name: Hashable) -> Any:
-    """Load one column of an opened table, or one level of its index."""
+    """Load one column of an opened table, or one level of its index. Parquet's cells come as `to_ids`."""
     if hasattr(data, "get_fragments"):
-        return data.to_table([name])[name]
+        each = [to_ids(read_file(*file)[0]) for file in files_of(data, [name])]
+        return pa.chunked_array(each, pa.large_string())
     if name in data.columns:
         return data[name].compute() if hasattr(data, "compute") else data[name]
     index = data.index.compute() if hasattr(data, "compute") else data.index
     return index.get_level_values(name)
+
+
+def require_one_order(data: Any) -> None:
+    """Where no columns are declared, the first file of a folder must not decide their order for the rest."""
+    if hasattr(data := opened(data), "get_fragments"):
+        places = {name: at for at, name in enumerate(column_names(data) or ())}
+        for file in data.get_fragments():
+            if (order := [places[name] for name in file.physical_schema.names if name in places]) != sorted(
+                order
+            ):
+                raise ValueError(
+                    f"{file.path} has its columns in another order than the first file. Save all alike."
+                )
 
 
 def without_ids(names: Iterable[Hashable]) -> tuple[Hashable, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from npm_toolkit.data.executor import is_dask
-from npm_toolkit.data.frames import column_names, index_names, read_column, without_ids
+from npm_toolkit.data.frames import column_names, index_names, read_column, require_one_order, without_ids
 from npm_toolkit.data.names import possible_ids, refuse_repeated_people
 from npm_toolkit.data.ratings.ids import encode
 from npm_toolkit.data.schema import Schema
@@ -30,6 +30,8 @@ def declared_groups(matrix: Any, groups: Any, schema: Schema) -> tuple[Any, Sche
     With no `groups`, any id that repeats stops the call. False says that single rows are meant.
     """
     names = column_names(matrix)
+    if schema.numeric is None:
+        require_one_order(matrix)
     if groups is None and names is not None:
         for name in possible_ids({*names, *index_names(matrix)} - {*schema.levels}):
             refuse_repeated_people(name, read_column(matrix, name))

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from npm_toolkit.data.checks import check_choice
 from npm_toolkit.data.executor import is_dask
-from npm_toolkit.data.frames import as_frame, column_names
+from npm_toolkit.data.frames import as_frame, column_names, require_one_order
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.names import names_person
 from npm_toolkit.data.scaling import Scaling
@@ -75,6 +75,8 @@ class TableEstimator(SavedEstimator, BaseEstimator):
             raise TypeError("The second argument of fit is y, which is ignored. Name people with groups=.")
         check_choice("missing", self.missing, (None, "mean"))
         names = column_names(X)
+        if not isinstance(self.bounds, Mapping):
+            require_one_order(X)
         schema = declared_schema(names, self.bounds, self.categories, self.missing is not None, groups)
         command = f"{type(self).__name__}.fit"
         parameters = PrivacyParameters(self.epsilon, self.delta, self.ledger, self.random_state, command)

@@ -193,7 +193,7 @@ def read_declared(path: Path, layout: Layout, schema: Schema, *, by_row: bool = 
     at = _positions(table, schema.names)
     if by_row:
         refuse_several_rows(table, set(range(table.width)) - {at[name] for name in schema.categories})
-    if table.on_disk and not layout.missing and set(schema.names) <= set(table.source.schema.names):
+    if table.may_stream and set(schema.names) <= set(table.source.schema.names):
         table.report(f"{len(at):,} declared columns")
         return with_columns(table.source, schema.names)
     if not any(at[name] == 0 for name in schema.categories):

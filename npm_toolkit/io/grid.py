@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from npm_toolkit.data.cells import to_ids
+from npm_toolkit.data.matrix.parquet_files import saved_index
 from npm_toolkit.data.names import is_id_name, simplify
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.long import USER_NAMES
@@ -65,7 +66,8 @@ def choose_columns(table: Table, person: int | None = None) -> Columns:
     layout = table.layout
     left_out = {table.find(name, "--skip-columns")[0] for name in layout.skip_columns}
     free = [column for column in range(table.width) if column not in left_out and column != person]
-    labels = _saved_index(table)
+    index = saved_index(table.source) if table.on_disk else []
+    labels = [column for column in free if table.name(column) in index]
     if layout.id_column != "none" and table.names:
         labels += [column for column in free if is_id_name(table.names[column])]
         labels += [column for column in free[:1] if not table.names[column] and not _is_blank(table, column)]
@@ -106,12 +108,6 @@ def refuse_repeated_ids(table: Table, column: int, advice: str) -> None:
             f"{table.path}: ids repeat in column {table.label(column)}, and this run protects single rows. "
             f"{advice}"
         )
-
-
-def _saved_index(table: Table) -> list[int]:
-    """Return the columns in which pandas or Dask stored a frame's index."""
-    index = (table.source.schema.pandas_metadata or {}).get("index_columns", [])
-    return [column for column, name in enumerate(table.names or ()) if name in index]
 
 
 def _is_blank(table: Table, column: int) -> bool:

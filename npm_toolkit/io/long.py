@@ -250,7 +250,7 @@ def _records(table: Table, roles: Roles, names: tuple[str, ...], when: int | Non
             if not known.any() and not table.layout.private:
                 raise ValueError(f"{table.path} has no {names[2]}s: all are missing.")
             table.notes.append(f"{(~known).sum():,} rows skipped as missing")
-            table = table.only(known)
+            table = table.only(known, [*roles.positions[:2], *([] if when is None else [when])])
             numbers = numbers[known]
         values = {names[2]: numbers}
     users = read_ids(table, columns["user"], "user")

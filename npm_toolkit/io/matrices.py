@@ -1,21 +1,27 @@
 """A matrix from any file. One that may be larger than memory is opened, not loaded."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import scipy.sparse
 
-from npm_toolkit.data.matrix.parquet_files import holds_numbers, with_columns
+from npm_toolkit.data.cells import to_ids
+from npm_toolkit.data.matrix.parquet_files import files_of, read_file, with_columns
 from npm_toolkit.data.names import is_id_name, possible_ids, refuse_repeated_people
+from npm_toolkit.data.ratings.ids import TEXT
+from npm_toolkit.data.schema import Schema
 from npm_toolkit.io.arrays import load_array
 from npm_toolkit.io.grid import choose_columns, read_grid, refuse_repeated_ids
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.sources import is_array
 from npm_toolkit.io.table import Table, log, read_ids, read_numbers
+
+_NUMBER_KINDS = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
 
 
 @dataclass(frozen=True)
@@ -70,15 +76,41 @@ def read_matrix(
     elif columns.ids is not None:
         table.notes.append(f"they are published only with --id-column {table.argument([columns.ids])}")
 
-    fields = [table.source.schema.field(column) for column in columns.data]
-    # The library would leave out a column that is named as an id, which --id-column none has made data.
-    if table.on_disk and all(holds_numbers(field.type) and not is_id_name(field.name) for field in fields):
-        values = with_columns(table.source, [field.name for field in fields])
+    if table.may_stream and _are_numbers(
+        table, names := [table.source.schema.field(at).name for at in columns.data]
+    ):
+        values = with_columns(table.source, names)
     else:
         advice = "Fix it, or pass --skip-columns {column}."
         values = read_numbers(table, columns.data, advice, allow_missing=allow_missing)
     table.report(f"{len(table):,} rows of {len(columns.data):,} numbers")
     return Matrix(values, row_ids, columns.names, people)
+
+
+def _are_numbers(table: Table, names: list[str]) -> bool:
+    """The library would leave out a column that is named as an id, which --id-column none has made data."""
+    kinds = {kind for _, stored in files_of(table.source, names) for kind in stored.types}
+    return not any(map(is_id_name, names)) and all(
+        any(is_kind(kind) for is_kind in _NUMBER_KINDS) for kind in kinds
+    )
+
+
+def to_frame(table: pa.Table, texts: Collection[str] = ()) -> pd.DataFrame:
+    """Return one Parquet file's `texts` as text and its other columns as floats, so that files can meet."""
+    return pd.DataFrame(
+        {
+            name: pd.array(to_ids(cells), TEXT) if name in texts else Schema().converted(name, cells)
+            for name, cells in zip(table.column_names, table.columns, strict=True)
+        }
+    )
+
+
+def loaded(data: Any, texts: Collection[str] = ()) -> pd.DataFrame:
+    """Return a table that `read_matrix` or `read_declared` gave as a frame in memory."""
+    if not hasattr(data, "get_fragments"):
+        return pd.DataFrame(data)
+    frames = [to_frame(read_file(*file), texts) for file in files_of(data, data.schema.names)]
+    return pd.concat([to_frame(data.schema.empty_table(), texts), *frames], ignore_index=True)
 
 
 def refuse_several_rows(table: Table, columns: Iterable[int]) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from npm_toolkit.data.cells import CellError, fits_number, to_ids
+from npm_toolkit.data.frames import read_column
 from npm_toolkit.data.limits import LEAST_USABLE
+from npm_toolkit.data.matrix.parquet_files import files_of, read_file
 from npm_toolkit.data.names import simplify
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.numbers import column_numbers
@@ -51,28 +54,51 @@ class Table:
     def on_disk(self) -> bool:
         return not isinstance(self.source, pa.Table)
 
+    @property
+    def may_stream(self) -> bool:
+        """The library takes no marks for missing values or decimals, so with those the cells are loaded."""
+        return self.on_disk and not (self.layout.missing or self.layout.decimal)
+
     def __len__(self) -> int:
         return int(self.source.count_rows() if self.on_disk else self.source.num_rows)
 
     def cells(self, columns: Sequence[int]) -> list[pa.ChunkedArray]:
+        """Return these columns. Parquet's come as text, since each file may store them in another type."""
         if not self.on_disk:
             return [self.source.column(column) for column in columns]
-        names = self.source.schema.names
-        return list(self.source.to_table([names[column] for column in columns]).columns)
+        return [
+            read_column(self.source, self.source.schema.field(at).name).cast(pa.string()) for at in columns
+        ]
+
+    def files(self, columns: Sequence[int]) -> Iterator["Table"]:
+        """Yield each Parquet file as a table of its own, with these columns loaded in their stored types."""
+        for file, stored in files_of(self.source, [self.source.schema.field(at).name for at in columns]):
+            loaded = self._holding(columns, read_file(file, stored).columns)
+            yield replace(loaded, path=Path(file.path) if self.path.is_dir() else self.path, notes=[])
+
+    def _holding(self, columns: Sequence[int], cells: list[pa.ChunkedArray]) -> "Table":
+        held = dict.fromkeys(range(self.width), pa.nulls(len(cells[0]))) | dict(
+            zip(columns, cells, strict=True)
+        )
+        return replace(self, source=pa.table(list(held.values()), self.source.schema.names))
 
     def sample(self, column: int) -> list[str]:
         """Return a column's first cells as text. They may stop a private run, and do nothing else in it."""
         if self.on_disk:
-            cells = self.source.head(_SAMPLE_ROWS, columns=[self.source.schema.field(column).name]).column(0)
+            files = files_of(self.source, [self.source.schema.field(column).name])
+            pieces = (
+                read_file(group, stored)[0] for file, stored in files for group in file.split_by_row_group()
+            )
         else:
-            cells = self.source.column(column).slice(0, _SAMPLE_ROWS)
-        return ["" if cell is None else str(cell).strip() for cell in cells.to_pylist()]
+            pieces = self.source.column(column).chunks
+        cells = islice((cell.as_py() for piece in pieces for cell in piece), _SAMPLE_ROWS)
+        return ["" if cell is None else str(cell).strip() for cell in cells]
 
-    def only(self, rows: np.ndarray) -> "Table":
-        """Return the rows for which `rows` is true."""
+    def only(self, rows: np.ndarray, columns: Sequence[int] = ()) -> "Table":
+        """Return the rows for which `rows` is true. Of Parquet data, only the `columns` are loaded."""
         if rows.all():
             return self
-        source = self.source.to_table() if self.on_disk else self.source
+        source = (self._holding(columns, self.cells(columns)) if self.on_disk else self).source
         place = self.place
         return replace(self, source=source.filter(rows), place=lambda row: place(np.flatnonzero(rows)[row]))
 
@@ -172,6 +198,11 @@ def read_numbers(
 
     A cell that is not a number raises, with `advice`, in which {cell} and {column} are filled in.
     """
+    if table.on_disk:
+        each = (
+            read_numbers(file, columns, advice, allow_missing=allow_missing) for file in table.files(columns)
+        )
+        return np.vstack([np.empty((0, len(columns))), *each])
     cells = table.cells(columns)
     decimal = table.layout.decimal or _decimal_mark(table, cells)
     if decimal == ",":

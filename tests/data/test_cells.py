@@ -1,4 +1,5 @@
 import datetime
+import enum
 import itertools
 import uuid
 from decimal import Decimal
@@ -68,6 +69,19 @@ def test_levels_match_by_text_or_by_value(column, levels):
 @pytest.mark.parametrize("column", [[KEY], [KEY.bytes], [str(KEY)], pa.array([KEY.bytes], pa.uuid())])
 def test_a_uuid_has_one_spelling(column):
     assert to_ids(column).to_pylist() == [str(KEY)]
+
+
+@pytest.mark.parametrize("cells", [[[1], [2]], [[1], [None]], [{"a": 1}, {"a": None}]])
+def test_lists_and_records_are_no_ids(cells):
+    for column in pa.array(cells), pd.Series(cells), pl.Series(cells):
+        with pytest.raises(ValueError, match=r"groups must .* a list or a record"):
+            encode(column, "groups")
+
+
+def test_an_enum_is_its_value_beside_any_other_cell():
+    arm = enum.Enum("Arm", {"FIRST": "a"}, type=str).FIRST
+    for other in "7", 7:
+        assert to_ids(pd.Series([arm, other], dtype=object)).to_pylist() == ["a", "7"]
 
 
 def test_numbers_in_text():

@@ -8,7 +8,7 @@ import scipy.io
 import scipy.sparse
 
 from npm_toolkit.io.layout import Layout
-from npm_toolkit.io.matrices import read_matrix
+from npm_toolkit.io.matrices import loaded, read_matrix
 
 X = np.random.default_rng(0).standard_normal((6, 3))
 
@@ -35,7 +35,7 @@ def test_npy_and_parquet_stay_on_disk(tmp_path):
     assert isinstance(read_matrix(tmp_path / "x.npy", Layout()).values, np.memmap)
     pd.DataFrame(X, columns=list("abc")).assign(id=list("uvwxyz")).to_parquet(tmp_path / "x.parquet")
     matrix = read_matrix(tmp_path / "x.parquet", Layout(skip_columns=("b",)))
-    np.testing.assert_array_equal(matrix.values.to_table().to_pandas(), X[:, [0, 2]])
+    np.testing.assert_array_equal(loaded(matrix.values), X[:, [0, 2]])
     assert (matrix.row_ids, matrix.column_ids) == (list("uvwxyz"), ["a", "c"])
 
 

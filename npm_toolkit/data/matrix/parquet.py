@@ -16,11 +16,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from pyarrow.dataset import ParquetFragmentScanOptions
 
 from npm_toolkit.data.executor import map_on_threads
 from npm_toolkit.data.limits import host_memory
-from npm_toolkit.data.matrix.parquet_files import file_schema
+from npm_toolkit.data.matrix.parquet_files import files_of, read_file
 from npm_toolkit.data.schema import Schema
 
 # Row groups are decoded together up to this size. A single larger one goes to a temporary file.
@@ -117,11 +116,7 @@ class KeptRows:
 def stretches(data: Any, schema: Schema) -> list[Stretch]:
     """Divide the rows of a pyarrow data set, in order, into at least one stretch."""
     columns = schema.columns
-    files = [
-        (file, file_schema(file, data.schema, columns))
-        for file in data.get_fragments()
-        if file.metadata.num_rows
-    ]
+    files = list(files_of(data, columns))
     single = all(kind == pa.float32() for _, stored in files for kind in stored.types)
     dtype = np.dtype(np.float32 if single else np.float64)
     most_rows = _STRETCH_BYTES // (len(columns) * dtype.itemsize)
@@ -159,8 +154,7 @@ def _allocate(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
 
 
 def _decode(group: Any, stored: pa.Schema, schema: Schema, columns: list[Any], targets: np.ndarray) -> None:
-    options = ParquetFragmentScanOptions(pre_buffer=False)
-    table = group.to_table(stored, columns=columns, batch_size=_height(group), fragment_scan_options=options)
+    table = read_file(group, stored, columns)
     kind = pa.from_numpy_dtype(targets.dtype)
     for name, column, target in zip(columns, table.columns, targets, strict=True):
         ready = column.type == kind and name not in schema.levels

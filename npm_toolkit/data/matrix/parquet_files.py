@@ -1,8 +1,7 @@
-"""Open a Parquet file or folder as one table, with its files in natural order and all of their columns."""
+"""Open a Parquet file or folder as one table, and read each of its files by that file's own schema."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -10,11 +9,11 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-_NUMBER_KINDS = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
 # These formats keep superseded files beside current ones, and record which is which in such a place.
 _TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
 # What file managers leave in a folder. Arrow skips names that start with "." or "_" by itself.
 _NOT_DATA = ("desktop.ini", "thumbs.db")
+_SCAN = ds.ParquetFragmentScanOptions(pre_buffer=False, page_checksum_verification=True)
 
 
 def is_parquet(path: Path) -> bool:
@@ -23,7 +22,10 @@ def is_parquet(path: Path) -> bool:
 
 
 def open_parquet(path: Path) -> ds.FileSystemDataset:
-    """Open a file, or a folder with part.2 before part.10. Subfolders named key=value give columns."""
+    """Open a file, or a folder with part.2 before part.10. Subfolders named key=value give columns.
+
+    The result's schema has names and no types, so that no file can change how another is read.
+    """
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     root = path.resolve()
@@ -34,10 +36,12 @@ def open_parquet(path: Path) -> ds.FileSystemDataset:
         files = sorted((file for file in listed if Path(file).name.lower() not in _NOT_DATA), key=_natural)
         if not files:
             raise ValueError(f"{path} holds no Parquet files.")
-        schemas = [file.physical_schema for file in ds.dataset(files, format="parquet").get_fragments()]
+        headers = [file.physical_schema.names for file in ds.dataset(files, format="parquet").get_fragments()]
+        if any(len(set(names)) < len(names) for names in headers):
+            raise ValueError(f"{path} gives two columns one name. Rename one of them.")
         keys = _folder_columns(Path(file).relative_to(root).parent for file in files)
-        schema = _united(path, schemas, keys)
-        folders = ds.partitioning(pa.schema(map(schema.field, keys)), flavor="hive") if keys else None
+        schema = pa.schema({name: pa.null() for names in headers for name in names} | keys)
+        folders = ds.partitioning(pa.schema(keys), flavor="hive") if keys else None
         return ds.dataset(files, schema, "parquet", partitioning=folders, partition_base_dir=root.as_posix())
     except pa.ArrowException as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
@@ -49,21 +53,45 @@ def with_columns(data: ds.FileSystemDataset, names: Iterable[str]) -> ds.FileSys
     return ds.FileSystemDataset(list(data.get_fragments()), schema, data.format, data.filesystem)
 
 
-def file_schema(file: Any, whole: pa.Schema, names: Iterable[Any]) -> pa.Schema:
-    """Return these columns as one file stores them, or as its folders' names give them."""
-    stored = {field.name: field for field in file.physical_schema}
-    stored = {key: whole.field(key) for key in _keys(file) if key in whole.names} | stored
-    if missing := [name for name in names if name not in stored]:
-        raise ValueError(f"{file.path} has no column {missing[0]!r}. Every file must hold every column.")
-    return pa.schema(stored[name] for name in names)
+def files_of(data: ds.FileSystemDataset, names: Sequence[Any]) -> Iterator[tuple[Any, pa.Schema]]:
+    """Yield each file that has rows, with these columns as it stores them or as its folders give them."""
+    for file in data.get_fragments():
+        if file.metadata.num_rows:
+            keys = ds.get_partition_keys(file.partition_expression)
+            stored = {key: data.schema.field(key) for key in keys if key in data.schema.names}
+            stored |= {field.name: field for field in file.physical_schema}
+            if missing := [name for name in names if name not in stored]:
+                raise ValueError(
+                    f"{file.path} has no column {missing[0]!r}. Every file must hold every column."
+                )
+            yield file, pa.schema(stored[name] for name in names)
 
 
-def holds_numbers(kind: pa.DataType) -> bool:
-    return any(is_kind(kind) for is_kind in _NUMBER_KINDS)
+def read_file(file: Any, stored: pa.Schema, columns: list[Any] | None = None) -> pa.Table:
+    """Decode a file, or one of its row groups, and refuse it by name if a page is damaged."""
+    n_rows = sum(group.num_rows for group in file.row_groups)
+    try:
+        table = file.to_table(stored, columns=columns, batch_size=max(n_rows, 1), fragment_scan_options=_SCAN)
+        table.validate(full=True)
+        if len(table) != n_rows:
+            raise OSError(f"it holds {len(table):,} of {n_rows:,} rows")
+    except (pa.ArrowInvalid, pa.ArrowIndexError, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{file.path} is damaged ({cause}). Write it again, or remove it.") from None
+    return table
 
 
-def _keys(file: Any) -> dict[str, Any]:
-    return ds.get_partition_keys(file.partition_expression)
+def saved_index(data: ds.FileSystemDataset) -> list[str]:
+    """Return the columns in which pandas or Dask stored a frame's index."""
+    roles: dict[str, bool] = {}
+    for file in data.get_fragments():
+        index = (file.physical_schema.pandas_metadata or {}).get("index_columns", [])
+        for name in file.physical_schema.names:
+            if roles.setdefault(name, name in index) != (name in index):
+                raise ValueError(
+                    f"Column {name!r} is the index of only some files (see {file.path}). Save all alike."
+                )
+    return [name for name in data.schema.names if roles.get(name)]
 
 
 def _natural(file: str) -> tuple[list[Any], str]:
@@ -86,28 +114,3 @@ def _folder_columns(folders: Iterable[Path]) -> dict[str, pa.DataType]:
     """A folder's name is text, which each row converts by itself."""
     names = (unquote(name) for folder in folders for name in folder.parts if "=" in name)
     return {name.partition("=")[0]: pa.string() for name in names}
-
-
-def _united(path: Path, schemas: list[pa.Schema], keys: dict[str, pa.DataType]) -> pa.Schema:
-    kinds: dict[str, set[pa.DataType]] = defaultdict(set)
-    for schema in [schemas[0], *(other for other in schemas if not other.equals(schemas[0]))]:
-        if len(set(schema.names)) < len(schema):
-            raise ValueError(f"{path} gives two columns one name. Rename one of them.")
-        for field in schema:
-            kinds[field.name].add(field.type)
-    united = {name: _common_type(path, name, found) for name, found in kinds.items()}
-    united |= {key: kind for key, kind in keys.items() if key not in united}
-    return pa.schema(united, schemas[0].metadata)
-
-
-def _common_type(path: Path, name: str, kinds: set[pa.DataType]) -> pa.DataType:
-    if len(kinds) > 1:
-        kinds = {kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds} - {pa.null()}
-    if len(kinds) > 1 and all(map(holds_numbers, kinds)):
-        return pa.int64() if all(map(pa.types.is_integer, kinds)) else pa.float64()
-    try:
-        each = [pa.schema({name: kind}) for kind in kinds or [pa.null()]]
-        return pa.unify_schemas(each, promote_options="permissive").field(0).type
-    except pa.ArrowException:
-        listed = " and ".join(sorted(map(str, kinds)))
-        raise ValueError(f"The files of {path} hold column {name!r} as {listed}. Save it as one.") from None

@@ -56,9 +56,9 @@ def encode(values: Any, name: str) -> tuple[Ids, np.ndarray]:
     """
     try:
         column = as_column(values)
+        ids, codes = distinct_ids(column)
     except ValueError as error:
         raise ValueError(f"{name} must be a sequence of ids, and {error}.") from None
-    ids, codes = distinct_ids(column)
     if ids.null_count:
         position = np.asarray(ids.is_null())[codes].argmax()
         raise ValueError(f"{name} has a missing id at position {position}. Fill it in or drop that row.")
