@@ -259,7 +259,8 @@ def search_text(kind, n_tries):
     added = [(likely, 0)]
     for _ in range(n_tries):
         if name == "t.jsonl":
-            record = json.loads(records[0]) | {rng.choice(ODD_KEYS): typed(rng.choice(ODD_CELLS))}
+            record = json.loads(form.format(N, 2, 3))
+            record[rng.choice(ODD_KEYS)] = typed(rng.choice(["", "NA", "2,5", "1,250", "-99", "yes"]))
             odd = json.dumps({key: record[key] for key in rng.permutation(list(record))[rng.integers(2) :]})
         else:
             separator = next(mark for mark in ";\t, " if mark in form)
