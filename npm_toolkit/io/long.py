@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from npm_toolkit.data.names import is_id_name, simplify
 from npm_toolkit.io.layout import Layout
@@ -258,8 +259,16 @@ def _records(table: Table, roles: Roles, names: tuple[str, ...], when: int | Non
     count = describe_values(numbers, names[2]) if values else f"{len(users):,} rows"
     table.report(f"{count}, by {len(users.categories):,} users of {len(items.categories):,} items")
     if when is not None:
-        values["time"] = pd.arrays.ArrowExtensionArray(table.cells([when])[0])
+        values["time"] = pd.arrays.ArrowExtensionArray(_time_cells(table, when))
     return pd.DataFrame({"user": users, "item": items, **values}, copy=False)
+
+
+def _time_cells(table: Table, column: int) -> pa.ChunkedArray:
+    """Parquet files that agree on a type keep it, as to spell each timestamp would take 20 times as long."""
+    each = [file.cells([column])[0] for file in table.files([column])] if table.on_disk else []
+    if len({cells.type for cells in each}) != 1:
+        return table.cells([column])[0]
+    return pa.chunked_array([chunk for cells in each for chunk in cells.chunks])
 
 
 def describe_values(values: np.ndarray, what: str) -> str:

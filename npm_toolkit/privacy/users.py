@@ -57,7 +57,8 @@ class ProtectedUsers(Handle[User]):
         self._blocks = blocks.map(partial(_lay_out, self._listed, max_items, self.device))
         heights = self._blocks.collect(lambda block: block.n_rows)
         n_usable = self._blocks.sum(lambda block: int(block.counts.count_nonzero()))
-        if n_usable < LEAST_USABLE * sum(heights) and not allow_unusable:
+        # Among few users, one holder of an item would decide whether the run stops.
+        if max(n_usable, 1) < LEAST_USABLE * sum(heights) and not allow_unusable:
             raise ValueError(
                 f"Over {1 - LEAST_USABLE:.0%} of the users have no item that is in the catalogue. Check that "
                 "both spell ids alike. To spend the budget all the same, pass allow_unusable=True "

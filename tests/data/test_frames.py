@@ -113,7 +113,7 @@ def test_an_unusable_column_stops_before_the_charge(options, message):
 
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
 def test_ratings_in_any_frame_need_an_item_in_the_catalogue(frame):
-    events = frame({"item": ["a", "b"], "user_id": [1, 2]})
+    events = frame({"item": ["a"] * 200, "user_id": list(range(200))})
     ledger = nt.Ledger(1, 1e-6)
     with pytest.raises(ValueError, match="catalogue"):
         nt.private_recommender(events, items=["x"], ledger=ledger, **BUDGET)

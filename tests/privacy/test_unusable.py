@@ -42,3 +42,9 @@ def test_one_user_with_many_items_of_the_catalogue_counts_once():
     events = [*range(500), *[500] * 100], ["other"] * 500 + catalogue
     with pytest.raises(ValueError, match="Over 99% of the users"):
         nt.private_recommender(events, items=catalogue, **BUDGET)
+
+
+@pytest.mark.parametrize("item", ["rare", "other"])
+def test_among_few_users_nobody_decides_whether_the_run_stops(item):
+    events = range(50), [item] + ["other"] * 49
+    assert nt.private_recommender(events, items=["rare"], **BUDGET).receipt.epsilon == 1
