@@ -74,6 +74,16 @@ def to_ids(column: Any) -> pa.Array:
     return ids.take(codes)
 
 
+def column_ids(name: Any, column: Any) -> pa.Array:
+    """Return `to_ids` of a table's column, which a refusal names."""
+    try:
+        return to_ids(column)
+    except ValueError as error:
+        raise ValueError(
+            f"In column {name!r}, {error}. Replace it by one of its fields, or drop it."
+        ) from None
+
+
 def distinct_ids(column: Any) -> tuple[pa.Array, np.ndarray]:
     """Return `to_ids` of each distinct cell, and each cell's position among those."""
     cells, codes = _distinct(as_column(column))

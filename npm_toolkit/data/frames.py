@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from npm_toolkit.data.cells import to_ids
+from npm_toolkit.data.cells import column_ids, to_ids
 from npm_toolkit.data.matrix.parquet_files import files_of, is_parquet, open_parquet, read_file, saved_index
 from npm_toolkit.data.names import is_id_name
 from npm_toolkit.notices import GuessedColumnWarning
@@ -65,7 +65,7 @@ def index_names(data: Any) -> list[Any]:
 def read_column(data: Any, name: Hashable) -> Any:
     """Load one column of an opened table, or one level of its index. Parquet's cells come as `to_ids`."""
     if hasattr(data, "get_fragments"):
-        each = [to_ids(read_file(*file)[0]) for file in files_of(data, [name])]
+        each = [column_ids(name, read_file(*file)[0]) for file in files_of(data, [name])]
         return pa.chunked_array(each, pa.large_string())
     if name in data.columns:
         return data[name].compute() if hasattr(data, "compute") else data[name]

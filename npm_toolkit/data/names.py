@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from npm_toolkit.data.cells import to_ids
+from npm_toolkit.data.cells import column_ids
 
 PEOPLE = "user|customer|person|member|reviewer|rater|respondent|listener|visitor"
 _SUBJECTS = "patient|participant|subject|u?subj|student|pupil|employee|worker|client|household"
@@ -78,7 +78,7 @@ def possible_ids(names: Iterable[Any]) -> list[str]:
 
 def refuse_repeated_people(name: str, column: Any) -> None:
     """Stop a run that would protect single rows, if the ids in this column repeat."""
-    ids = to_ids(column).drop_null()
+    ids = column_ids(name, column).drop_null()
     if (most := pc.max(pc.value_counts(ids).field("counts")).as_py() or 0) > 1:
         raise ValueError(
             f"Ids repeat in column {name!r}, up to {most:,} times, and this run would protect single rows. "

@@ -74,6 +74,14 @@ def test_any_id_that_repeats_stops_a_run_that_protects_rows(name):
     assert not pca().fit(TABLE.assign(**{name: np.arange(600)})).receipt_.grouped
 
 
+def test_a_column_of_records_that_is_named_as_an_id_is_refused_by_name(tmp_path):
+    table = TABLE.assign(_id=[{"key": row} for row in range(600)])
+    table.to_parquet(tmp_path / "t.parquet")
+    for data in table, tmp_path / "t.parquet":
+        with pytest.raises(ValueError, match=r"column '_id'.*a record"):
+            pca().fit(data)
+
+
 def test_ordinary_words_and_row_numbers_are_no_ids():
     names = ["lipid", "valid", "uric_acid", "amountPaid", "COVID", "thyroid", "Unnamed: 0", "index"]
     assert not pca().fit(TABLE.assign(**dict.fromkeys(names, 1))).receipt_.grouped
