@@ -120,7 +120,7 @@ def test_the_exported_table_scores_as_documented_and_a_file_keeps_all(tmp_path):
 
 @pytest.mark.parametrize("progress", [False, True])
 def test_progress_is_shown_on_request_and_changes_nothing(progress, monkeypatch, capsys):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     pd.testing.assert_frame_equal(private(progress=progress).item_table(), private().item_table())
     assert ("Private recommender" in capsys.readouterr().err) == progress
