@@ -75,15 +75,13 @@ def read_column(data: Any, name: Hashable) -> Any:
 
 def require_one_order(data: Any) -> None:
     """Where no columns are declared, the first file of a folder must not decide their order for the rest."""
-    if hasattr(data := opened(data), "get_fragments"):
-        places = {name: at for at, name in enumerate(column_names(data) or ())}
-        for file in data.get_fragments():
-            if (order := [places[name] for name in file.physical_schema.names if name in places]) != sorted(
-                order
-            ):
-                raise ValueError(
-                    f"{file.path} has its columns in another order than the first file. Save all alike."
-                )
+    if not hasattr(data := opened(data), "get_fragments"):
+        return
+    places = {name: at for at, name in enumerate(column_names(data) or ())}
+    for file in data.get_fragments():
+        order = [places[name] for name in file.physical_schema.names if name in places]
+        if order != sorted(order):
+            raise ValueError(f"{file.path} has its columns in another order than the first. Save all alike.")
 
 
 def without_ids(names: Iterable[Hashable]) -> tuple[Hashable, ...]:

@@ -13,9 +13,9 @@ _SUBJECTS = "patient|participant|subject|u?subj|student|pupil|employee|worker|cl
 ID = "ids?|uuid|guid|no|nr|num|number|code|key|name"
 _BARE_IDS = "user|person|respondent|member|customer|reviewer|rater"
 _PERSON_ID = rf"({PEOPLE}|{_SUBJECTS})({ID})|{_BARE_IDS}|id(code|no|num|number)?|(u|p|hh|case)id"
-_ROW_LABEL = r"name|seqn|(sample|record|row|case|serial|study)(id|no|nr|num|number)"
-# What a program calls its own numbering of the rows, which starts anew in each piece of a table.
-_ROW_NUMBER = "index|row|unnamed0|indexlevel0"
+_ROW_LABEL = r"seqn|(sample|record|row|case|serial|study)(id|no|nr|num|number)"
+# These repeat among different people: namesakes, and row numbers that start anew in each piece of a table.
+_LOOSE_LABEL = "name|index|row|unnamed0|indexlevel0"
 _ID_WORDS = {"id", "uuid", "guid"}
 # Words that end in "id" and are not a noun followed by it.
 _NOT_IDS = (
@@ -46,7 +46,7 @@ def is_id_name(name: str) -> bool:
     """
     words = words_of(name)
     has_id_word = bool(_ID_WORDS & {*words[:1], *words[-1:]})
-    return has_id_word or bool(re.fullmatch(f"{_PERSON_ID}|{_ROW_LABEL}|{_ROW_NUMBER}", simplify(name)))
+    return has_id_word or bool(re.fullmatch(f"{_PERSON_ID}|{_ROW_LABEL}|{_LOOSE_LABEL}", simplify(name)))
 
 
 def names_person(name: str) -> bool:

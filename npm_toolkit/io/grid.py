@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from npm_toolkit.data.cells import to_ids
 from npm_toolkit.data.matrix.parquet_files import saved_index
 from npm_toolkit.data.names import is_id_name, simplify
 from npm_toolkit.io.layout import Layout
@@ -99,15 +98,6 @@ def choose_columns(table: Table, person: int | None = None) -> Columns:
     if ids is not None:
         table.refuse_summary(ids)
     return Columns(data, _names(table, data), ids, id_key)
-
-
-def refuse_repeated_ids(table: Table, column: int, advice: str) -> None:
-    ids = to_ids(table.cells([column])[0]).drop_null()
-    if len(ids.unique()) < len(ids):
-        raise ValueError(
-            f"{table.path}: ids repeat in column {table.label(column)}, and this run protects single rows. "
-            f"{advice}"
-        )
 
 
 def _is_blank(table: Table, column: int) -> bool:

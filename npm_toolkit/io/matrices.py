@@ -16,7 +16,7 @@ from npm_toolkit.data.names import is_id_name, possible_ids, refuse_repeated_peo
 from npm_toolkit.data.ratings.ids import TEXT
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.io.arrays import load_array
-from npm_toolkit.io.grid import choose_columns, read_grid, refuse_repeated_ids
+from npm_toolkit.io.grid import choose_columns, read_grid
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.sources import is_array
 from npm_toolkit.io.table import Table, log, read_ids, read_numbers
@@ -70,15 +70,14 @@ def read_matrix(
     if columns.ids is not None and (layout.id_column or not is_published):
         ids = read_ids(table, columns.ids, "id")
         if by_row and layout.id_column and not person:
-            advice = f"Pass --person-column {table.argument([columns.ids])}, or --person-column none."
-            refuse_repeated_ids(table, columns.ids, advice)
+            refuse_repeated_people((table.names and table.names[columns.ids]) or str(columns.ids + 1), ids)
         row_ids = list(ids)
     elif columns.ids is not None:
         table.notes.append(f"they are published only with --id-column {table.argument([columns.ids])}")
 
-    if table.may_stream and _are_numbers(
-        table, names := [table.source.schema.field(at).name for at in columns.data]
-    ):
+    names = [table.source.schema.field(column).name for column in columns.data]
+    # The library would leave out a column that is named as an id, which --id-column none has made data.
+    if table.may_stream and _are_numbers(table, names) and not any(map(is_id_name, names)):
         values = with_columns(table.source, names)
     else:
         advice = "Fix it, or pass --skip-columns {column}."
@@ -88,11 +87,8 @@ def read_matrix(
 
 
 def _are_numbers(table: Table, names: list[str]) -> bool:
-    """The library would leave out a column that is named as an id, which --id-column none has made data."""
     kinds = {kind for _, stored in files_of(table.source, names) for kind in stored.types}
-    return not any(map(is_id_name, names)) and all(
-        any(is_kind(kind) for is_kind in _NUMBER_KINDS) for kind in kinds
-    )
+    return all(any(is_kind(kind) for is_kind in _NUMBER_KINDS) for kind in kinds)
 
 
 def to_frame(table: pa.Table, texts: Collection[str] = ()) -> pd.DataFrame:

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from npm_toolkit.data.cells import to_ids
 from npm_toolkit.data.names import possible_ids, simplify
-from npm_toolkit.io.grid import choose_columns, read_grid, refuse_repeated_ids
+from npm_toolkit.io.grid import choose_columns, read_grid
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.long import USER_NAMES, describe_values
 from npm_toolkit.io.table import Table, read_ids, read_numbers, to_id
@@ -52,11 +53,7 @@ def read_wide(path: Path, layout: Layout) -> Grid:
     if layout.private and not layout.id_column and simplify(columns.id_key) not in USER_NAMES:
         for column in range(table.width):
             if column == columns.ids or possible_ids([table.name(column)]):
-                advice = (
-                    f"Pass --id-column {table.argument([column])} to protect all rows with one id together, "
-                    "or --id-column none if each row is its own person."
-                )
-                refuse_repeated_ids(table, column, advice)
+                _refuse_repeated_ids(table, column)
     # With no ids, users are known by position, so one who rated nothing keeps their place.
     if columns.ids is not None:
         table = table.without_blank_rows()
@@ -80,6 +77,16 @@ def read_wide(path: Path, layout: Layout) -> Grid:
         f"{describe_values(values, 'rating')}, by {len(values):,} users of {values.shape[1]:,} items"
     )
     return Grid(values, row_ids, columns.names and list(map(to_id, columns.names)), id_name, columns.id_key)
+
+
+def _refuse_repeated_ids(table: Table, column: int) -> None:
+    ids = to_ids(table.cells([column])[0]).drop_null()
+    if len(ids.unique()) < len(ids):
+        raise ValueError(
+            f"{table.path}: ids repeat in column {table.label(column)}, and this run protects single rows. "
+            f"Pass --id-column {table.argument([column])} to protect all rows with one id together, "
+            "or --id-column none if each row is its own person."
+        )
 
 
 def _refuse_sentinels(table: Table, values: np.ndarray) -> None:

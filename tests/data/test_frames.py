@@ -65,9 +65,7 @@ def test_people_who_repeat_stop_a_run_that_protects_rows(source):
     assert not pca().fit(visits, groups=False).receipt_.grouped
 
 
-@pytest.mark.parametrize(
-    "name", ["record_id", "study_id", "USUBJID", "workerId", "SITEID", "ID_hash", "name"]
-)
+@pytest.mark.parametrize("name", ["record_id", "study_id", "USUBJID", "workerId", "SITEID", "ID_hash"])
 def test_any_id_that_repeats_stops_a_run_that_protects_rows(name):
     with pytest.raises(ValueError, match=f"groups='{name}'.*groups=False"):
         pca().fit(TABLE.assign(**{name: np.arange(600) // 6}))
@@ -82,8 +80,8 @@ def test_a_column_of_records_that_is_named_as_an_id_is_refused_by_name(tmp_path)
             pca().fit(data)
 
 
-def test_ordinary_words_and_row_numbers_are_no_ids():
-    names = ["lipid", "valid", "uric_acid", "amountPaid", "COVID", "thyroid", "Unnamed: 0", "index"]
+def test_ordinary_words_names_and_row_numbers_are_no_ids():
+    names = ["lipid", "valid", "uric_acid", "amountPaid", "COVID", "thyroid", "Unnamed: 0", "index", "name"]
     assert not pca().fit(TABLE.assign(**dict.fromkeys(names, 1))).receipt_.grouped
 
 
