@@ -361,7 +361,7 @@ def _read(result: Any, path: Path, layout: Layout, key: str | None) -> "Matrix":
     import scipy.sparse
 
     from npm_toolkit.data.schema import Schema
-    from npm_toolkit.io.matrices import read_matrix
+    from npm_toolkit.io.matrices import loaded, read_matrix
     from npm_toolkit.io.sources import is_array
 
     schema = getattr(result, "schema_", None) or getattr(result, "schema", None) or Schema()
@@ -372,22 +372,20 @@ def _read(result: Any, path: Path, layout: Layout, key: str | None) -> "Matrix":
     matrix = read_matrix(path, layout, key=key)
     if not names or scipy.sparse.issparse(matrix.values):
         return matrix
-    if hasattr(matrix.values, "to_table"):
-        matrix = replace(matrix, values=matrix.values.to_table().to_pandas().to_numpy())
     if matrix.column_ids is None:
         if (width := matrix.values.shape[1]) != len(names):
             raise ValueError(f"{path} has {width:,} unnamed columns, and the model takes {len(names):,}.")
         return replace(matrix, values=pd.DataFrame(matrix.values, columns=names, copy=False))
     wanted = list(map(str, names))
     Schema(tuple(wanted)).check(list(matrix.column_ids))
-    frame = pd.DataFrame(matrix.values, columns=matrix.column_ids, copy=False)
+    frame = loaded(matrix.values).set_axis(matrix.column_ids, axis=1)
     return replace(matrix, values=frame[wanted].set_axis(names, axis=1))
 
 
 def _read_declared(schema: "Schema", path: Path, layout: Layout) -> "Matrix":
     from npm_toolkit.io.declared import Schema as Declared
     from npm_toolkit.io.declared import read_declared
-    from npm_toolkit.io.matrices import Matrix
+    from npm_toolkit.io.matrices import Matrix, loaded
 
     numeric = [str(name) for name in schema.numeric or ()]
     id_column = None if layout.id_column == "none" else layout.id_column
@@ -398,7 +396,7 @@ def _read_declared(schema: "Schema", path: Path, layout: Layout) -> "Matrix":
         person=id_column,
     )
     table = read_declared(path, replace(layout, id_column=None), declared)
-    frame = table.to_table().to_pandas() if hasattr(table, "to_table") else table
+    frame = loaded(table, texts=set(declared.names) - set(numeric))
     missing = frame[numeric].isna().any()
     if missing.any() and not schema.allows_missing:
         raise ValueError(

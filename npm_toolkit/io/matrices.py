@@ -104,7 +104,7 @@ def to_frame(table: pa.Table, texts: Collection[str] = ()) -> pd.DataFrame:
 def loaded(data: Any, texts: Collection[str] = ()) -> pd.DataFrame:
     """Return a table that `read_matrix` or `read_declared` gave as a frame in memory."""
     if not hasattr(data, "get_fragments"):
-        return pd.DataFrame(data)
+        return pd.DataFrame(data, copy=False)
     frames = [to_frame(read_file(*file), texts) for file in files_of(data, data.schema.names)]
     return pd.concat([to_frame(data.schema.empty_table(), texts), *frames], ignore_index=True)
 
