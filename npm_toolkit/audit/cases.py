@@ -183,6 +183,7 @@ def _table_cases() -> Iterator[Case]:
     yield Case("PCA of a table, not standardized", partial(table, standardize=False), DELTA, tables)
     yield Case("clustering of a table, by person", cluster, DELTA, tables)
     stored = matrix_forms(partial(neighbours.with_person, allows_missing=True))
+    del stored[DASK_ARRAY]  # Its rows cannot be matched with ids.
     pairs = {"a person with missing values": neighbours.with_person(SHORT, allows_missing=True)}
     yield Case(
         "PCA, standardized, by person",

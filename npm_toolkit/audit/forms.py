@@ -56,7 +56,7 @@ def matrix_forms(pair_of: Callable[[int], Pair]) -> dict[Form, Pair]:
 
 def table_forms(pair: Pair) -> dict[Form, Pair]:
     """Every form of neighbours that are data frames."""
-    return dict.fromkeys((BLOCKS, PARQUET, DASK_FRAME), pair)
+    return dict.fromkeys((BLOCKS, PARQUET, DASK_FRAME, MOVING_DASK_FRAME), pair)
 
 
 def rating_forms(pair: Pair) -> dict[Form, Pair]:
@@ -182,6 +182,23 @@ def _in_dask_frame(pair: Pair) -> Iterator[Pair]:
         yield first, last
 
 
+@contextmanager
+def _in_moving_dask_frame(pair: Pair) -> Iterator[Pair]:
+    """Each computation deals the rows to the partitions anew, as a merge and a repartitioning may."""
+    import dask.dataframe
+
+    rng = np.random.default_rng(0)
+
+    def dealt(frame: pd.DataFrame) -> list[pd.DataFrame]:
+        return [frame.iloc[places] for places in np.array_split(rng.permutation(len(frame)), _PIECES)]
+
+    def moving(frame: pd.DataFrame) -> Any:
+        return dask.dataframe.from_delayed(list(dask.delayed(dealt, nout=_PIECES)(frame)), meta=frame[:0])
+
+    with dask.config.set(scheduler="synchronous"):
+        yield moving(pair[0]), moving(pair[1])
+
+
 LONG_FLOAT32 = Form("long float32 rows", lambda pair: _laid_out(pair, np.float32, "C"))
 LONG_COLUMN_MAJOR = Form(
     "long float32 rows in column-major order", lambda pair: _laid_out(pair, np.float32, "F")
@@ -196,3 +213,4 @@ PARQUET = Form("Parquet files", _in_parquet)
 DASK_ARRAY = Form("a Dask array", _in_dask_array, "dask")
 USER_BLOCKS = Form("several blocks of users", _in_user_blocks)
 DASK_FRAME = Form("a Dask data frame", _in_dask_frame, "dask")
+MOVING_DASK_FRAME = Form("a Dask frame whose partitions change between passes", _in_moving_dask_frame, "dask")

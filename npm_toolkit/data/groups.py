@@ -1,26 +1,28 @@
 """Which rows belong to one person."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import column_names, index_names, read_column, require_one_order, without_ids
 from npm_toolkit.data.names import possible_ids, refuse_repeated_people
-from npm_toolkit.data.ratings.ids import encode
+from npm_toolkit.data.ratings.ids import TEXT, encode
 from npm_toolkit.data.schema import Schema
-
-_IDS = "__npm_toolkit_groups__"
 
 
 @dataclass(frozen=True)
 class Groups:
-    """For each row, the number of its person. `column` is the name that the ids came under, if any."""
+    """For each row, the number of its person. `column` is the name that the ids came under, if any.
 
-    places: np.ndarray
-    n_people: int
+    Dask may order its rows anew on every pass, so it has no `people`: each task reads the `column` itself.
+    """
+
+    people: np.ndarray | None
     column: str | None
 
 
@@ -48,52 +50,48 @@ def declared_groups(matrix: Any, groups: Any, schema: Schema) -> tuple[Any, Sche
     return groups, schema
 
 
-def in_fixed_order(matrix: Any, groups: Any) -> tuple[Any, Any]:
-    """Sort each partition of a Dask frame by person, as a shuffle orders its rows anew on every pass."""
-    if groups is None or not (is_dask(matrix) and hasattr(matrix, "columns")):
-        if is_dask(groups) and hasattr(groups, "divisions"):
-            raise ValueError(
-                "The rows of a Dask series have no fixed order, so they cannot be matched with those of X. "
-                "Pass its frame as X, and the name of the column as groups."
-            )
-        return matrix, groups
-    import dask.dataframe
-
-    if not isinstance(groups, str):
-        if not isinstance(groups, dask.dataframe.Series):
-            raise ValueError(
-                "The rows of a Dask frame have no fixed order, so groups must name one of its columns."
-            )
-        matrix = matrix.assign(**{_IDS: groups})
-    elif groups not in matrix.columns:
-        matrix = matrix.reset_index()
-    column = groups if isinstance(groups, str) else _IDS
-    pieces = [dask.delayed(_sorted)(piece, column) for piece in matrix.to_delayed()]
-    fixed = dask.dataframe.from_delayed(pieces, meta=matrix, verify_meta=False)
-    if isinstance(groups, str):
-        return fixed, groups
-    return fixed.drop(columns=_IDS), fixed[_IDS].rename(groups.name)
-
-
-def _sorted(piece: pd.DataFrame, column: str) -> pd.DataFrame:
-    return piece.iloc[encode(piece[column], "groups")[1].argsort(kind="stable")]
-
-
-def read_groups(matrix: Any, groups: Any, n_rows: int) -> Groups:
+def read_groups(matrix: Any, groups: Any) -> Groups:
     """Read one id for each row, or the column that `groups` names. Ids are matched as text."""
-    if is_dask(groups):
-        groups = groups.compute()  # Before its name is taken: a Dask array's name is a hash of its values.
+    if is_dask(matrix) and isinstance(groups, str):
+        return Groups(None, groups)
+    if is_dask(matrix) or is_dask(groups):
+        raise ValueError(
+            "Dask's rows have no fixed order, so a separate list of ids cannot be matched with them. "
+            "Pass a Dask frame that holds the ids as X, and the name of that column as groups."
+        )
     name = groups if isinstance(groups, str) else getattr(groups, "name", None)
     if isinstance(groups, str):
         groups = read_column(matrix, groups)
     if isinstance(groups, set | frozenset | dict):
         raise TypeError("groups must list one id for each row, in the order of the rows.")
-    ids, places = encode(groups, "groups")
-    if len(places) != n_rows:
-        raise ValueError(f"groups has {len(places):,} ids for {n_rows:,} rows. Pass one id for each row.")
     if isinstance(groups, pd.Series) and isinstance(matrix, pd.DataFrame):
         _check_order(groups.index, matrix.index)
-    return Groups(places, len(ids), None if name is None else str(name))
+    return Groups(encode(groups, "groups")[1], None if name is None else str(name))
+
+
+def row_counts(people: np.ndarray) -> np.ndarray:
+    """Return for each row the number of rows that its person has."""
+    return np.bincount(people).astype(np.float64)[people]
+
+
+def shuffled_by_person(frame: Any, column: str, schema: Schema) -> Any:
+    """Bring each person's rows of a Dask frame into one partition: the schema's columns, and then the id.
+
+    Cells are converted first, as a shuffle would find a common type for the partitions that it joins.
+    """
+    width = len(schema.columns)
+    meta = dict.fromkeys(range(width), np.float64) | {width: TEXT}
+    converted = frame.map_partitions(partial(_with_text_ids, column, schema), meta=meta)
+    # The task-based shuffle recomputes just what a lost worker held.
+    return converted.shuffle([width], shuffle_method="tasks")
+
+
+def _with_text_ids(column: str, schema: Schema, partition: pd.DataFrame) -> pd.DataFrame:
+    ids, people = encode(read_column(partition, column), "groups")
+    cells = schema.stored(partition)
+    converted = pd.DataFrame(cells.toarray() if sparse.issparse(cells) else cells, dtype=np.float64)
+    converted[converted.shape[1]] = ids.text[people]
+    return converted
 
 
 def _check_order(ours: pd.Index, theirs: pd.Index) -> None:

@@ -146,7 +146,8 @@ def prepare(rows: ProtectedRows, ranges: Ranges, *, standardize: bool, method: s
     on_people = partial(_prepared, ranges, count, count_error, standardize, method)
     enough = SETTINGS.sample_signal * rows.noise_scale(rows.n_columns ** (1 if rows.pure else 0.5))
     chance = math.ceil(2**16 * max(enough, SETTINGS.least_sample) / count) / 2**16
-    if chance <= SETTINGS.largest_sample and chance * count * rows.n_columns <= SETTINGS.sample_cells:
+    fits = chance * count * rows.n_columns <= SETTINGS.sample_cells
+    if rows.can_sample and fits and chance <= SETTINGS.largest_sample:
         prepared = on_people(rows.sample(chance), chance)
         # A sample misses rare values and the end of a heavy tail. If it shows either, all people are read.
         has_rare = prepared.columns is not None and prepared.columns.rare_size.any()

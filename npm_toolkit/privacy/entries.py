@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.devices import Device
+from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import aligned_by_label
 from npm_toolkit.data.matrix.inputs import open_rows, require_symmetric
 from npm_toolkit.data.matrix.passes import Rows
@@ -32,6 +33,11 @@ class ProtectedCells(Handle[Entry | Edge | Spectral]):
         self, X: Any, unit: Entry | Edge | Spectral, parameters: PrivacyParameters, device: Device = None
     ) -> None:
         super().__init__(unit, parameters)
+        if is_dask(X) and hasattr(X, "columns"):
+            raise ValueError(
+                f"{type(unit).__name__} matches rows by position, and a Dask frame's have no fixed order. "
+                "Pass X.compute(), a Dask array, or the path of Parquet data."
+            )
         self._rows = self._in_safe_blocks(self._opened(X, device))
         self.n_rows = self._rows.n_rows
         self.n_columns = self._rows.n_columns

@@ -30,8 +30,8 @@ class Clipped:
     weights: Tensor | None
 
     @classmethod
-    def of(cls, block: Block, bound: float, all_weights: Tensor | None) -> "Clipped":
-        weights = None if all_weights is None else all_weights[block.rows]
+    def of(cls, block: Block, bound: float) -> "Clipped":
+        weights = None if block.counts is None else 1 / block.counts
         # The bound on rounding needs the implicit centre of sparse rows to be short.
         return cls(block.with_short_centre(IMPLICIT_RADII * bound), bound, weights)
 

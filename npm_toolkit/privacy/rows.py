@@ -18,7 +18,7 @@ from torch import Tensor
 from npm_toolkit.data.checks import check_positive
 from npm_toolkit.data.devices import Device
 from npm_toolkit.data.frames import opened
-from npm_toolkit.data.groups import declared_groups, in_fixed_order, read_groups
+from npm_toolkit.data.groups import declared_groups, read_groups
 from npm_toolkit.data.matrix.blocks import Block, DenseBlock
 from npm_toolkit.data.matrix.inputs import open_rows, refuse_unusable
 from npm_toolkit.data.scaling import Scaling
@@ -66,38 +66,38 @@ class ProtectedRows(Handle[Row]):
         super().__init__(unit, parameters)
         X = opened(X)
         groups, self.schema = declared_groups(X, groups, schema or Schema())
-        X, groups = in_fixed_order(X, groups)
-        rows = open_rows(X, device, self.schema)
+        people = None if groups is None else read_groups(X, groups)
+        rows = open_rows(X, device, self.schema, groups=people)
         self._rows = rows.at_most(rounding.block_height(rows.n_rows, "rows"))
         extent = self._rows.survey()
         rounding.check_cells(extent)
         # Centring sparse rows adds larger terms. Too many are refused here, before the budget is charged.
         growth = rounding.IMPLICIT_GROWTH if extent.sparse else 1
         self._centred_height = rounding.block_height(rows.n_rows, "sparse rows", growth)
+        self._n_people = round(float(extent.people))
         if not allow_unusable:
-            refuse_unusable(rows, self.schema)
+            refuse_unusable(rows, self.schema, self._n_people)
         self._further = further or Schema(())
         if further:
             # One pass reads both kinds of column, since a Dask frame may order its rows anew on every pass.
-            self._all_columns = open_rows(X, device, self.schema.joined(further))
+            self._all_columns = open_rows(X, device, self.schema.joined(further), groups=people)
             self._all_columns.survey()
             if not allow_unusable:
-                refuse_unusable(self._all_columns, self.schema.joined(further))
+                refuse_unusable(self._all_columns, self.schema.joined(further), self._n_people)
         self.device = rows.device
-        self._n_people = rows.n_rows
         self._least_radius = 0.0
-        self._weights: Tensor | None = None
-        self._people: np.ndarray | None = None
-        if groups is not None:
-            people = read_groups(X, groups, rows.n_rows)
-            self._weights = torch.from_numpy(1 / np.bincount(people.places)[people.places]).to(self.device)
-            self._n_people = people.n_people
-            self._people = people.places
+        self._people = None if people is None else people.people
+        if people is not None:
             self._whole.declare(grouped=True, column=people.column)
 
     @property
     def n_columns(self) -> int:
         return self._rows.n_columns
+
+    @property
+    def can_sample(self) -> bool:
+        """Whether the rows keep their places between passes. Dask's do not."""
+        return not self._rows.executor.distributed
 
     def sample(self, chance: float) -> Self:
         """Return a view of a random sample of the people, each chosen by a secret coin of their own.
@@ -106,13 +106,10 @@ class ProtectedRows(Handle[Row]):
         """
         heads = self._coins(self._n_people, chance)
         places = np.flatnonzero(heads if self._people is None else heads[self._people])
-        weights = None if self._weights is None else self._weights[places]
         people = None if self._people is None else np.cumsum(heads)[self._people[places]] - 1
-        rows = self._rows.taken(places, in_fixed_order=people is not None)
+        rows = self._rows.taken(places)
         # The further columns are not sampled, so this view must not read them.
-        return self._view(
-            _rows=rows, _weights=weights, _people=people, _n_people=int(heads.sum()), _all_columns=None
-        )
+        return self._view(_rows=rows, _people=people, _n_people=int(heads.sum()), _all_columns=None)
 
     def scaled(self, scaling: Scaling, radius: float) -> Self:
         """Return a view with each cell mapped by a public `scaling`, and each row clipped to `radius`."""
@@ -159,14 +156,14 @@ class ProtectedRows(Handle[Row]):
     ) -> Noisy:
         """For each of the first columns, a histogram of its scaled cells: see `row_sums.histogram`."""
         term = partial(row_sums.histogram, self._scaling(scaling), n_bins, check_positive("step", step))
-        value = self._rows.cell_sum(term, self._weights)[:n_columns]
+        value = self._rows.cell_sum(term)[:n_columns]
         query = Sensitive(value, l2=math.sqrt(len(value)), l1=len(value))
         return self._budget.release(query, share, "columns' histograms")
 
     def circle_sums(self, scaling: Scaling, n_columns: int, share: float) -> Noisy:
         """For each of the first columns, the sum of a point of the unit disc: see `row_sums.circle`."""
         term = partial(row_sums.circle, self._scaling(scaling))
-        value = self._rows.cell_sum(term, self._weights)[:n_columns]
+        value = self._rows.cell_sum(term)[:n_columns]
         query = Sensitive(value, l2=math.sqrt(len(value)), l1=math.sqrt(2) * len(value))
         return self._budget.release(query, share, "locations and scales")
 
@@ -315,7 +312,6 @@ class ProtectedRows(Handle[Row]):
         # A missing value counts as the centre where it is clustered, and stays NaN where it is not.
         centre = (embedding.centre * embedding.scale)[:first]
         fill = torch.cat([centre, centre.new_full((sum(widths) - first,), math.nan)])
-        weights = self._weights
 
         def term(block: Block) -> Tensor:
             own_numbers, numbers, own_levels, levels = block.dense().split(widths, dim=1)
@@ -323,7 +319,7 @@ class ProtectedRows(Handle[Row]):
             member = membership(DenseBlock(block.rows, own))
             places = ((numbers - low) / spans).clamp(0, 1)
             cells = torch.cat([places, 1 - places, levels, own.new_ones(len(own), 1)], dim=1).nan_to_num_(0.0)
-            return member.T @ (cells if weights is None else cells * weights[block.rows, None])
+            return member.T @ (cells / block.row_counts[:, None])
 
         height = min(CODED_AT_ONCE, self._centred_height, max(_DENSE_CELLS // sum(widths), 1))
         l1 = len(self._further.columns) + 1
@@ -416,8 +412,7 @@ class ProtectedRows(Handle[Row]):
 
     def _sum(self, term: Callable[[Clipped], Tensor], min_rows: int = 1) -> Tensor:
         bound = self.unit.max_norm
-        weights = self._weights
-        return self._rows.sum(lambda block: term(Clipped.of(block, bound, weights)), min_rows=min_rows)
+        return self._rows.sum(lambda block: term(Clipped.of(block, bound)), min_rows=min_rows)
 
     @property
     def _square(self) -> float:

@@ -13,7 +13,7 @@ from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.audit.report import audit_case
 from npm_toolkit.data.matrix import blocks, inputs, kernels, parquet, passes
 from npm_toolkit.data.ratings import user_blocks
-from npm_toolkit.privacy import clipping
+from npm_toolkit.privacy import clipping, rows
 from npm_toolkit.privacy.rows import ProtectedRows
 
 CASES = {case.name: case for case in all_cases() if case.delta}
@@ -126,7 +126,7 @@ def test_later_blocks_clipped_by_the_lengths_of_the_first(monkeypatch):
 @pytest.mark.parametrize("form", [forms.BLOCKS, forms.SPARSE_PARTS], ids=lambda form: form.name)
 def test_later_parts_read_twice(form, monkeypatch):
     cut = inputs._parts
-    monkeypatch.setattr(inputs, "_parts", lambda *args: cut(*args) + cut(*args)[1:])
+    monkeypatch.setattr(inputs, "_parts", lambda *args, **kw: cut(*args, **kw) + cut(*args, **kw)[1:])
     assert_caught_by(form, POWER)
 
 
@@ -165,6 +165,34 @@ def test_a_user_left_in_several_partitions(monkeypatch):
     frames = pytest.importorskip("dask.dataframe")
     monkeypatch.setattr(frames.DataFrame, "shuffle", lambda self, *args, **options: self)
     assert_caught_by(forms.DASK_FRAME, BIASES)
+
+
+def test_a_person_left_in_several_partitions(monkeypatch):
+    frames = pytest.importorskip("dask.dataframe")
+    monkeypatch.setattr(frames.DataFrame, "shuffle", lambda self, *args, **options: self)
+    assert_caught_by(forms.DASK_FRAME, CASES["PCA of a table, by person"])
+
+
+def test_weights_matched_to_dask_rows_by_position(monkeypatch):
+    read = rows.read_groups
+
+    def by_position(X, groups):
+        return read(X.compute() if hasattr(X, "compute") else X, groups)
+
+    def weighed(data, schema, device, person):
+        found = dask_rows(data, schema, device, None)
+        counts = inputs.row_counts(by_position(data, person).people)
+        parts = found.executor.map(lambda part: part)
+        weigh = dask.delayed(lambda part: replace(part, counts=counts[part.first_row :]))
+        return replace(found, executor=replace(parts, parts=list(map(weigh, parts.parts))))
+
+    dask = pytest.importorskip("dask")
+    dask_rows = inputs._dask_rows
+    monkeypatch.setattr(inputs, "_dask_rows", weighed)
+    case = CASES["PCA of a table, by person"]
+    steady = replace(case, pairs={}, stored={forms.DASK_FRAME: case.stored[forms.DASK_FRAME]})
+    assert audit_case(steady, 0, seed=0).faults == {}
+    assert_caught_by(forms.MOVING_DASK_FRAME, case)
 
 
 def test_a_pair_that_float32_would_round_is_refused():

@@ -12,13 +12,12 @@ from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.audit.report import QUICK_COPIES, audit_case, audit_release
 from npm_toolkit.audit.single_releases import SINGLE_RELEASES
 from npm_toolkit.audit.tape import Tape
-from npm_toolkit.data.matrix import inputs
+from npm_toolkit.data.matrix import inputs, passes
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy import budget, row_sums, user_sums, users
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.noise import Sampler
-from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.recommend.rating_model import RatingModel
 
 CASES = {(case.name, case.delta > 0): replace(case, stored={}) for case in all_cases()}
@@ -221,6 +220,6 @@ def test_a_sample_that_goes_by_position(monkeypatch):
 
 
 def test_a_sample_that_counts_rows_and_not_people(monkeypatch):
-    sample = ProtectedRows.sample
-    monkeypatch.setattr(ProtectedRows, "sample", lambda *args: sample(*args)._view(_weights=None))
+    taken = passes.Part.taken
+    monkeypatch.setattr(passes.Part, "taken", lambda *args: replace(taken(*args), counts=None))
     assert "sensitivity" in faults(CASES["PCA, from a sample, by person", True])

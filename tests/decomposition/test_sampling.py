@@ -20,9 +20,7 @@ def sampled_total(X, groups=None, seed=0):
     return tape.draws[0].exact.numpy()
 
 
-@pytest.mark.parametrize(
-    "stored", [sparse.csr_array, torch.tensor, lambda X: dask.array.from_array(X, chunks=(70, 400))]
-)
+@pytest.mark.parametrize("stored", [sparse.csr_array, torch.tensor])
 def test_each_row_is_taken_whole_or_not_at_all_however_it_is_stored(stored):
     taken = sampled_total(np.eye(400))
     assert set(taken) == {0, 1}
@@ -38,10 +36,17 @@ def test_a_person_is_taken_with_all_their_rows_and_counts_once():
 
 def test_a_sample_too_large_to_keep_is_read_again_and_gives_the_same(monkeypatch):
     people = np.random.default_rng(0).integers(100, size=400)
-    X = dask.array.from_array(np.eye(400), chunks=(70, 400))
+    X = np.eye(400)
     kept = sampled_total(X, people)
     monkeypatch.setattr("npm_toolkit.data.matrix.passes.free_bytes", lambda device: 0)
     np.testing.assert_array_equal(sampled_total(X, people), kept)
+
+
+def test_dask_rows_are_not_sampled_by_position():
+    rows = ProtectedRows(dask.array.eye(400, chunks=100), nt.Row(1), PrivacyParameters(1, 1e-6))
+    assert not rows.can_sample
+    with pytest.raises(RuntimeError, match="no fixed places"):
+        rows.sample(0.5)
 
 
 def test_the_coins_are_fresh_and_not_from_the_public_stream():

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import npm_toolkit as nt
+from npm_toolkit.privacy.noise import Sampler
 
 POINTS = nt.datasets.union_of_subspaces(600, 6, 2, 2, 0.1, seed=0)[0]
 # Each person's row is repeated, so that counting people equally gives the result of the rows alone.
@@ -43,14 +44,14 @@ def test_every_person_counts_once(name, device):
     np.testing.assert_allclose(grouped, CALLS[name](POINTS), atol=1e-3)
 
 
-@pytest.mark.parametrize("form", ["frame", "parquet", "dask frame", "dask array", "text"])
+@pytest.mark.parametrize("form", ["frame", "parquet", "dask frame", "dask index", "text"])
 def test_people_are_found_in_every_form(form, tmp_path):
     FRAME.to_parquet(tmp_path / "t.parquet", row_group_size=500)
     X, groups = {
         "frame": (FRAME, "who"),
         "parquet": (tmp_path / "t.parquet", "who"),
         "dask frame": (dask.dataframe.from_pandas(FRAME, 3), "who"),
-        "dask array": (dask.array.from_array(POINTS[PEOPLE], 700), dask.array.from_array(PEOPLE, 300)),
+        "dask index": (dask.dataframe.from_pandas(FRAME.set_index("who"), 3), "who"),
         "text": (POINTS[PEOPLE], [str(who) if row % 2 else who for row, who in enumerate(PEOPLE)]),
     }[form]
     result = svd(X, groups=groups)
@@ -80,12 +81,32 @@ def test_unclear_groups_are_refused(X, options, message):
         svd(X, **options)
 
 
-@pytest.mark.parametrize("by_name", [True, False])
-def test_weights_stay_with_their_rows_when_a_dask_frame_changes_its_order(by_name):
-    frame = dask.dataframe.from_pandas(FRAME, 3).map_partitions(lambda piece: piece.sample(frac=1))
-    result = svd(frame, groups="who") if by_name else svd(frame[list("abcdef")], groups=frame["who"])
-    np.testing.assert_allclose(result.components, svd(POINTS).components, atol=1e-6)
+def test_ids_that_do_not_travel_with_dask_rows_are_refused():
+    frame = dask.dataframe.from_pandas(FRAME, 3)
+    array = dask.array.from_array(POINTS[PEOPLE], 700)
+    for X, groups in (frame, PEOPLE), (frame, frame["who"]), (array, PEOPLE), (POINTS[PEOPLE], frame["who"]):
+        with pytest.raises(ValueError, match="no fixed order"):
+            svd(X, groups=groups)
     with pytest.raises(ValueError, match="no fixed order"):
-        svd(frame, groups=PEOPLE)
-    with pytest.raises(ValueError, match="Pass its frame"):
-        svd(frame[list("abcdef")].to_dask_array(lengths=True), groups=frame["who"])
+        svd(frame, unit=nt.Entry(1))
+
+
+@pytest.mark.xdist_group("dask")
+def test_people_keep_their_rows_through_a_merge_a_shuffle_and_a_lost_worker(
+    dask_client, stop_a_worker, monkeypatch
+):
+    expected = svd(POINTS, method="power", iterations=2).components
+    table = FRAME.assign(visit=range(len(FRAME)))
+    visits = dask.dataframe.from_pandas(table[["visit"]], 2)
+    merged = dask.dataframe.from_pandas(table, 3).merge(visits, on="visit", broadcast=False)
+    frame = merged.shuffle("a").repartition(npartitions=4).drop(columns="visit")
+    draws, add = [], Sampler.add
+
+    def add_and_stop(*arguments, **options):
+        draws.append(stop_a_worker() if len(draws) == 2 else None)
+        return add(*arguments, **options)
+
+    monkeypatch.setattr(Sampler, "add", add_and_stop)
+    found = svd(frame, groups="who", method="power", iterations=2)
+    assert draws[2] not in dask_client.has_what()
+    np.testing.assert_allclose(found.components, expected, atol=1e-5)

@@ -48,3 +48,18 @@ def test_one_user_with_many_items_of_the_catalogue_counts_once():
 def test_among_few_users_nobody_decides_whether_the_run_stops(item):
     events = range(50), [item] + ["other"] * 49
     assert nt.private_recommender(events, items=["rare"], **BUDGET).receipt.epsilon == 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_one_person_with_many_usable_rows_does_not_turn_a_stop_into_a_run():
+    people = np.minimum(np.arange(560), 500)
+    table = pd.DataFrame({"who": people, "x": np.where(people == 500, 1.0, np.nan)})
+    with pytest.raises(ValueError, match="Over 99% of"):
+        nt.PrivateCovariance(missing="mean", **BUDGET).fit(table, groups="who")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("value", [np.nan, 1.0])
+def test_a_few_people_run_with_or_without_one_holder_of_a_value(value):
+    table = pd.DataFrame({"x": [value] + [np.nan] * 50})
+    assert nt.PrivateCovariance(missing="mean", **BUDGET).fit(table).receipt_.epsilon == 1

@@ -27,10 +27,25 @@ _KERNEL_CELLS = 200_000
 
 
 @dataclass
-class DenseBlock:
-    """The matrix X of these `rows` of the whole. It is `stored` in float64, or in float32 for the kernel."""
+class _OfPeople:
+    """These `rows` of a matrix. `counts` has each one's person's number of rows, if people have several."""
 
     rows: slice
+    counts: Tensor | None = field(default=None, kw_only=True)
+
+    @property
+    def norms(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def row_counts(self) -> Tensor:
+        return torch.ones_like(self.norms) if self.counts is None else self.counts
+
+
+@dataclass
+class DenseBlock(_OfPeople):
+    """The matrix X of these `rows` of the whole. It is `stored` in float64, or in float32 for the kernel."""
+
     stored: Tensor
     known_norms: Tensor | None = None
 
@@ -103,13 +118,12 @@ class DenseBlock:
 
 
 @dataclass
-class SparseBlock:
+class SparseBlock(_OfPeople):
     """The same methods for X = `matrix` less a `centre`, which stays implicit so that the rows stay sparse.
 
     The matrix has no repeated coordinates. A GPU holds it and its transpose in `resident`.
     """
 
-    rows: slice
     matrix: sparse.csr_array
     device: torch.device
     centre: Tensor | None = None

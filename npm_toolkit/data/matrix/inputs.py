@@ -1,5 +1,6 @@
 """Turn whatever matrix a caller has into checked `Rows`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -15,6 +16,7 @@ from torch import Tensor
 from npm_toolkit.data.devices import Device, batch_bytes, may_stay, resolve_device
 from npm_toolkit.data.executor import Executor, is_dask
 from npm_toolkit.data.frames import as_frame, column_names, opened, without_ids
+from npm_toolkit.data.groups import Groups, row_counts, shuffled_by_person
 from npm_toolkit.data.limits import LEAST_USABLE, check_side, require_host_memory
 from npm_toolkit.data.matrix import parquet
 from npm_toolkit.data.matrix.blocks import as_tensor
@@ -44,12 +46,19 @@ def as_rows(matrix: Any, device: Device = None, schema: Schema | None = None) ->
     return rows
 
 
-def open_rows(matrix: Any, device: Device = None, schema: Schema | None = None, once: bool = False) -> Rows:
+def open_rows(
+    matrix: Any,
+    device: Device = None,
+    schema: Schema | None = None,
+    once: bool = False,
+    groups: Groups | None = None,
+) -> Rows:
     """Return a matrix's rows without reading them. Their first pass checks the values.
 
     It may be NumPy, SciPy sparse, torch, a data frame, a memory map, a Dask array or frame, a pyarrow data
     set of Parquet files, or the path of a ``.npy`` file or of Parquet data. What lies on disk is streamed.
     Decoded Parquet is kept for later passes, unless the rows will be read just `once`.
+    With `groups`, each block knows how many rows each of its rows' people have.
     """
     resolved = resolve_device(device, matrix)
     matrix = opened(matrix)
@@ -62,13 +71,19 @@ def open_rows(matrix: Any, device: Device = None, schema: Schema | None = None, 
     else:
         matrix = _by_position(matrix, schema)
 
+    counts = None if groups is None or groups.people is None else row_counts(groups.people)
+    parts_of = partial(_parts, device=resolved, allows_missing=schema.allows_missing, counts=counts)
     if is_dask(matrix):
-        rows = _dask_rows(matrix, schema, resolved)
+        rows = _dask_rows(matrix, schema, resolved, groups and groups.column)
     elif hasattr(matrix, "get_fragments"):
-        rows = _parquet_rows(matrix, schema, resolved, once)
+        rows = _parquet_rows(matrix, schema, resolved, once, parts_of)
     else:
         matrix = as_matrix(schema.stored(matrix) if isinstance(matrix, pd.DataFrame) else matrix)
-        rows = Rows(Executor(_parts(matrix, 0, resolved, schema.allows_missing), resolved), *matrix.shape)
+        rows = Rows(Executor(parts_of(matrix, 0), resolved), *matrix.shape)
+    if counts is not None and len(counts) != rows.n_rows:
+        raise ValueError(
+            f"groups has {len(counts):,} ids for {rows.n_rows:,} rows. Pass one id for each row."
+        )
     if schema.levels:
         width = len(schema.encoded_names)
         rows = rows.mapped(schema.expanded, width).at_most(max(_EXPANDED_CELLS // width, 1))
@@ -149,21 +164,22 @@ def require_symmetric(rows: Rows, tolerance: float = 1e-10) -> None:
         raise ValueError("The matrix is not symmetric. If it should be, pass (A + A.T) / 2.")
 
 
-def refuse_unusable(rows: Rows, schema: Schema) -> None:
-    """Stop before the charge if nearly all of a column is missing, or matches none of its levels."""
-    if not (schema.allows_missing or schema.levels):
+def refuse_unusable(rows: Rows, schema: Schema, n_people: int) -> None:
+    """Stop before the charge if nearly everybody's value in a column is missing, or is none of its levels."""
+    least = LEAST_USABLE * n_people
+    # Among few people, one holder of a value would decide whether the run stops.
+    if least <= 1 or not (schema.allows_missing or schema.levels):
         return
     n_numeric = rows.n_columns - sum(map(len, schema.levels.values()))
     is_level = (torch.arange(rows.n_columns, device=rows.device) >= n_numeric).double()
     zeros = torch.zeros_like(is_level)
     # A numeric cell becomes 1 if it is missing and 0 if not, and a level's 0 or 1 stays.
     marks = rows.scaled(Scaling(zeros, is_level, zeros, zeros + 1, missing=zeros + 1))
-    counts = marks.sum(lambda block: block.transposed_times(zeros.new_ones(len(block.norms), 1)))[:, 0]
-    least = LEAST_USABLE * rows.n_rows
+    counts = marks.sum(lambda block: block.transposed_times(1 / block.row_counts[:, None]))[:, 0]
     nearly_all = f"Over {1 - LEAST_USABLE:.0%} of column"
     advice = "To spend the budget all the same, pass allow_unusable=True (--allow-unusable)."
     for name, missing in zip(schema.numeric or range(n_numeric), counts[:n_numeric].tolist(), strict=False):
-        if rows.n_rows - missing < least:
+        if n_people - missing < least:
             raise ValueError(f"{nearly_all} {name!r} is missing. Leave the column out. {advice}")
     by_category = counts[n_numeric:].split([*map(len, schema.levels.values())]) if schema.levels else ()
     for (name, levels), matches in zip(schema.levels.items(), by_category, strict=True):
@@ -201,7 +217,9 @@ def _canonical(matrix: Any) -> sparse.csr_array:
     return csr
 
 
-def _parts(matrix: Stored, first_row: int, device: torch.device, allows_missing: bool) -> list[Part]:
+def _parts(
+    matrix: Stored, first_row: int, device: torch.device, allows_missing: bool, counts: np.ndarray | None
+) -> list[Part]:
     n_rows, n_columns = matrix.shape
     if isinstance(matrix, sparse.csr_array):
         # An entry takes 12 bytes. A row counts as four more, for its line in a product.
@@ -217,13 +235,15 @@ def _parts(matrix: Stored, first_row: int, device: torch.device, allows_missing:
                 matrix = as_tensor(matrix, matrix.dtype.newbyteorder("="))
             matrix = matrix.to(device)
     stretches = pairwise([*starts, n_rows])
-    return [Part(matrix, range(*ends), first_row, device, allows_missing) for ends in stretches]
+    own = None if counts is None else counts[first_row:]
+    return [Part(matrix, range(*ends), first_row, device, allows_missing, own) for ends in stretches]
 
 
-def _parquet_rows(data: Any, schema: Schema, device: torch.device, once: bool) -> Rows:
+def _parquet_rows(
+    data: Any, schema: Schema, device: torch.device, once: bool, parts_of: Callable[[Stored, int], list[Part]]
+) -> Rows:
     _check_form((0, len(schema.columns)), "f")
     decoder = parquet.Decoder(data, schema)
-    parts_of = partial(_parts, device=device, allows_missing=schema.allows_missing)
     if len(decoder.pieces) == 1:
         return Rows(Executor(parts_of(decoder.read(*decoder.pieces), 0), device), *decoder.shape)
     file = None if once else parquet.KeptRows(decoder.shape, decoder.dtype)
@@ -241,13 +261,16 @@ def _parquet_rows(data: Any, schema: Schema, device: torch.device, once: bool) -
     return Rows(Executor(loaders, device, loaded_in_turn=True), *decoder.shape)
 
 
-def _dask_rows(data: Any, schema: Schema, device: torch.device) -> Rows:
+def _dask_rows(data: Any, schema: Schema, device: torch.device, person: str | None) -> Rows:
     import dask
 
     if hasattr(data, "columns"):
         width = len(schema.columns)
         _check_form((0, width), "f")
-        pieces = data[schema.columns].to_delayed()
+        if person is None:
+            pieces = data[schema.columns].to_delayed()
+        else:
+            pieces = dask.persist(*shuffled_by_person(data, person, schema).to_delayed())
         heights = dask.compute(*map(dask.delayed(len), pieces))
     else:
         _check_form(data.shape, data.dtype.kind if data.ndim > 1 else "f")
@@ -257,7 +280,9 @@ def _dask_rows(data: Any, schema: Schema, device: torch.device) -> Rows:
         width = int(data.shape[1])
         pieces = data.to_delayed().ravel()
         heights = data.chunks[0]
-    part_of = dask.delayed(partial(_chunk_part, schema, device), pure=False)
+    part_of = dask.delayed(
+        partial(_chunk_part if person is None else _people_part, schema, device), pure=False
+    )
     parts = list(map(part_of, pieces, accumulate(heights, initial=0)))
     return Rows(Executor(parts, device, distributed=True), int(sum(heights)), width)
 
@@ -265,3 +290,10 @@ def _dask_rows(data: Any, schema: Schema, device: torch.device) -> Rows:
 def _chunk_part(schema: Schema, device: torch.device, chunk: Any, first_row: int) -> Part:
     matrix = as_matrix(schema.stored(chunk) if isinstance(chunk, pd.DataFrame) else chunk)
     return Part(matrix, range(matrix.shape[0]), first_row, device, schema.allows_missing)
+
+
+def _people_part(schema: Schema, device: torch.device, partition: pd.DataFrame, first_row: int) -> Part:
+    """Count each person's rows in the very partition that is summed, however often it is computed."""
+    counts = row_counts(partition.iloc[:, -1].factorize()[0])
+    matrix = partition.iloc[:, :-1].to_numpy()
+    return Part(matrix, range(len(matrix)), first_row, device, schema.allows_missing, counts)

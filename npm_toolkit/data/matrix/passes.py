@@ -38,6 +38,7 @@ class Part:
     """These `rows` of a `matrix` as it is stored, for one thread or worker. Its first pass checks the values.
 
     Row 0 of `matrix` is `first_row` of the whole. A sparse matrix is in canonical form.
+    `counts` has, for each row of `matrix`, the number of rows of its person. Without it, each is a person.
     """
 
     matrix: Stored
@@ -45,6 +46,7 @@ class Part:
     first_row: int
     device: torch.device
     allows_missing: bool = False
+    counts: np.ndarray | None = None
     _norms: Tensor | None = None
     _on_gpu: dict[range, SparseBlock] = field(default_factory=dict)
 
@@ -56,7 +58,10 @@ class Part:
             height = min(max(fitting, min_rows), max_rows)
         norms = []
         for start in range(0, max(len(self.rows), 1), height):
-            block = self._block(self.rows[start : start + height])
+            rows = self.rows[start : start + height]
+            block = self._block(rows)
+            if self.counts is not None:
+                block.counts = as_tensor(self.counts[rows.start : rows.stop], np.float64).to(self.device)
             if self._norms is None:
                 norms.append(self._checked_norms(block))
             else:
@@ -69,8 +74,9 @@ class Part:
     def taken(self, places: np.ndarray) -> "Part":
         """Copy the rows that lie here, of those at these sorted places in the whole."""
         start, stop = places.searchsorted(np.add(self.first_row, [self.rows.start, self.rows.stop]))
-        matrix = self.matrix[places[start:stop] - self.first_row]
-        return Part(matrix, range(stop - start), int(start), self.device, self.allows_missing)
+        own = places[start:stop] - self.first_row
+        counts = None if self.counts is None else self.counts[own]
+        return Part(self.matrix[own], range(len(own)), int(start), self.device, self.allows_missing, counts)
 
     def _block(self, rows: range) -> Block:
         place = slice(self.first_row + rows.start, self.first_row + rows.stop)
@@ -111,28 +117,33 @@ class Part:
 
 @dataclass(frozen=True)
 class Extent:
-    """How much a matrix stores: its tallest block, its longest row, its cells, and their summed squares."""
+    """How much a matrix stores: its tallest block, its longest row, its cells, their squares, its people."""
 
     tallest: int
     longest: int
     cells: int
     squares: Tensor
     sparse: bool
+    people: Tensor | float = 0.0
 
     @classmethod
     def of(cls, block: Block) -> "Extent":
         height = len(block.norms)
         squares = block.norms @ block.norms
+        people = block.row_counts.reciprocal().sum()
         if isinstance(block, DenseBlock):
-            return cls(height, block.stored.shape[1], block.stored.numel(), squares, sparse=False)
+            return cls(height, block.stored.shape[1], block.stored.numel(), squares, False, people)
         longest = int(np.diff(block.matrix.indptr).max(initial=0))
-        return cls(height, longest, int(block.matrix.nnz), squares, sparse=True)
+        return cls(height, longest, int(block.matrix.nnz), squares, True, people)
 
     def __add__(self, other: "Extent") -> "Extent":
         tallest = max(self.tallest, other.tallest)
         longest = max(self.longest, other.longest)
         is_sparse = self.sparse or other.sparse
-        return Extent(tallest, longest, self.cells + other.cells, self.squares + other.squares, is_sparse)
+        squares = self.squares + other.squares
+        return Extent(
+            tallest, longest, self.cells + other.cells, squares, is_sparse, self.people + other.people
+        )
 
 
 @dataclass(frozen=True)
@@ -183,12 +194,10 @@ class Rows:
         """Return Xᵀ·left."""
         return self.sum(lambda block: block.transposed_times(left[block.rows]))
 
-    def cell_sum(self, function: CellSum, weights: Tensor | None = None) -> Tensor:
-        """Add up `function` of all cells, given each row's weight."""
-        one = torch.ones(1, dtype=torch.float64, device=self.device)
-        each = one.expand(self.n_rows) if weights is None else weights
+    def cell_sum(self, function: CellSum) -> Tensor:
+        """Add up `function` of all cells. Each of a person's t rows has the weight 1/t."""
         unfilled = replace(self, allows_missing=False)
-        return unfilled.sum(lambda block: block.cell_sum(function, each[block.rows]))
+        return unfilled.sum(lambda block: block.cell_sum(function, 1 / block.row_counts))
 
     def mapped(self, row_map: RowMap, n_columns: int | None = None) -> "Rows":
         """Return these rows as `row_map` changes them on every pass. Nothing is stored."""
@@ -207,14 +216,12 @@ class Rows:
         """Return the rows in blocks no taller than `height`."""
         return replace(self, max_height=min(self.max_height, height))
 
-    def taken(self, places: np.ndarray, in_fixed_order: bool) -> "Rows":
-        """Return the rows at these sorted places. They are read once and kept here, if there is room.
-
-        Dask's rows are always kept, unless they are `in_fixed_order`: another pass could find others there.
-        """
+    def taken(self, places: np.ndarray) -> "Rows":
+        """Return the rows at these sorted places. They are read once and kept here, if there is room."""
+        if self.executor.distributed:
+            raise RuntimeError("Dask's rows have no fixed places.")
         rows = replace(self, n_rows=len(places), places=places)
-        has_room = 32 * len(places) * self.n_columns <= free_bytes(self.device)
-        if not has_room and (in_fixed_order or not self.executor.distributed):
+        if 32 * len(places) * self.n_columns > free_bytes(self.device):
             return rows
         parts = self.executor.collect(lambda part: part.taken(places))
         return replace(rows, executor=Executor(parts, self.device), places=None)
@@ -226,8 +233,12 @@ class Rows:
         blocks = self._reader()
 
         def compress(part: Part) -> Part:
-            matrix = torch.cat(list(map(function, blocks(part))))
-            return Part(matrix, range(len(matrix)), part.first_row + part.rows.start, part.device)
+            images, counts = zip(*((function(each), each.row_counts) for each in blocks(part)), strict=True)
+            matrix = torch.cat(images)
+            kept = None if part.counts is None else torch.cat(counts).cpu().numpy()
+            return Part(
+                matrix, range(len(matrix)), part.first_row + part.rows.start, part.device, counts=kept
+            )
 
         return Rows(self.executor.map(compress), self.n_rows, n_columns, max_height=self.max_height)
 
@@ -237,11 +248,15 @@ class Rows:
         max_rows = self.max_height
         places = self.places
 
-        def blocks(part: Part) -> Iterator[Block]:
-            found = (part if places is None else part.taken(places)).blocks(min_rows, max_rows)
+        def mapped(block: Block) -> Block:
+            counts = block.counts
             for row_map in maps:
-                found = map(row_map, found)
-            return found
+                block = row_map(block)
+            block.counts = counts
+            return block
+
+        def blocks(part: Part) -> Iterator[Block]:
+            return map(mapped, (part if places is None else part.taken(places)).blocks(min_rows, max_rows))
 
         return blocks
 
