@@ -138,8 +138,8 @@ def cluster(
         settings |= {"projection": projection or "auto", "subspace_dim": subspace_dim, "seed": seed}
         settings |= {"n_clusters": clusters, "unit": unit or nt.Edge(), "epsilon": epsilon, "delta": delta}
         settings |= {"allow_unusable": allow_unusable}
-        with on_cluster(matrix.values, scheduler) as data:
-            result = nt.private_cluster(data, groups=matrix.groups, ledger=account, **settings, **further)
+        with on_cluster(matrix.values, scheduler, matrix.groups) as (data, groups):
+            result = nt.private_cluster(data, groups=groups, ledger=account, **settings, **further)
             with destination.keeping(result, result.receipt):
                 facts = {"method": result.method} if nodes else {}
                 contents = {**_released_tables(result, matrix), MODEL: with_column_names(result, matrix)}

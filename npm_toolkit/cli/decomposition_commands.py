@@ -80,14 +80,14 @@ def svd(
 
     by_row = max_norm is not None
     matrix = read_matrix_or_graph(matrix_file, layout, nodes, 2 * rank, key, person_column, by_row)
-    with on_cluster(matrix.values, scheduler) as data:
+    with on_cluster(matrix.values, scheduler, matrix.groups) as (data, groups):
         result = nt.private_svd(
             data,
             rank,
             unit=nt.Spectral(max_change) if spectral and max_change else unit or nt.Edge(),
             epsilon=epsilon,
             delta=delta,
-            groups=matrix.groups,
+            groups=groups,
             method=method,
             ledger=account,
             seed=seed,
@@ -241,7 +241,7 @@ def pca(
         device=device,
         allow_unusable=allow_unusable,
     )
-    with on_cluster(table, scheduler, texts=set(schema.names) - set(schema.bounds)) as data:
+    with on_cluster(table, scheduler, groups, texts=set(schema.names) - set(schema.bounds)) as (data, groups):
         model.fit(data, groups=groups)
 
     publish(model, destination, json)

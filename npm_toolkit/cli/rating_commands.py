@@ -159,7 +159,7 @@ def complete(
             tell_curator(f"{n_clipped:,} ratings lie outside --rating-range, and are clipped to it.")
         named = under_own_name(ratings, file.roles)
         settings["columns"] = tuple(named.columns)
-        with on_cluster(named, scheduler) as data:
+        with on_cluster(named, scheduler) as (data, _):
             model = nt.private_complete(
                 data, rating_range=rating_range, epsilon=epsilon, delta=delta, items=catalogue, **settings
             )
@@ -229,7 +229,7 @@ def fit_privately(
     if catalogue and (n_outside := (~file.events()["item"].isin(catalogue)).sum()):
         tell_curator(f"{n_outside:,} events are of items outside the catalogue, and are not used.")
     named = under_own_name(file.rows, file.roles)
-    with on_cluster(named, scheduler) as data:
+    with on_cluster(named, scheduler) as (data, _):
         return nt.private_recommender(
             data, items=catalogue, columns=tuple(named), min_rating=file.min_rating, **settings
         )

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import column_names, index_names, read_column, require_one_order, without_ids
@@ -89,7 +88,7 @@ def shuffled_by_person(frame: Any, column: str, schema: Schema) -> Any:
 def _with_text_ids(column: str, schema: Schema, partition: pd.DataFrame) -> pd.DataFrame:
     ids, people = encode(read_column(partition, column), "groups")
     cells = schema.stored(partition)
-    converted = pd.DataFrame(cells.toarray() if sparse.issparse(cells) else cells, dtype=np.float64)
+    converted = pd.DataFrame(cells if isinstance(cells, np.ndarray) else cells.toarray(), dtype=np.float64)
     converted[converted.shape[1]] = ids.text[people]
     return converted
 

@@ -41,8 +41,9 @@ def test_repeated_ids_stop_a_run_until_people_are_protected(cli, name):
 
 
 @pytest.mark.xdist_group("dask")
-def test_rows_stay_with_their_people_on_a_scheduler(cli, dask_cluster):
-    cli(f"svd parts {RUN} --person-column member_id --scheduler {dask_cluster.scheduler_address}")
+@pytest.mark.parametrize("name", ["parts", "x.csv"])
+def test_rows_stay_with_their_people_on_a_scheduler(cli, name, dask_cluster):
+    cli(f"svd {name} {RUN} --person-column member_id --scheduler {dask_cluster.scheduler_address}")
     assert_protects_people()
 
 

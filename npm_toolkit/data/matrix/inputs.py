@@ -74,7 +74,7 @@ def open_rows(
     counts = None if groups is None or groups.people is None else row_counts(groups.people)
     parts_of = partial(_parts, device=resolved, allows_missing=schema.allows_missing, counts=counts)
     if is_dask(matrix):
-        rows = _dask_rows(matrix, schema, resolved, groups and groups.column)
+        rows = _dask_rows(matrix, schema, resolved, groups.column if groups else None)
     elif hasattr(matrix, "get_fragments"):
         rows = _parquet_rows(matrix, schema, resolved, once, parts_of)
     else:
