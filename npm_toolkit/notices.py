@@ -47,5 +47,9 @@ class NotRatingsWarning(UserWarning):
     """The values look like clicks or counts. This is read from raw data, so it is for the curator only."""
 
 
+class UnmatchedLevelWarning(UserWarning):
+    """A declared level matches no cell. This is read from raw data, so it is for the curator only."""
+
+
 class ClippingWarning(UserWarning):
     """The released values show that clipping removed a large share of the variance."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from npm_toolkit.audit.cases import Case
 from npm_toolkit.audit.tape import Draw, Tape
 from npm_toolkit.io.public_receipt import Receipt
-from npm_toolkit.notices import NotRatingsWarning
+from npm_toolkit.notices import NotRatingsWarning, UnmatchedLevelWarning
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def run(case: Case, data: Any, seed: int, replay: Sequence[Draw] = ()) -> Run:
     tape = Tape(seed, replay)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        warnings.simplefilter("ignore", NotRatingsWarning)  # It is for the curator only.
+        for for_curator in NotRatingsWarning, UnmatchedLevelWarning:
+            warnings.simplefilter("ignore", for_curator)
         result = case.function(data, epsilon=case.epsilon, delta=case.delta, seed=tape)
     # Other packages' warnings may come once in a process, whatever the data.
     ours = [

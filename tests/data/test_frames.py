@@ -1,3 +1,6 @@
+import pickle
+import warnings
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -13,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 
 import npm_toolkit as nt
 from npm_toolkit.data.matrix.inputs import as_matrix, open_rows
-from npm_toolkit.notices import GuessedColumnWarning
+from npm_toolkit.notices import GuessedColumnWarning, UnmatchedLevelWarning
 
 BUDGET = {"epsilon": 1, "delta": 1e-6}
 RNG = np.random.default_rng(0)
@@ -47,6 +50,16 @@ def test_every_frame_goes_by_name_and_cell(source):
     found = pca(categories={"s": [True, False]}).fit(source(table))
     np.testing.assert_allclose(found.mean_, expected.mean_, atol=1e-4)
     np.testing.assert_allclose(expected.transform(source(table[["s", "b", "a"]])), expected.transform(table))
+
+
+@pytest.mark.parametrize(("cells", "levels"), [(["a", "north"], ["a", "nroth"]), ([1, 0.1 + 0.2], [1, 0.3])])
+def test_the_curator_alone_is_told_of_a_level_that_matches_nothing(source, cells, levels):
+    table = source(TABLE[:60].assign(s=cells * 30))
+    with pytest.warns(UnmatchedLevelWarning, match=f"column 's' matches '{levels[1]}'"):
+        fitted = pca(categories={"s": levels}).fit(table)
+    assert b"matches" not in pickle.dumps(fitted)
+    with warnings.catch_warnings(action="error", category=UnmatchedLevelWarning):
+        pca(categories={"s": [*cells, "unheld"]}).fit(table)
 
 
 def test_an_id_is_not_data(source):

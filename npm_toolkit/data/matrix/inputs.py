@@ -1,5 +1,7 @@
 """Turn whatever matrix a caller has into checked `Rows`."""
 
+import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -25,6 +27,7 @@ from npm_toolkit.data.matrix.sparse_checks import check_sparse
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
+from npm_toolkit.notices import UnmatchedLevelWarning
 
 # Parts are large enough to outweigh adding up their results, and many enough to keep every thread busy.
 _DENSE_PART_BYTES = 2**25
@@ -166,10 +169,10 @@ def require_symmetric(rows: Rows, tolerance: float = 1e-10) -> None:
 
 def refuse_unusable(rows: Rows, schema: Schema, n_people: int) -> None:
     """Stop before the charge if nearly everybody's value in a column is missing, or is none of its levels."""
-    least = LEAST_USABLE * n_people
-    # Among few people, one holder of a value would decide whether the run stops.
-    if least <= 1 or not (schema.allows_missing or schema.levels):
+    if not (schema.allows_missing or schema.levels):
         return
+    # Among few people, one holder of a value would decide whether the run stops.
+    least = LEAST_USABLE * n_people if LEAST_USABLE * n_people > 1 else -math.inf
     n_numeric = rows.n_columns - sum(map(len, schema.levels.values()))
     is_level = (torch.arange(rows.n_columns, device=rows.device) >= n_numeric).double()
     zeros = torch.zeros_like(is_level)
@@ -187,6 +190,13 @@ def refuse_unusable(rows: Rows, schema: Schema, n_people: int) -> None:
         if len(levels) > 1 and matches.sum() < least:
             shown = ", ".join(map(repr, levels[:6]))
             raise ValueError(f"{nearly_all} {name!r} is none of its levels ({shown}). {advice}")
+        unheld = [level for level, count in zip(levels, matches.tolist(), strict=True) if not count]
+        if unheld and not math.isclose(matches.sum(), n_people):
+            message = (
+                f"No cell of column {name!r} matches {', '.join(map(repr, unheld[:6]))}, and some match no "
+                "level. Check the spelling and the rounding. This is read from raw data: do not publish it."
+            )
+            warnings.warn(message, UnmatchedLevelWarning, stacklevel=2)
 
 
 def _check_form(shape: tuple[int, ...], kind: str) -> None:
