@@ -167,6 +167,10 @@ def _plain(cells: pa.Array) -> pa.Array:
     return cells.cast(pa.large_binary()) if pa.types.is_binary_view(cells.type) else cells
 
 
+def holds_numbers(kind: pa.DataType) -> bool:
+    return pa.types.is_decimal(kind) or any(is_type(kind) for is_type in _NUMBER_TYPES)
+
+
 def is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import scipy.sparse
 
-from npm_toolkit.data.cells import to_ids
+from npm_toolkit.data.cells import holds_numbers, to_ids
 from npm_toolkit.data.matrix.parquet_files import files_of, read_file, with_columns
 from npm_toolkit.data.names import is_id_name, possible_ids, refuse_repeated_people
 from npm_toolkit.data.ratings.ids import TEXT
@@ -20,8 +20,6 @@ from npm_toolkit.io.grid import choose_columns, read_grid
 from npm_toolkit.io.layout import Layout
 from npm_toolkit.io.sources import is_array
 from npm_toolkit.io.table import Table, log, read_ids, read_numbers
-
-_NUMBER_KINDS = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
 
 
 @dataclass(frozen=True)
@@ -76,19 +74,15 @@ def read_matrix(
         table.notes.append(f"they are published only with --id-column {table.argument([columns.ids])}")
 
     names = [table.source.schema.field(column).name for column in columns.data]
+    kinds = (kind for _, stored in files_of(table.source, names) for kind in stored.types)
     # The library would leave out a column that is named as an id, which --id-column none has made data.
-    if table.may_stream and _are_numbers(table, names) and not any(map(is_id_name, names)):
+    if table.may_stream and all(map(holds_numbers, kinds)) and not any(map(is_id_name, names)):
         values = with_columns(table.source, names)
     else:
         advice = "Fix it, or pass --skip-columns {column}."
         values = read_numbers(table, columns.data, advice, allow_missing=allow_missing)
     table.report(f"{len(table):,} rows of {len(columns.data):,} numbers")
     return Matrix(values, row_ids, columns.names, people)
-
-
-def _are_numbers(table: Table, names: list[str]) -> bool:
-    kinds = {kind for _, stored in files_of(table.source, names) for kind in stored.types}
-    return all(any(is_kind(kind) for is_kind in _NUMBER_KINDS) for kind in kinds)
 
 
 def to_frame(table: pa.Table, texts: Collection[str] = ()) -> pd.DataFrame:

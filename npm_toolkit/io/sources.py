@@ -206,11 +206,11 @@ def _read_workbook(path: Path, layout: Layout, header: Header) -> Table:
         raise ValueError(f"{path} has the sheets {listed}. Choose one with --sheet.")
     texts, errors = load(names[0]).to_arrow_with_errors()
     cells = texts.to_pandas().fillna("").to_numpy(dtype=object, copy=True)
-    # As text, fastexcel rounds a number to nine decimals.
+    # As text, fastexcel rounds a number to nine decimals. As booleans, it gives no value for a text cell.
     numbers = load(names[0], dtypes="float").to_arrow().to_pandas().to_numpy(dtype=float)
-    fractions = np.isfinite(numbers) & (numbers != np.round(numbers))
-    fractions[fractions] = pd.to_numeric(cells[fractions], errors="coerce") != numbers[fractions]
-    cells[fractions] = [repr(number) for number in numbers[fractions].tolist()]
+    is_typed = load(names[0], dtypes="boolean").to_arrow().to_pandas().notna().to_numpy(dtype=bool)
+    fractions = is_typed & (np.abs(numbers) % 1 > 0)
+    cells[fractions] = [str(x).replace(".", layout.decimal or ".") for x in numbers[fractions].tolist()]
     for error in errors.errors if errors else ():
         cells[error.offset_position] = "#ERROR"
     text = pd.DataFrame(cells).to_csv(header=False, index=False, lineterminator="\r\n").encode()

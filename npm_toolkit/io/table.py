@@ -12,9 +12,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npm_toolkit.data.cells import CellError, fits_number, to_ids
+from npm_toolkit.data.cells import CellError, fits_number, holds_numbers, to_ids
 from npm_toolkit.data.frames import read_column
-from npm_toolkit.data.limits import LEAST_USABLE
 from npm_toolkit.data.matrix.parquet_files import files_of, read_file
 from npm_toolkit.data.names import simplify
 from npm_toolkit.io.layout import Layout
@@ -174,8 +173,7 @@ def is_empty(cells: pa.ChunkedArray) -> np.ndarray:
 def read_ids(table: Table, column: int, role: str) -> pd.Categorical:
     """Return a column as ids, with the categories in order of first appearance."""
     (cells,) = table.cells([column])
-    encoded = (cells if cells.type == pa.string() else to_ids(cells)).fill_null("").dictionary_encode()
-    encoded = encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
+    encoded = _as_strings(cells).fill_null("").dictionary_encode().combine_chunks()
     texts = to_ids(encoded.dictionary).to_pylist()
     codes = np.asarray(encoded.indices)
     if empty := [code for code, text in enumerate(texts) if not text]:
@@ -250,43 +248,36 @@ def _batches(cells: list[pa.ChunkedArray]) -> Iterator[tuple[slice, slice, pa.Ch
 def _decimal_mark(table: Table, cells: list[pa.ChunkedArray]) -> str:
     """Return the decimal mark. In a private run each cell, read alone, has the value that this mark gives it.
 
-    A cell such as 1,250 has two readings. Its mark is a decimal mark, and the run stops unless a share of
-    the rows prove that. Only without privacy can other cells make the mark a thousands separator.
+    A cell such as 1,250 has two readings, and stops the run. Only without privacy can other cells settle it.
     """
-    # Between semicolons a point may group thousands. Elsewhere it is a decimal point.
-    doubtful = "[.,]" if table.separator == ";" else ","
-    texts = [column for column in cells if column.type == pa.string()]
+    # Between semicolons a point may group thousands. Elsewhere a single point is a decimal point.
+    doubtful = "[.,]" if table.separator == ";" else r",|\..*\."
+    texts = [_as_strings(column) for column in cells if not holds_numbers(column.type)]
     batches = list(_batches(texts)) if texts else []
     if not any(pc.any(pc.match_substring_regex(batch, doubtful)).as_py() for *_, batch in batches):
         return "."
-    proofs: dict[str, str] = {}
-    doubts: dict[str, str] = {}
-    is_proof = np.zeros(len(texts[0]), dtype=bool)
+    examples: dict[str, str] = {}
     for rows, _, batch in batches:
-        height = rows.stop - rows.start
         encoded = batch.fill_null("").combine_chunks().dictionary_encode()
         distinct = pc.utf8_trim_whitespace(encoded.dictionary)
         codes = np.asarray(encoded.indices)
-        fits = {mark: fits_number(distinct, mark) for mark in ".,"}
-        is_open = fits["."] & fits[","] & np.asarray(pc.match_substring_regex(distinct, doubtful))
-        for mark, other in ".,", ",.":
-            has_mark = np.asarray(pc.match_substring(distinct, mark))
-            proves = fits[mark] & ~is_open & (has_mark | ~fits[other])
-            is_proof[rows] |= proves[codes].reshape(-1, height).any(axis=0)
-            for examples, found in (proofs, proves), (doubts, is_open & has_mark):
-                if mark not in examples and found.any():
-                    at = int(found[codes].argmax())
-                    cell = shown(distinct[codes[at]].as_py())
-                    examples[mark] = f'"{cell}" on {table.place(rows.start + at % height)}'
-    decimal = "," if "," in proofs else "."
-    if is_proof.any() and not table.layout.private:
-        doubts.clear()
-    elif is_proof.mean() >= LEAST_USABLE:
-        doubts.pop(decimal, None)
-    if len(proofs) > 1:
-        fault = f"{proofs['.']} and {proofs[',']} disagree on the decimal mark"
-    elif doubts:
-        fault = f"{min(doubts.values())} could be a fraction or thousands"
+        point, comma = (fits_number(distinct, mark) for mark in ".,")
+        either = point & comma & np.asarray(pc.match_substring_regex(distinct, doubtful))
+        is_proof = ~either & np.asarray(pc.match_substring_regex(distinct, "[.,]"))
+        for reading, found in (".", is_proof & point), (",", is_proof & ~point & comma), ("either", either):
+            if reading not in examples and found.any():
+                at = int(found[codes].argmax())
+                place = table.place(rows.start + at % (rows.stop - rows.start))
+                examples[reading] = f'"{shown(distinct[codes[at]].as_py())}" on {place}'
+    if "." in examples and "," in examples:
+        fault = f"{examples['.']} and {examples[',']} disagree on the decimal mark"
+    elif "either" in examples and (table.layout.private or len(examples) == 1):
+        fault = f"{examples['either']} could be a fraction or thousands"
     else:
-        return decimal
+        return "," if "," in examples else "."
     raise ValueError(f"{table.path}: {fault}. Pass --decimal . or --decimal ,")
+
+
+def _as_strings(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return a column of any type as Arrow's plain strings."""
+    return cells if cells.type == pa.string() else pa.chunked_array([to_ids(cells)]).cast(pa.string())

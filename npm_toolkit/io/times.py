@@ -1,5 +1,6 @@
 """Points in time as Unix seconds. Each cell is read alone, by one whole format, or is refused."""
 
+import re
 from datetime import datetime
 from itertools import product
 from typing import Any
@@ -40,6 +41,8 @@ def to_seconds(times: Any, form: str | None = None, name: str = "time") -> np.nd
     """Read dates, as objects or text, and numbers. A time with no zone is taken as UTC."""
     if form not in _FORMATS and "%y" not in str(form).lower():
         raise ValueError(f"time_format is {form!r}. {_ADVICE}")
+    if re.match(r"%Y\W%d", form or ""):
+        raise ValueError(f"time_format {form!r} conflicts with ISO 8601. Save the times as 2024-12-31.")
     column = as_column(times)
     if pa.types.is_timestamp(column.type):
         seconds = _parsed(column.to_pandas(), None)
@@ -79,7 +82,7 @@ def _from_cells(cells: pa.Array, form: str | None) -> np.ndarray:
 def _from_list(texts: pd.Series, form: str | None) -> np.ndarray:
     """Read ISO 8601 and the listed formats. From the first text that fits none, all may stay NaN."""
     seconds = np.empty(len(texts))
-    has_zone = texts.str.contains("[T:].*[Z+-]").to_numpy(dtype=bool)
+    has_zone = texts.str.contains(r"\d[T ]\d.*[Z+-]").to_numpy(dtype=bool)
     for alike in has_zone, ~has_zone:  # pandas 2 gives a time with no zone that of the time before it.
         seconds[alike] = _parsed(texts[alike], "ISO8601")
     patterns = [date + clock for date, clock in product(_DATES + _FORMATS.get(form, ()), _CLOCKS)]

@@ -196,7 +196,7 @@ PCA = "pca -k 1 --schema flag.toml --out out"
 EVENTS = "complete --implicit --items items.txt --model out/model.npz"
 # A command, the file's name, its top, the form of a record, and a line that is likely to upset the others.
 TEXTS = {
-    "decimal mark": (SVD, "t.csv", "x;y", "{1}.634;{2}.125\n1.5;2", "0,500;1.000"),
+    "decimal mark": (SVD, "t.csv", "x;y", "{1}.63;{2}.12\n1.5;2", "0,500;1.000"),
     "thousands": (SVD, "t.tsv", "x\ty", "{1}.634\t{2}.125", "0,500\t1.000.000"),
     "header and a comma": (SVD, "t.csv", "name,x,y,", "u{0},{1},{2}", "user,34,52000"),
     "JSON, declared": (PCA, "t.jsonl", "", '{{"age": {1}, "Rare": "yes"}}', '{"age": 1, "rare": "no"}'),

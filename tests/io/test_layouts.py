@@ -9,6 +9,7 @@ import lzma
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyreadstat
 import pytest
 
 from npm_toolkit.io.layout import Layout
@@ -90,6 +91,23 @@ def test_a_json_number_keeps_its_value_under_any_decimal_mark(write):
     assert records(write(text, "r.jsonl"), decimal=",") == [("13", "a", 1.125), ("7", "a", 1125)]
 
 
+def test_a_workbook_number_keeps_its_value_under_any_decimal_mark(tmp_path):
+    ratings = [1.234, "1.234", -2.5, "2,5", -1.5e-20]
+    frame = pd.DataFrame({"user": list("abcde"), "item": "x", "rating": ratings})
+    frame.to_excel(tmp_path / "r.xlsx", index=False)
+    found = [rating for *_, rating in records(tmp_path / "r.xlsx", decimal=",")]
+    assert found == [1.234, 1234, -2.5, 2.5, -1.5e-20]
+
+
+@pytest.mark.parametrize("kind", [object, "large_string[pyarrow]", "category"])
+def test_any_type_of_parquet_text_has_its_decimal_mark_checked(tmp_path, kind):
+    path = tmp_path / "r.parquet"
+    pd.DataFrame({"user": "a", "item": "x", "rating": pd.Series(["1,250"], dtype=kind)}).to_parquet(path)
+    with pytest.raises(ValueError, match="fraction or thousands"):
+        records(path)
+    assert records(path, decimal=",") == [("a", "x", 1.25)]
+
+
 def test_parquet_is_read_by_type(tmp_path):
     columns = {"user": [12345678901.0, 2.0], "item": [b"a", b"b"], "rating": [0.1, 3], "x": [b"\xff", b""]}
     pd.DataFrame(columns).to_parquet(tmp_path / "r.parquet")
@@ -158,7 +176,6 @@ def test_a_stata_year_is_a_number_and_a_date_is_a_date(tmp_path):
 
 
 def test_an_spss_file_takes_an_encoding_and_is_refused_if_cut_short(tmp_path, write):
-    pyreadstat = pytest.importorskip("pyreadstat")
     pyreadstat.write_sav(pd.DataFrame(RECORDS, columns=["user", "item", "rating"]), tmp_path / "r.sav")
     assert records(tmp_path / "r.sav") == RECORDS
     saved = (tmp_path / "r.sav").read_bytes()

@@ -273,11 +273,16 @@ def test_other_cells_never_make_a_mark_a_thousands_separator(tmp_path, separator
 
 
 @pytest.mark.parametrize("mark", ".,")
-def test_one_row_does_not_prove_the_decimal_mark(tmp_path, mark):
+@pytest.mark.parametrize("n_proofs", [0, 1, 2, 150])
+def test_no_rows_prove_the_decimal_mark_in_a_private_run(tmp_path, mark, n_proofs):
     doubtful, proof = f"3{mark}634;1\n", f"0{mark}5;2{mark}5\n"
-    assert outcome(tmp_path / "t.csv", "a;b\n" + doubtful * 150 + proof, matrix) is None
-    _, rows = outcome(tmp_path / "t.csv", "a;b\n" + doubtful * 150 + proof * 2, matrix)
-    assert rows == {"[3.634, 1.0]": 150, "[0.5, 2.5]": 2}
+    assert outcome(tmp_path / "t.csv", "a;b\n" + doubtful * 150 + proof * n_proofs, matrix) is None
+
+
+@pytest.mark.parametrize("more", ["", "0,5\t1\n"])
+def test_points_between_thousands_need_no_comma_in_another_row(tmp_path, more):
+    (path := tmp_path / "t.tsv").write_text(f"a\tb\n1.000.000\t2\n{more}")
+    assert matrix(path, PRIVATE)[1][0].tolist() == [1e6, 2]
 
 
 @pytest.mark.parametrize("separator", ", ")

@@ -57,6 +57,8 @@ def test_each_cell_is_read_alone():
         "1712102400000",
         "2024-04-03T01:00+01:00",
         "2024-04-03T01:00",
+        "2024-04-03 14+02",
+        "2024-04-03 14",
     ]
     assert to_seconds(cells).tolist() == [to_seconds([cell])[0] for cell in cells]
     assert to_seconds([0, 5 * 86400], "seconds").tolist() == [0, 5 * 86400]
@@ -77,6 +79,7 @@ def test_each_cell_is_read_alone():
         (["today"], None, "no time"),
         (["2024-02-30"], None, "no time"),
         (["2024-04-03"], "iso", "Pass one of"),
+        (["2024-03-04 00:00:00"], "%Y-%d-%m %H:%M:%S", "conflicts with ISO"),
         (["Apr 3"], "%b %d", "with a year"),
         (["Wed 03/04/2024"], "day-first", "no day-first time.*strptime"),
         (["03 04 2024"], "day-first", "no day-first time"),
