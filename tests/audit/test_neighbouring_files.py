@@ -123,8 +123,8 @@ def run(line, name, save, replay=(), on_dask=False):
     def bind_to_tape(self, unit, parameters, *args, **options):
         bind(self, unit, replace(parameters, seed=tape), *args, **options)
 
-    def watch_rows(*args):
-        found = open_rows(*args)
+    def watch_rows(*args, **options):
+        found = open_rows(*args, **options)
         cells = replace(found, allows_missing=False).stack(lambda block: block.dense())
         parsed.update(map(str, cells.tolist()))
         return found

@@ -50,7 +50,7 @@ def test_further_header_rows_are_named_as_the_cause(cli):
 
 
 def test_a_catalogue_that_matches_nothing_stops_unless_allowed(cli):
-    Path("r.csv").write_text("user,item,rating\nann,Heat,3\n")
+    Path("r.csv").write_text("user,item,rating\n" + "".join(f"u{at},Heat,3\n" for at in range(101)))
     Path("items.txt").write_text("Up\nJaws\n")
     assert "--allow-unusable" in cli(f"complete r.csv --items items.txt {COMPLETE}", fails=True).err
     cli(f"complete r.csv --items items.txt {COMPLETE} --allow-unusable")
