@@ -19,14 +19,14 @@ from npm_toolkit.cluster import private_mixture as mixtures
 from npm_toolkit.cluster.graph_cuts import cut_landmarks
 from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.randomness import gaussian
-from npm_toolkit.decomposition.lengths import Lengths
+from npm_toolkit.decomposition.lengths import AT_THE_BOUND, Lengths
 from npm_toolkit.decomposition.preparation import Ranges, prepare
 from npm_toolkit.decomposition.solution import Request
 from npm_toolkit.decomposition.solver import resolve, solve
 from npm_toolkit.linalg.loop import Trace, Tracer
 from npm_toolkit.linalg.subspaces import unit_rows
 from npm_toolkit.privacy.clipping import clip_rows
-from npm_toolkit.privacy.codes import Classifier, Embedding, best_form
+from npm_toolkit.privacy.codes import Classifier, Embedding, best_form, unit_points
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.progress import track
@@ -188,7 +188,10 @@ def private_clusters(
     if mixture is None:
         return found
     return replace(
-        found, labels=best_form(found.points, mixture.forms), too_few_people=False, mixture=mixture
+        found,
+        labels=best_form(unit_points(found.points), mixture.forms),
+        too_few_people=False,
+        mixture=mixture,
     )
 
 
@@ -212,8 +215,7 @@ def private_centres(
     """Spend the rest. Return the landmarks in the input's columns, and each cluster's mean and size."""
     share = rows.remaining * SETTINGS.radius_share
     bound = rows.unit.max_norm
-    # A random offset keeps rows of one length off an edge, where rounding would choose their bin.
-    lengths = Lengths.seen(rows, 8 * bound * 2 ** rows.rng.random(), 23, share)
+    lengths = Lengths.seen(rows, 8 * bound * AT_THE_BOUND, 23, share)
     seen = lengths.weights[1:].any()
     radius = min(lengths.quantile(SETTINGS.radius_quantile), bound) if seen else bound
     sums, sizes = rows.clipped(radius).cluster_sums(

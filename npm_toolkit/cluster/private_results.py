@@ -18,7 +18,8 @@ from npm_toolkit.io.archive import Saved
 from npm_toolkit.io.public_receipt import Receipt
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.linalg.subspaces import unit_rows
-from npm_toolkit.privacy.codes import CODED_AT_ONCE, Classifier, directions
+from npm_toolkit.privacy.codes import CODED_AT_ONCE, Classifier, unit_points
+from npm_toolkit.privacy.row_sums import directions
 from npm_toolkit.tensors import like_input
 from npm_toolkit.types import Array, Matrix, Table, Values
 
@@ -239,7 +240,7 @@ class PrivateLandmarks(Saved, Generic[Values]):
 
         def label(block: Block) -> Tensor:
             block = directions(block) if self.by_direction else block
-            return classifier(unit_rows(block.times(axes) - offset))
+            return classifier(unit_points(unit_rows(block.times(axes) - offset)))
 
         return like_input(rows.filled(fill).at_most(CODED_AT_ONCE).stack(label), X)
 

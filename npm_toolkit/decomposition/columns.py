@@ -187,7 +187,7 @@ def _search(rows: ProtectedRows, ranges: Ranges, n: float) -> tuple[_Particles, 
     unit = np.where(bounded & (reach > 0), reach, _UNBOUNDED) * 2 ** rows.rng.uniform(0.01, 0.3)
     most = SETTINGS.search_share if bounded.all() else SETTINGS.unbounded_search_share
     share = rows.share_for(d if rows.pure else np.sqrt(d), n * SETTINGS.misfit / 8, most)
-    released = rows.cell_histogram(ranges.scaling(anchor, unit, rows.device), d, _OCTAVES, 1.0, share)
+    released = rows.cell_histogram(ranges.scaling(anchor, unit, rows.device), d, _OCTAVES, 1, share)
     counts = released.value.cpu().numpy() / n
     noise = released.scale / n
     missing = counts[:, -1] * (counts[:, -1] > 2 * noise) if rows.schema.allows_missing else np.zeros(d)
@@ -299,7 +299,7 @@ def _with_tails(rows: ProtectedRows, ranges: Ranges, n: float, found: Columns) -
     unit = found.scale * 2 ** (_TAIL_BINS * _TAIL_STEP - 5 + rows.rng.uniform(0, _TAIL_STEP))
     centre = np.r_[found.location, anchor[d:]]
     scaling = ranges.scaling(centre, _padded(unit, anchor + 1), rows.device)
-    counts, noise = rows.cell_histogram(scaling, d, _TAIL_BINS, _TAIL_STEP, SETTINGS.tails_share)
+    counts, noise = rows.cell_histogram(scaling, d, _TAIL_BINS, round(1 / _TAIL_STEP), SETTINGS.tails_share)
     sides = _by_sign(counts[:, :-1].cpu().numpy())
     clear = significant(sides, noise, _TAIL_STEP, rows.pure)
     weights = (clear + _extrapolated(clear, sides, noise)) / (n * found.present[:, None, None])

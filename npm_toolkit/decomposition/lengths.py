@@ -12,6 +12,7 @@ from scipy.ndimage import maximum_filter1d
 from scipy.special import fdtr, fdtri, ndtri, softmax
 
 from npm_toolkit.notices import ClippingWarning
+from npm_toolkit.privacy.integers import MOST_COARSE_STEPS
 from npm_toolkit.privacy.rows import ProtectedRows
 
 
@@ -35,9 +36,17 @@ class LengthSettings:
     report_share: float = 0.003
     # From this fraction on, clipping is likely to have changed the components and not only their sizes.
     large_loss: float = 0.15
+    # On a coarse grid, a usual cell is this many steps. Rounding then adds 0.04% to the variance, and a byte
+    # holds six times that cell.
+    steps_per_cell: float = 20
+    # Narrower or smaller matrices gain no time in 8 bits.
+    least_coarse_columns: int = 128
+    least_coarse_cells: int = 2**22
 
 
 SETTINGS = LengthSettings()
+# An edge lies this far above a bound, so that rows of just that length count as whole.
+AT_THE_BOUND = 1.001
 # A fitted histogram spans this many octaves.
 _OCTAVES = 128
 # Each model spans this many octaves on either side of its median.
@@ -53,20 +62,22 @@ _TAILS = {3.0: 0.3, 4.5: 0.5, 8.0: 1.0, 20.0: 1.0, 1e4: 2.0}
 class Lengths:
     """A typical length for each bin, and the fraction of the people who are estimated to be in it.
 
-    `error` is the standard error of the logarithm of the mean squared length.
+    `error` is the standard error of the logarithm of the mean squared length. `count` is the number of people
+    that were seen, where it was not known before.
     """
 
     lengths: np.ndarray
     weights: np.ndarray
     step: float
     error: float = 0.0
+    count: float = 0.0
 
     @classmethod
     def seen(cls, rows: ProtectedRows, top: float, octaves: int, share: float) -> "Lengths":
         """Release a histogram whose highest edge is `top`, and keep the bins that stand out of the noise."""
         lengths, counts, noise = _released(rows, top, octaves, 4, share)
         counts = significant(counts, noise, 1 / 4, rows.pure)
-        return cls(lengths, counts / max(counts.sum(), 1), 1 / 4)
+        return cls(lengths, counts / max(counts.sum(), 1), 1 / 4, count=counts.sum())
 
     @classmethod
     def fitted(
@@ -80,7 +91,7 @@ class Lengths:
         per_octave = int(
             np.clip(2 ** round(math.log2(signal / SETTINGS.signal_per_bin)), 1, 4 if signal < 1000 else 8)
         )
-        # A random offset keeps rows of one length off an edge, where rounding would choose their bin.
+        # A random offset keeps the bins' width from biasing rows that all have one length.
         top = min(16 * longest, guess * 2 ** (_OCTAVES / 2)) * 2 ** rows.rng.random()
         lengths, counts, noise = _released(rows, top, _OCTAVES, per_octave, share)
         clear = significant(counts, noise, 1 / per_octave, rows.pure)
@@ -174,12 +185,26 @@ def significant(counts: np.ndarray, noise: float, step: float, pure: bool) -> np
     return np.where(heights > threshold, counts, 0.0)
 
 
-def private_clipped_share(rows: ProtectedRows) -> float:
-    """Pay a little to learn how much clipping to the caller's own bound removes."""
-    bound = rows.unit.max_norm
-    # An edge lies a random hair above the bound, so that rows of just that length count as whole.
-    top = bound * (1 + 1e-3 * (1 + rows.rng.random())) * 2**11
-    return 1 - Lengths.seen(rows, top, 23, SETTINGS.report_share).kept_fraction(bound)
+def lengths_at_bound(rows: ProtectedRows) -> Lengths:
+    """Pay a little to learn the rows' lengths beside the caller's own bound."""
+    return Lengths.seen(rows, rows.unit.max_norm * AT_THE_BOUND * 2**11, 23, SETTINGS.report_share)
+
+
+def on_fitting_grid(rows: ProtectedRows, lengths: Lengths, count: float) -> ProtectedRows:
+    """Return a view in 8 bits if the rows are many and long, and rounding then stays well under the noise.
+
+    Rounding adds step²/6 to each cell's variance. For `count` people, that is kept under half of the noise
+    in an entry of Σ xxᵀ. So a larger budget gets more steps, and in the end the fine grid.
+    """
+    d = rows.n_columns
+    radius = rows.unit.max_norm
+    if d < SETTINGS.least_coarse_columns or count * d < SETTINGS.least_coarse_cells:
+        return rows
+    usual_cell = math.sqrt(lengths.mean_square(radius) / d) / radius
+    for_noise = math.sqrt(count / (3 * rows.noise_scale()))
+    steps = min(max(SETTINGS.steps_per_cell / usual_cell, for_noise), MOST_COARSE_STEPS)
+    fits = steps >= for_noise and 1 / 2 <= steps * usual_cell / SETTINGS.steps_per_cell <= 2
+    return rows.coarse(int(steps)) if fits else rows
 
 
 def warn_if_clipped(fraction: float, remedy: str) -> None:

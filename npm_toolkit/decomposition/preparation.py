@@ -16,7 +16,7 @@ import numpy as np
 
 from npm_toolkit.decomposition.bounds import Ranges
 from npm_toolkit.decomposition.columns import Columns, locate_columns
-from npm_toolkit.decomposition.lengths import Lengths
+from npm_toolkit.decomposition.lengths import Lengths, on_fitting_grid
 from npm_toolkit.linalg.shrinkage import shrink_rows
 from npm_toolkit.privacy.rows import ProtectedRows
 
@@ -110,7 +110,8 @@ class Preparation:
 
     def view(self, rows: ProtectedRows) -> ProtectedRows:
         """Return the prepared rows."""
-        return rows.scaled(self.ranges.scaling(self.centre, self.scale, rows.device, self.clip), self.radius)
+        scaling = self.ranges.scaling(self.centre, self.scale, rows.device, self.clip)
+        return on_fitting_grid(rows.scaled(scaling, self.radius), self.lengths, self.count)
 
     @property
     def longest(self) -> float:
@@ -121,7 +122,7 @@ class Preparation:
         share = rows.share_for(
             1, self.count * SETTINGS.error_per_column * rows.n_columns, SETTINGS.lengths_share
         )
-        view = replace(self, radius=guess).view(rows)
+        view = rows.scaled(self.ranges.scaling(self.centre, self.scale, rows.device, self.clip), guess)
         lengths = Lengths.fitted(view, self.count, share, self.longest or 1.0, guess, prior_width)
         return replace(self, lengths=lengths, radius=lengths.quantile(SETTINGS.covered))
 

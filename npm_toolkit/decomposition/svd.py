@@ -10,7 +10,7 @@ from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.decomposition.bounds import Ranges, check_sizes
-from npm_toolkit.decomposition.lengths import private_clipped_share, warn_if_clipped
+from npm_toolkit.decomposition.lengths import lengths_at_bound, on_fitting_grid, warn_if_clipped
 from npm_toolkit.decomposition.solution import Request
 from npm_toolkit.decomposition.solver import resolve, solve
 from npm_toolkit.io.archive import Saved
@@ -192,7 +192,11 @@ def private_svd(
         data = (ProtectedEdges if isinstance(unit, Edge) else ProtectedCells)(X, unit, parameters, device)
         k = check_count("k", k, 1, min(data.n_rows, data.n_columns), "the shorter side of the matrix")
     request = resolve(data, Request(k, refine, iterations, progress, method))
-    clipped = private_clipped_share(data) if refine and isinstance(data, ProtectedRows) else None
+    clipped = None
+    if refine and isinstance(data, ProtectedRows):
+        lengths = lengths_at_bound(data)
+        clipped = 1 - lengths.kept_fraction(data.unit.max_norm)
+        data = on_fitting_grid(data, lengths, lengths.count)
     solution = solve(data, request)
     receipt = receipt_of(data)
     warn_if_mostly_noise(solution.mostly_noise, receipt)

@@ -1,4 +1,4 @@
-"""Clip or normalize vectors, so that rounding decides nobody's term.
+"""Clip or normalize a user's float64 vectors, so that rounding decides nobody's term.
 
 A matrix product may round a row differently at another place in its block, so adding one person can change
 the last bits of everybody's products. `tie_breaks` and `unit_factors` keep those bits from growing.
@@ -12,8 +12,6 @@ from torch import Tensor
 _TIE_BREAK = 1e-4
 # 2³¹ rounding errors of 2⁻⁵³, each magnified this much, still fit the margin of the noise.
 _MOST_MAGNIFICATION = 2**10
-# Rows of length 1 are not told apart more finely: below this, the last bits of their lengths could show.
-LEAST_ANGLE = 2**-20
 # The squares of a shorter vector underflow, so its computed length is unreliable.
 _SHORTEST = 1e-140
 

@@ -1,18 +1,20 @@
 """Compress points, and write each as a short, non-negative combination of landmarks.
 
-Everything here treats each row by itself, with a fixed amount of arithmetic, so it may run inside a query.
+Everything here treats each row by itself. All but `landmark_codes` may run inside a query: its products are
+exact, a tie goes to the lower index, and the rest is arithmetic cell by cell.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from npm_toolkit.data.devices import add_at
-from npm_toolkit.data.matrix.blocks import Block
+from npm_toolkit.data.matrix.blocks import Block, DenseBlock
 from npm_toolkit.data.scaling import Scaling
-from npm_toolkit.privacy.clipping import normalized, unit_factors
-from npm_toolkit.privacy.rounding import IMPLICIT_RADII
+from npm_toolkit.privacy.clipping import normalized
+from npm_toolkit.privacy.integers import FINE_STEPS, Grid, product, rounded
+from npm_toolkit.privacy.row_sums import DenseRows, IntegerRows, Operand, directions, integer_rows
 
 # A point is coded on this many landmarks, the most correlated. At the penalty below it uses about half.
 NEAREST = 8
@@ -28,8 +30,7 @@ _SWEEPS = 6
 class Embedding:
     """The map from x to (x / scale − centre)·axes, normalized. `by_direction` puts ‖x‖ for the scale.
 
-    The centre is taken off cell by cell, so that the product's rounding error is in proportion to the centred
-    row. Those rows are usually up to `radius` long.
+    The centred rows are usually up to `radius` long.
     """
 
     axes: Tensor
@@ -38,23 +39,27 @@ class Embedding:
     radius: float
     by_direction: bool
 
-    def __call__(self, block: Block) -> Tensor:
+    def __call__(self, block: Block, compiled: bool) -> Tensor:
         if self.by_direction:
-            block = directions(block).scaled(Scaling.about(self.centre))
+            block = directions(block, compiled).scaled(Scaling.about(self.centre))
         else:
             block = block.scaled(Scaling.about(self.centre * self.scale, 1 / self.scale))
-        block = block.with_short_centre(IMPLICIT_RADII * self.radius)
-        return normalized(block.times(self.axes), block.norms.clamp(min=self.radius))
+        grid = Grid(self.radius, compiled=compiled)
+        points = integer_rows(replace(block, counts=None), grid).times(Operand.of(self.axes, grid))
+        return directions(DenseBlock(block.rows, points), compiled).dense()
 
 
-def directions(block: Block) -> Block:
-    """Scale each row to length 1."""
-    return block.weighted(unit_factors(block.norms, block.norms))
+def unit_points(points: Tensor, compiled: bool = False) -> DenseRows:
+    """Round points of length at most 1."""
+    block = DenseBlock(slice(None), points)
+    grid = Grid(1.0, compiled=compiled)
+    cells, lengths = rounded(block, grid)
+    return DenseRows(grid, block.row_counts, lengths, cells)
 
 
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """For each point, `weights` of length at most 1 on the landmarks that `columns` numbers."""
+    """For each point, `weights` on the landmarks that `columns` numbers."""
 
     weights: Tensor
     columns: Tensor
@@ -77,39 +82,50 @@ class Codes:
         return total.view(n_landmarks, n_landmarks)
 
 
-def landmark_codes(points: Tensor, landmarks: Tensor, tie_breaks: Tensor | None = None) -> Codes:
-    """Solve each unit point's non-negative elastic net on unit landmarks, by coordinate descent.
+def landmark_codes(points: Tensor, landmarks: Tensor) -> Codes:
+    """Return each unit point's code on unit landmarks, scaled to length 1. This is not for a private sum."""
+    nearest = (points @ landmarks.T).topk(min(NEAREST, len(landmarks)), dim=1)
+    codes = _elastic_net(nearest.values, nearest.indices, landmarks @ landmarks.T)
+    return Codes(normalized(codes.weights, 1.0), codes.columns)
 
-    It minimizes ½‖x − cL‖² + λ‖c‖₁ + ½λ‖c‖² over c ≥ 0, and scales c to length 1.
-    A code that goes into a private sum needs `tie_breaks`, one for each landmark.
-    """
-    scores = points @ landmarks.T
-    if tie_breaks is not None:
-        scores += tie_breaks
+
+def exact_codes(points: IntegerRows, landmarks: Tensor) -> Codes:
+    """Return the same codes, not scaled, from exact products."""
+    # The scores leave room in their last bits for the landmark's number, so no two are equal.
+    room = 2 ** len(landmarks).bit_length()
+    operand = Operand.of(landmarks.T, points.grid, 2**51 / (FINE_STEPS * room))
+    numbers = torch.arange(len(landmarks), dtype=torch.float64, device=landmarks.device)
+    scores = points.integer_times(operand.integers).sub_(numbers / room)
     nearest = scores.topk(min(NEAREST, len(landmarks)), dim=1)
+    correlations = nearest.values * operand.scales[nearest.indices] * points.units[:, None]
+    overlaps = product(operand.integers, operand.integers, len(operand.integers))
+    return _elastic_net(correlations, nearest.indices, overlaps * operand.scales.outer(operand.scales))
+
+
+def _elastic_net(correlations: Tensor, nearest: Tensor, overlaps: Tensor) -> Codes:
+    """Minimize ½‖x − cL‖² + λ‖c‖₁ + ½λ‖c‖² over c ≥ 0 on each point's `nearest`, by coordinate descent."""
     # The points run along the last dimension, where torch is fast.
-    correlations = nearest.values.T.contiguous()
-    columns = nearest.indices.T.contiguous()
-    overlaps = (landmarks @ landmarks.T).flatten()[columns[:, None] * len(landmarks) + columns]
+    correlations = correlations.T.contiguous()
+    columns = nearest.T.contiguous()
+    overlaps = overlaps.flatten()[columns[:, None] * len(overlaps) + columns]
     penalty = _PENALTY * correlations[0].clamp(min=0)
     slopes = correlations - penalty
     weights = torch.zeros_like(correlations)
     for _ in range(_SWEEPS):
         for j, weight in enumerate(weights):
             best = (slopes[j] + weight).div_(1 + penalty).clamp_(min=0)
-            slopes.addcmul_(overlaps[j], weight - best)
+            slopes += overlaps[j] * (weight - best)
             weight.copy_(best)
-    return Codes(normalized(weights.T.contiguous(), 1.0), nearest.indices)
+    return Codes(weights.T.contiguous(), nearest)
 
 
-def best_form(points: Tensor, forms: Tensor, tie_breaks: Tensor | None = None) -> Tensor:
-    """Return for each point z the number of the matrix A with the largest zᵀAz.
-
-    The scores are scaled to at most 1. A choice that goes into a private sum needs `tie_breaks`.
-    """
-    forms = forms / torch.linalg.matrix_norm(forms, 2).max().clamp(min=1)
-    scores = torch.stack([(points @ form).mul_(points).sum(dim=1) for form in forms], dim=1)
-    return (scores if tie_breaks is None else scores + tie_breaks).argmax(dim=1)
+def best_form(points: DenseRows, forms: Tensor) -> Tensor:
+    """Return for each point z the number of the matrix A with the largest zᵀAz. A score fits an int64."""
+    largest = forms.abs().max().clamp(min=1) * forms.shape[1]
+    rounded_forms = (forms / largest * FINE_STEPS).round()
+    cells = points.cells.long()
+    scores = [product(points.cells.T, form, len(form)).mul_(cells).sum(dim=1) for form in rounded_forms]
+    return torch.stack(scores, dim=1).argmax(dim=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +137,7 @@ class Classifier:
     n_clusters: int
     forms: Tensor | None = None
 
-    def __call__(self, points: Tensor, tie_breaks: Tensor | None = None) -> Tensor:
+    def __call__(self, points: DenseRows) -> Tensor:
         if self.forms is None:
-            return landmark_codes(points, self.landmarks, tie_breaks).votes(self.labels, self.n_clusters)
-        return best_form(points, self.forms, tie_breaks)
+            return exact_codes(points, self.landmarks).votes(self.labels, self.n_clusters)
+        return best_form(points, self.forms)

@@ -51,7 +51,9 @@ class ProtectedCells(Handle[Entry | Edge | Spectral]):
     def _in_safe_blocks(self, rows: Rows) -> Rows:
         rows = rows.at_most(_MAX_HEIGHT)
         shape = rows.n_rows, rows.n_columns
-        height = rounding.unclipped_height(rows.survey(), shape, self.unit.max_change, self.pure)
+        extent = rows.survey()
+        norm = math.sqrt(rows.sum(lambda block: block.norms.square().sum()))
+        height = rounding.unclipped_height(extent, norm, shape, self.unit.max_change, self.pure)
         return replace(rows, max_height=height)
 
     @property

@@ -1,4 +1,4 @@
-"""Bound the rounding in sums, and refuse input past the limits that the bound needs.
+"""Bound the rounding in the float64 sums of entries and of ratings, and refuse input past that bound.
 
 A float64 sum in which no term passes through more than h additions is off by at most about h·2⁻⁵³ times the
 summed sizes of its terms, in whatever order they are added. Both neighbours' sums are rounded, so the
@@ -21,37 +21,25 @@ _ADDITIONS_ABOVE_A_BLOCK = 2 * LEVELS * CHAIN
 # With blocks at least this tall, those additions count for at most half as much as a block's own.
 _LEAST_HEIGHT = 2 * _ADDITIONS_ABOVE_A_BLOCK
 
-# Sparse rows keep a centre c implicit while ‖c‖ is at most this many clipping radii B. Then a clipped row is
-# at most 3B long before the subtraction, and the parts of its outer product at most (3B + 2B)² in all.
-IMPLICIT_RADII = 2
-IMPLICIT_GROWTH = (2 * IMPLICIT_RADII + 1) ** 2
-
 # UᵀAV adds up every cell. It takes little of the budget, so it pays this much noise for 2⁷ times the room.
 WHOLE_SUM_MARGIN = 1 + 2**-3
 _WHOLE_SUM_ROOM = 2**48
 
 
-def block_height(n_terms: int, what: str, growth: int = 1) -> int:
-    """Return the most terms that one block may add, where each is up to `growth` sensitivities in size."""
-    most = _ROOM // (_LEAST_HEIGHT * growth)
+def block_height(n_terms: int, what: str) -> int:
+    """Return the most terms that one block may add, where each is up to one sensitivity in size."""
+    most = _ROOM // _LEAST_HEIGHT
     if n_terms > most:
         raise ValueError(
             f"There are {n_terms:,} {what}, and rounding is proved harmless for up to {most:,}. "
             "Use a random sample: that many need little noise."
         )
-    return _ROOM // (max(n_terms, 1) * growth)
+    return _ROOM // max(n_terms, 1)
 
 
-def check_cells(extent: Extent) -> None:
-    """Refuse so many cells that the rounding of the rows' lengths, one for each cell, could add up."""
-    if extent.cells > _ROOM:
-        raise ValueError(
-            f"The matrix stores {extent.cells:,} cells, and rounding is proved harmless for up to {_ROOM:,}. "
-            "Use a random sample of the rows."
-        )
-
-
-def unclipped_height(extent: Extent, shape: tuple[int, int], max_change: float, pure: bool) -> int:
+def unclipped_height(
+    extent: Extent, norm: float, shape: tuple[int, int], max_change: float, pure: bool
+) -> int:
     """Return a height of blocks at which rounding cannot show a change of `max_change`, or refuse.
 
     In sensitivities, the sizes of a product's terms come to at most ‖A‖_F / `max_change` times a spread: the
@@ -60,7 +48,7 @@ def unclipped_height(extent: Extent, shape: tuple[int, int], max_change: float, 
     whole = math.sqrt(max(extent.cells, *shape))
     spread = whole if pure else math.sqrt(max(shape))
     # A product has no clipping to round, so it may take twice the room.
-    per_addition = math.sqrt(extent.squares) / max_change * max(spread / (2 * _ROOM), whole / _WHOLE_SUM_ROOM)
+    per_addition = norm / max_change * max(spread / (2 * _ROOM), whole / _WHOLE_SUM_ROOM)
     above_a_block = 2 * CHAIN * (1 + int(math.log(max(shape[0], 1), CHAIN)))
     # Short blocks are slow, so they are the last resort.
     for height in (extent.tallest, min(extent.tallest, CHAIN**2), min(extent.tallest, CHAIN)):

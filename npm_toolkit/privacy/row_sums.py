@@ -1,117 +1,330 @@
-"""The only ways in which a `Row` query adds up rows. Each bounds what it adds.
+"""The only ways in which a `Row` query adds up rows. Each is an exact sum of integers with a checked bound.
 
-`Clipped` clips whole rows. In `histogram` and `circle`, each of d cells adds a vector of length at most 1.
-A person with t rows gives each the weight 1/t in every sum. Their term is then an average of single rows'
-terms, and no longer than the longest of those.
+Most are Σ a·bᵀ, for a row's own integers a and a second integer vector b of that row. Each of a person's
+t rows is checked against 1/t of the squared bounds, so together they add no more than a single row may.
+In `histogram` and `circle`, each of a row's cells adds a vector of length at most its weight.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from npm_toolkit.data.devices import add_at
-from npm_toolkit.data.matrix.blocks import Block
+from npm_toolkit.data.matrix.blocks import Block, DenseBlock, SparseBlock
 from npm_toolkit.data.scaling import Columns, Scaling
-from npm_toolkit.privacy.clipping import clip_factors, clip_rows
-from npm_toolkit.privacy.codes import Codes
-from npm_toolkit.privacy.rounding import IMPLICIT_RADII
+from npm_toolkit.privacy import integers
+from npm_toolkit.privacy.integers import FINE_STEPS, TINY, Grid, Total, product, root
 
+# The lengths, in steps, of a public operand's column and of a row's second vector b: on a coarse grid, and on
+# a fine one. `product` is told how many of their terms fit its types.
+_OPERAND_STEPS = {True: 2**12, False: FINE_STEPS}
+_SECOND_STEPS = {True: 2**9, False: 2**16}
+# A sparse row is stored beside a centre of up to 2 bounds, so it is up to 3 bounds long.
+_CENTRE_BOUNDS = 2
+# Then this many of its terms a·bᵀ add up to less than 2⁵³.
+MOST_SPARSE_ROWS = 2**15
+# A person's weight in a count, and the radius of the circle. `MOST_ROWS` of their products fit a float64.
+WEIGHT_STEPS = 2**24
+POINT_STEPS = 2**12
 # About what a cell adds on average once the scaling is right, so that missing values mislead little.
 MISSING_POINT = 0.5
+# A shorter vector stays short, and a longer one counts as this long, as their squares would leave float64.
+SHORTEST = 1e-140
 
 
 @dataclass(frozen=True)
-class Clipped:
-    """A block's rows x, each shrunk to length `bound` at most. Without `weights`, each is a person."""
+class Operand:
+    """A public matrix, rounded: each column of `integers` times its entry of `scales`."""
 
-    block: Block
-    bound: float
-    weights: Tensor | None
+    integers: Tensor
+    scales: Tensor
 
     @classmethod
-    def of(cls, block: Block, bound: float) -> "Clipped":
-        weights = None if block.counts is None else 1 / block.counts
-        # The bound on rounding needs the implicit centre of sparse rows to be short.
-        return cls(block.with_short_centre(IMPLICIT_RADII * bound), bound, weights)
+    def of(cls, matrix: Tensor, grid: Grid, most_steps: float = np.inf) -> "Operand":
+        steps = min(_OPERAND_STEPS[grid.is_coarse], most_steps)
+        scales = integers.lengths(DenseBlock(slice(None), matrix.T), False).clamp(min=SHORTEST) / steps
+        return cls((matrix / scales).round_().to(torch.int32).contiguous(), scales)
+
+
+@dataclass(frozen=True)
+class IntegerRows:
+    """A block's rows x, clipped to the grid's bound and rounded. `lengths` are those before clipping."""
+
+    grid: Grid
+    row_counts: Tensor
+    lengths: Tensor
 
     @property
     def shrink(self) -> Tensor:
-        """The factor that clips each row, as a column."""
-        return clip_factors(self.block.norms, self.bound)[:, None]
+        """The factor that clipped each row, as a column."""
+        return (self.lengths / self.lengths.new_full((), self.grid.bound)).clamp(min=1).reciprocal()[:, None]
+
+    def times(self, operand: Operand) -> Tensor:
+        """Return z = operandᵀx for each row."""
+        return self.integer_times(operand.integers) * operand.scales * self.units[:, None]
 
     @property
-    def clipped_lengths(self) -> Tensor:
-        """‖x‖ for each row."""
-        return self.block.norms.clamp(max=self.bound)
+    def units(self) -> Tensor:
+        """What 1 in each row's integers stands for."""
+        return root(self.row_counts) * self.grid.step
 
-    def points(self) -> Tensor:
-        """Return x for each row."""
-        return self.block.dense() * self.shrink
+    def beside(self, values: Tensor, bound: float, steps: int = FINE_STEPS) -> "DenseRows":
+        """Return a further vector for each row, clipped to `bound` and rounded."""
+        block = DenseBlock(slice(None), values, counts=self.row_counts)
+        grid = Grid(bound, steps, self.grid.compiled)
+        return DenseRows(grid, self.row_counts, *integers.rounded(block, grid)[::-1])
 
-    def times(self, right: Tensor) -> Tensor:
-        """Return z = rightᵀx for each row."""
-        return self.block.times(right) * self.shrink
+    def products(self, values: Tensor, bound: float) -> Total:
+        """Return Σ x wᵀ for w = v / max(‖v‖, `bound`), given v for each row."""
+        steps = _SECOND_STEPS[self.grid.is_coarse]
+        return self.transposed_times(self.beside(values, bound, steps).cells, self.grid.step / steps)
 
-    def coordinates(self, basis: Tensor) -> Tensor:
-        """Return `times`, clipped again. That leaves an orthonormal basis alone, and bounds any other."""
-        return clip_rows(self.times(basis), self.bound)
+    def sums(self, parts: Tensor) -> Total:
+        """Return Σ x vᵀ, given for each row a vector v with one entry from 0 to 1, and 0 in the others."""
+        ones, unit = self._ones()
+        return self.transposed_times((parts * ones).round_().int(), unit)
 
-    def total(self, values: Tensor) -> Tensor:
-        """Return Σ v, given v for each row."""
-        return self._weighted(values).sum(dim=0)
+    def _ones(self) -> tuple[Tensor, float]:
+        """Return the b that stands for 1 in each row, as a column, and the unit of a·b."""
+        steps = _SECOND_STEPS[self.grid.is_coarse]
+        return root(Grid(1.0, steps).limits(self.row_counts)).floor()[:, None], self.grid.step / steps
 
-    def sum(self) -> Tensor:
-        """Return Σ x, as a column."""
-        return self.block.transposed_times(self._weighted(self.shrink))
+    def total(self, exact: Tensor, unit: float) -> Total:
+        return Total(exact.long(), len(self.lengths), partial(torch.mul, other=unit))
 
-    def counted(self, bins: Tensor, n_bins: int) -> Tensor:
-        """Return Σ 1 in each bin, given a bin for each row."""
-        return self.binned(bins, n_bins, torch.ones_like(self.block.norms))
+    def integer_times(self, right: Tensor) -> Tensor:
+        """Return the rows' integers times those of an operand, exactly, as float64."""
+        raise NotImplementedError
 
-    def binned(self, bins: Tensor, n_bins: int, values: Tensor) -> Tensor:
-        """Return Σ v in each bin, given a bin and a number or vector v for each row."""
-        return add_at(values.new_zeros(n_bins, *values.shape[1:]), bins, self._weighted(values))
+    def transposed_times(self, second: Tensor, unit: float) -> Total:
+        """Return Σ a·bᵀ, times `unit`."""
+        raise NotImplementedError
 
-    def outer(self, values: Tensor) -> Tensor:
-        """Return Σ vvᵀ."""
-        return values.T @ self._weighted(values)
-
-    def code_outer(self, codes: Codes, n_landmarks: int) -> Tensor:
-        """Return Σ ccᵀ, where c is the row's code, clipped to length 1."""
-        return Codes(self._weighted(clip_rows(codes.weights, 1.0), 0.5), codes.columns).gram(n_landmarks)
-
-    def products(self, values: Tensor) -> Tensor:
-        """Return Σ x wᵀ, where w is v clipped to length 1."""
-        return self.block.transposed_times(clip_rows(values, 1.0) * self._weighted(self.shrink))
-
-    def gram(self) -> Tensor:
+    def gram(self) -> Total:
         """Return Σ xxᵀ."""
-        return self.block.gram(self._weighted(self.shrink[:, 0], 0.5))
+        raise NotImplementedError
 
-    def column_squares(self) -> Tensor:
+    def column_squares(self) -> Total:
         """Return the diagonal of `gram`."""
-        return self.block.column_squares(self._weighted(self.shrink[:, 0], 0.5))
+        raise NotImplementedError
 
-    def _weighted(self, values: Tensor, power: float = 1.0) -> Tensor:
-        """A factor that enters a term twice takes the root of the weight."""
-        if self.weights is None:
-            return values
-        return values * (self.weights**power).view(-1, *[1] * (values.ndim - 1))
+
+@dataclass(frozen=True)
+class DenseRows(IntegerRows):
+    """The integers as they are. A term is at most 2⁴⁰, so float64 holds 2¹³ of them."""
+
+    cells: Tensor
+
+    def weighted(self) -> tuple[Tensor, float]:
+        """Return each row's term in Σ x, as integers, and their unit."""
+        ones, unit = self._ones()
+        return self.cells * ones.long(), unit
+
+    def integer_times(self, right: Tensor) -> Tensor:
+        # By Cauchy and Schwarz, all the terms together are at most the product of the two lengths.
+        return product(self.cells.T, right, len(right)).double()
+
+    def transposed_times(self, second: Tensor, unit: float) -> Total:
+        return self.total(product(self.cells, second, integers.MOST_ROWS), unit)
+
+    def gram(self) -> Total:
+        return self.total(product(self.cells, self.cells, 2**13), self.grid.step**2)
+
+    def column_squares(self) -> Total:
+        return self.total(self.cells.long().square_().sum(dim=0), self.grid.step**2)
+
+
+@dataclass(frozen=True)
+class ByteRows(IntegerRows):
+    """The integers of a coarse grid, as `split_bytes` gives them. A byte is at most 2⁷, and b at most 2⁹."""
+
+    low: Tensor
+    high: Tensor
+    columns: Tensor
+
+    def integer_times(self, right: Tensor) -> Tensor:
+        # No byte is larger than its integer, so all terms add up to at most 2¹¹ times the operand's length.
+        exact = product(self.low.T, right, len(right))
+        if len(self.columns):
+            exact.add_(product(self.high.T, right[self.columns], len(right)), alpha=256)
+        return exact.double()
+
+    def transposed_times(self, second: Tensor, unit: float) -> Total:
+        exact = product(self.low, second, 2**8)
+        if len(self.columns):
+            exact[self.columns] += 256 * product(self.high, second, 2**8)
+        return self.total(exact, unit)
+
+    def gram(self) -> Total:
+        exact = product(self.low, self.low, 2**10)
+        if len(self.columns):
+            cross = 256 * product(self.low, self.high, 2**10)
+            exact[self.columns] += cross.T
+            cross[self.columns] += 256**2 * product(self.high, self.high, 2**10)
+            exact[:, self.columns] += cross
+        return self.total(exact, self.grid.step**2)
+
+    def column_squares(self) -> Total:
+        cells = self.low.int()
+        cells[:, self.columns] += 256 * self.high.int()
+        return self.total(cells.square_().sum(dim=0), self.grid.step**2)
+
+
+@dataclass(frozen=True)
+class SparseRows(IntegerRows):
+    """A row is m − k·`centre`, for its stored integers m and, in a last column, an integer k.
+
+    So the rows stay sparse. Sums of (m, k) are exact, and the public centre is taken off their totals.
+    """
+
+    block: SparseBlock
+    centre: Tensor | None
+
+    def integer_times(self, right: Tensor) -> Tensor:
+        right = right.double()
+        if self.centre is not None:
+            right = torch.cat([right, -(self.centre @ right).round()[None]])
+        return self.block.times(right)
+
+    def transposed_times(self, second: Tensor, unit: float) -> Total:
+        return self._total(self.block.transposed_times(second.double()), _less_centre, unit)
+
+    def gram(self) -> Total:
+        matrix = self.block.matrix.astype(np.int64)
+        return self._total(
+            torch.from_numpy((matrix.T @ matrix).toarray()), _gram_less_centre, self.grid.step**2
+        )
+
+    def column_squares(self) -> Total:
+        matrix = self.block.matrix.astype(np.int64)
+        exact = matrix.power(2).sum(axis=0)
+        if self.centre is not None:
+            exact = np.stack([exact, matrix.T @ matrix[:, [-1]].toarray()[:, 0]])
+        return self._total(torch.from_numpy(exact), _squares_less_centre, self.grid.step**2)
+
+    def _total(self, exact: Tensor, centred: Callable[[Tensor, Tensor], Tensor], unit: float) -> Total:
+        total = self.total(exact.to(self.block.device), unit)
+        centre = self.centre
+        return total if centre is None else replace(total, finish=lambda sums: unit * centred(centre, sums))
+
+
+def _less_centre(centre: Tensor, sums: Tensor) -> Tensor:
+    return sums[:-1] - centre.outer(sums[-1])
+
+
+def _gram_less_centre(centre: Tensor, sums: Tensor) -> Tensor:
+    return _less_centre(centre, _less_centre(centre, sums).T)
+
+
+def _squares_less_centre(centre: Tensor, sums: Tensor) -> Tensor:
+    squares, with_last = sums
+    return squares[:-1] - 2 * centre * with_last[:-1] + centre**2 * squares[-1]
+
+
+def integer_rows(block: Block, grid: Grid) -> IntegerRows:
+    """Clip and round a block's rows."""
+    if isinstance(block, SparseBlock):
+        return _sparse_rows(block, grid)
+    cells, lengths = integers.rounded(block, grid)
+    if grid.is_coarse:
+        return ByteRows(grid, block.row_counts, lengths, *integers.split_bytes(cells))
+    return DenseRows(grid, block.row_counts, lengths, cells)
+
+
+def row_lengths(block: Block, grid: Grid) -> Tensor:
+    """Return each row's length. A sparse row's centre is rounded to the grid."""
+    if isinstance(block, DenseBlock):
+        return integers.lengths(block, grid.compiled)
+    return _SparseDigits(block, grid).lengths.to(block.device) * grid.step
+
+
+def directions(block: Block, compiled: bool = False) -> Block:
+    """Scale each row to length 1."""
+    block = block.with_short_centre(0)
+    lengths = row_lengths(block, Grid(FINE_STEPS, compiled=compiled))
+    return block.weighted(lengths.clamp(min=SHORTEST).reciprocal())
+
+
+class _SparseDigits:
+    """Each sparse row in steps, as `units` × integer `digits` less an integer `centre`. It is on the CPU."""
+
+    def __init__(self, block: SparseBlock, grid: Grid) -> None:
+        block = block.with_short_centre(_CENTRE_BOUNDS * grid.bound)
+        self.matrix = block.matrix
+        self.sizes = torch.from_numpy(np.diff(self.matrix.indptr))
+        self.centre = None if block.centre is None else (block.centre.cpu() / grid.step).round()
+        values = torch.from_numpy(self.matrix.data)
+        peaks = torch.segment_reduce(values.abs(), "max", lengths=self.sizes, initial=TINY, unsafe=True)
+        units = peaks / integers.digit_range(block.width)
+        self.digits = self.spread(units.reciprocal()).mul_(values).round_()
+        self.units = (units / grid.step).clamp(max=1 / SHORTEST)
+        self.lengths = root(self.squares(self.digits, self.units, 1.0).clamp(min=0))
+
+    def spread(self, by_row: Tensor) -> Tensor:
+        return torch.from_numpy(by_row.numpy().repeat(self.sizes.numpy()))
+
+    def squares(self, cells: Tensor, gains: Tensor | float, parts: Tensor | float) -> Tensor:
+        """Return ‖gain·m − part·centre‖² for each row's integers m, from three exact sums."""
+        by_row = partial(torch.segment_reduce, reduce="sum", lengths=self.sizes, unsafe=True)
+        squares = by_row(cells * cells) * gains * gains
+        if self.centre is None:
+            return squares
+        along = by_row(cells * torch.from_numpy(self.centre.numpy()[self.matrix.indices]))
+        return squares - 2 * along * gains * parts + (self.centre @ self.centre) * parts * parts
+
+
+def _sparse_rows(block: SparseBlock, grid: Grid) -> SparseRows:
+    found = _SparseDigits(block, grid)
+    counts = block.row_counts.cpu()
+    limits = grid.limits(counts)
+    # Rounding moves a row by at most half a step in each stored cell, and by a step through its centre.
+    aims = (root(limits) - root(found.sizes.double()) / 2 - _CENTRE_BOUNDS).clamp(min=0)
+    factors = root(counts).reciprocal().minimum(aims / found.lengths.clamp(min=SHORTEST))
+    cells = found.spread(factors * found.units).mul_(found.digits).round_()
+    last = (factors * FINE_STEPS).round()
+    if (over := ~(found.squares(cells, 1.0, last / FINE_STEPS) <= limits)).any():
+        cells[found.spread(over)] = 0
+        last[over] = 0
+    matrix = sparse.csr_array(
+        (cells.float().numpy(), found.matrix.indices, found.matrix.indptr), found.matrix.shape
+    )
+    centre = found.centre
+    if centre is not None:
+        matrix = sparse.hstack([matrix, sparse.csr_array(last.float().numpy()[:, None])], format="csr")
+        centre = centre.to(block.device) / FINE_STEPS
+    lengths = found.lengths.to(block.device) * grid.step
+    return SparseRows(grid, block.row_counts, lengths, SparseBlock(block.rows, matrix, block.device), centre)
+
+
+def weights(row_counts: Tensor) -> Tensor:
+    """Return each row's integer weight. Those of one person add up to at most `WEIGHT_STEPS`."""
+    return torch.div(row_counts.new_full((), WEIGHT_STEPS), row_counts).floor_()
+
+
+def binned(bins: Tensor, n_bins: int, values: Tensor, unit: float) -> Total:
+    """Return the sum in each bin, times `unit`, given a bin and one or more integers for each row."""
+    exact = add_at(values.new_zeros(n_bins, *values.shape[1:], dtype=torch.long), bins, values.long())
+    return Total(exact, len(bins), partial(torch.mul, other=unit))
 
 
 def histogram(
-    scaling: Scaling, n_bins: int, step: float, values: Tensor, columns: Columns, weights: Tensor
+    scaling: Scaling, n_bins: int, per_octave: int, values: Tensor, columns: Columns, weights: Tensor
 ) -> Tensor:
     """Count the scaled cells z by sign and magnitude. Each is in one bin, so the L1 sensitivity is d.
 
     A column's bins are: `n_bins` for z < 0, one for z near 0, `n_bins` for z > 0, and one for missing values.
-    Their edges are |z| = 1, 2^−step, 2^−2·step, and so on, and the outermost take all that lies beyond.
-    The scaling's factors must be random, so that no cell lies on an edge.
+    An octave has one or two bins, down from |z| = 1, and the outermost take all that lies beyond.
     """
     z = scaling(values, columns)
-    levels = z.abs().log2_().div_(step).ceil_().add_(n_bins).clamp_(0, n_bins)
-    bins = levels.copysign_(z).add_(n_bins).nan_to_num_(2 * n_bins + 1).long()
+    # The exponent is read from the bits, as a library's logarithm could round a cell either way.
+    exponents = ((z * z if per_octave == 2 else z.abs()).view(torch.long) >> 52) - 1022
+    levels = exponents.add_(n_bins).clamp_(0, n_bins)
+    bins = torch.where(z < 0, -levels, levels).add_(n_bins).masked_fill_(z.isnan(), 2 * n_bins + 1)
     d = len(scaling.centre)
     width = 2 * n_bins + 2
     places = bins.add_(width * torch.arange(d, device=z.device)[columns])
@@ -119,15 +332,15 @@ def histogram(
 
 
 def circle(scaling: Scaling, values: Tensor, columns: Columns, weights: Tensor) -> Tensor:
-    """Add up (1 + iz)/(1 − iz) for the scaled cells z, as a real and an imaginary part.
+    """Add up (1 + iz)/(1 − iz) for the scaled cells z, as a real and an imaginary part, in `POINT_STEPS`.
 
-    That is a point on the unit circle, so the L1 sensitivity is √2·d.
+    That is a point on the unit circle, rounded toward 0, so the L1 sensitivity is √2·d.
     """
     z = scaling(values, columns)
-    twice_cosine_squared = z.square().add_(1).reciprocal_().mul_(2)
+    twice_cosine_squared = (z * z).add_(1).reciprocal_().mul_(2)
     imaginary = z.mul_(twice_cosine_squared).nan_to_num_(0.0)
     real = twice_cosine_squared.sub_(1).nan_to_num_(MISSING_POINT)
+    parts = (part.mul_(POINT_STEPS).trunc_().mul_(weights) for part in (real, imaginary))
     if isinstance(columns, slice):
-        return torch.stack([part.mul_(weights).sum(dim=0) for part in (real, imaginary)], dim=1)
-    d = len(scaling.centre)
-    return torch.stack([add_at(z.new_zeros(d), columns, part * weights) for part in (real, imaginary)], dim=1)
+        return torch.stack([part.sum(dim=0) for part in parts], dim=1)
+    return torch.stack([add_at(z.new_zeros(len(scaling.centre)), columns, part) for part in parts], dim=1)

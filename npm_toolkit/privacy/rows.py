@@ -1,14 +1,15 @@
 """The handle for `Row`: sums over rows, for neighbours that differ by one row, or by one person's rows.
 
-Each row is clipped to length B = `max_norm` and adds a term that depends on that row and on public values
-alone. So a query's sensitivity is the largest norm that one term can have. A term runs on any worker, so it
-refers to public values only, and not to the handle. Where it chooses or rescales, it follows
-`privacy/clipping.py`.
+Each row is clipped to length B, rounded to integers, and adds a term that depends on that row and on public
+values alone. So a query's sensitivity is the largest norm that one term can have. A term runs on any worker,
+so it refers to public values only, and not to the handle.
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
@@ -16,30 +17,48 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.checks import check_positive
-from npm_toolkit.data.devices import Device
+from npm_toolkit.data.devices import Device, free_bytes
+from npm_toolkit.data.executor import Executor, add_up
 from npm_toolkit.data.frames import opened
 from npm_toolkit.data.groups import declared_groups, read_groups
-from npm_toolkit.data.matrix.blocks import Block, DenseBlock
+from npm_toolkit.data.limits import SMALL_BYTES
+from npm_toolkit.data.matrix.blocks import Block, CellSum, DenseBlock
 from npm_toolkit.data.matrix.inputs import open_rows, refuse_unusable
+from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.privacy import rounding, row_sums
+from npm_toolkit.privacy import integers, row_sums
 from npm_toolkit.privacy.budget import Score, Sensitive
-from npm_toolkit.privacy.clipping import LEAST_ANGLE, normalized, tie_breaks, unit_factors
 from npm_toolkit.privacy.codes import (
     CODED_AT_ONCE,
     NEAREST,
     Classifier,
+    Codes,
     Embedding,
     best_form,
-    directions,
-    landmark_codes,
+    exact_codes,
+    unit_points,
 )
 from npm_toolkit.privacy.handle import Handle, PrivacyParameters
+from npm_toolkit.privacy.integers import FINE_STEPS, Grid, Total, Totals
 from npm_toolkit.privacy.receipt import Noisy
-from npm_toolkit.privacy.row_sums import Clipped
+from npm_toolkit.privacy.row_sums import (
+    POINT_STEPS,
+    SHORTEST,
+    WEIGHT_STEPS,
+    DenseRows,
+    IntegerRows,
+    Operand,
+    binned,
+    integer_rows,
+    weights,
+)
 from npm_toolkit.privacy.units import Row
 
+# The exact totals are rounded to float64 once. With up to this many rows, that is far within the margin.
+_MOST_ROWS = 2**34
+# A matrix with fewer cells is not worth loading the compiled rounding for.
+_COMPILED_CELLS = 2**18
 # A cluster's size is released with its sum, as one more entry of this many times B.
 _SIZE_WEIGHT = 0.5
 # The size of a block that is made dense.
@@ -68,12 +87,19 @@ class ProtectedRows(Handle[Row]):
         groups, self.schema = declared_groups(X, groups, schema or Schema())
         people = None if groups is None else read_groups(X, groups)
         rows = open_rows(X, device, self.schema, groups=people)
-        self._rows = rows.at_most(rounding.block_height(rows.n_rows, "rows"))
-        extent = self._rows.survey()
-        rounding.check_cells(extent)
-        # Centring sparse rows adds larger terms. Too many are refused here, before the budget is charged.
-        growth = rounding.IMPLICIT_GROWTH if extent.sparse else 1
-        self._centred_height = rounding.block_height(rows.n_rows, "sparse rows", growth)
+        if rows.n_rows > _MOST_ROWS:
+            raise ValueError(
+                f"There are {rows.n_rows:,} rows, and the limit is {_MOST_ROWS:,}. Use a sample."
+            )
+        extent = self._extent = rows.survey()
+        self._rows = rows.at_most(row_sums.MOST_SPARSE_ROWS if extent.sparse else integers.MOST_ROWS)
+        self._grid = Grid(
+            unit.max_norm, compiled=extent.cells >= _COMPILED_CELLS and rows.device.type == "cpu"
+        )
+        if self._grid.compiled:
+            import_module("npm_toolkit.privacy.kernels")
+        # The rounded rows, once a query that is repeated has kept them.
+        self._kept: list[Executor] = []
         self._n_people = round(float(extent.people))
         if not allow_unusable:
             refuse_unusable(rows, self.schema, self._n_people)
@@ -85,7 +111,6 @@ class ProtectedRows(Handle[Row]):
             if not allow_unusable:
                 refuse_unusable(self._all_columns, self.schema.joined(further), self._n_people)
         self.device = rows.device
-        self._least_radius = 0.0
         self._people = None if people is None else people.people
         if people is not None:
             self._whole.declare(grouped=True, column=people.column)
@@ -109,31 +134,43 @@ class ProtectedRows(Handle[Row]):
         people = None if self._people is None else np.cumsum(heads)[self._people[places]] - 1
         rows = self._rows.taken(places)
         # The further columns are not sampled, so this view must not read them.
-        return self._view(_rows=rows, _people=people, _n_people=int(heads.sum()), _all_columns=None)
+        return self._of(rows)._view(_people=people, _n_people=int(heads.sum()), _all_columns=None)
 
     def scaled(self, scaling: Scaling, radius: float) -> Self:
         """Return a view with each cell mapped by a public `scaling`, and each row clipped to `radius`."""
-        rows = self._rows.scaled(self._scaling(scaling)).at_most(self._centred_height)
-        least = self._least_radius * float(scaling.factors.abs().max())
-        return self._view(_rows=rows, _least_radius=least).clipped(radius)
+        return self._of(self._rows.scaled(self._scaling(scaling)), radius)
 
     def filled(self, values: Tensor) -> Self:
         """Return a view in which each missing value is its column's entry of `values`."""
-        return self._view(_rows=self._rows.filled(self._public(values, self.n_columns)))
+        return self._of(self._rows.filled(self._public(values, self.n_columns)))
 
     def clipped(self, radius: float) -> Self:
         """Return a view of the same rows, clipped to `radius` instead."""
-        return self._view(_unit=Row(max(radius, self._least_radius)))
+        return self._of(self._rows, radius)
+
+    def coarse(self, steps: int) -> Self:
+        """Return a faster view, with about this many steps to the radius. Sparse rows and groups stay fine.
+
+        Its bound is a little above the radius, so that rounding has room without shrinking any row.
+        """
+        if not math.sqrt(self.n_columns) <= steps <= integers.MOST_COARSE_STEPS:
+            raise RuntimeError(f"{steps} steps are no coarse grid for {self.n_columns} columns.")
+        if self._extent.sparse or self._whole.charge.grouped:
+            return self
+        room = steps / float(
+            integers.aim(torch.tensor([steps**2], dtype=torch.float64, device="cpu"), self.n_columns)
+        )
+        return self._view(_grid=Grid(room * self.unit.max_norm, steps, self._grid.compiled), _kept=[])
 
     def directions(self) -> Self:
-        """Return a view of the rows scaled to length 1. Its views keep a radius of at least `LEAST_ANGLE`."""
-        return self._view(_rows=self._rows.mapped(directions), _unit=Row(1), _least_radius=LEAST_ANGLE)
+        """Return a view of the rows scaled to length 1."""
+        return self._of(self._rows.mapped(partial(row_sums.directions, compiled=self._grid.compiled)), 1.0)
 
     def embedded(self, embedding: Embedding) -> Self:
         """Return a view of the rows as a public `embedding` compresses them."""
-        embedding = self._embedding(embedding)
-        rows = self._rows.compressed(embedding, embedding.axes.shape[1])
-        return self._view(_rows=rows, _unit=Row(1))._in_short_blocks()
+        compress = partial(self._embedding(embedding), compiled=self._grid.compiled)
+        rows = self._rows.compressed(compress, embedding.axes.shape[1]).at_most(CODED_AT_ONCE)
+        return self._of(rows, 1.0)._view(_extent=replace(self._extent, sparse=False))
 
     def count(self, share: float) -> Noisy:
         """The number of people."""
@@ -141,35 +178,36 @@ class ProtectedRows(Handle[Row]):
         return self._budget.release(Sensitive(count, l2=1, l1=1), share, "row count")
 
     def length_histogram(self, edges: Tensor, share: float) -> Noisy:
-        """How many rows have a length up to each edge and above the one before; the last takes the rest.
+        """How many rows have a length up to each edge and above the one before; the last takes the rest."""
+        inner = self._public(edges, None)[:-1].contiguous()
+        grid = self._grid
 
-        The edges must be random: the last bits of a length can depend on the block that its row is in.
-        """
-        self._public(edges, None)
-        # No row falls into a bin under the least radius, where rounding could choose between bins.
-        inner = torch.where(edges < self._least_radius, -1, edges)[:-1]
-        value = self._sum(lambda rows: rows.counted(torch.bucketize(rows.block.norms, inner), len(edges)))
-        return self._budget.release(Sensitive(value, l2=1, l1=1), share, "radius")
+        def term(block: Block) -> Total:
+            bins = torch.bucketize(row_sums.row_lengths(block, grid), inner)
+            return binned(bins, len(edges), weights(block.row_counts), 1 / WEIGHT_STEPS)
+
+        return self._budget.release(Sensitive(self._rows.sum(term).value(), l2=1, l1=1), share, "radius")
 
     def cell_histogram(
-        self, scaling: Scaling, n_columns: int, n_bins: int, step: float, share: float
+        self, scaling: Scaling, n_columns: int, n_bins: int, per_octave: int, share: float
     ) -> Noisy:
         """For each of the first columns, a histogram of its scaled cells: see `row_sums.histogram`."""
-        term = partial(row_sums.histogram, self._scaling(scaling), n_bins, check_positive("step", step))
-        value = self._rows.cell_sum(term)[:n_columns]
+        value = self._cell_sum(partial(row_sums.histogram, self._scaling(scaling), n_bins, per_octave))[
+            :n_columns
+        ]
         query = Sensitive(value, l2=math.sqrt(len(value)), l1=len(value))
         return self._budget.release(query, share, "columns' histograms")
 
     def circle_sums(self, scaling: Scaling, n_columns: int, share: float) -> Noisy:
         """For each of the first columns, the sum of a point of the unit disc: see `row_sums.circle`."""
-        term = partial(row_sums.circle, self._scaling(scaling))
-        value = self._rows.cell_sum(term)[:n_columns]
+        value = self._cell_sum(partial(row_sums.circle, self._scaling(scaling)))[:n_columns] / POINT_STEPS
         query = Sensitive(value, l2=math.sqrt(len(value)), l1=math.sqrt(2) * len(value))
         return self._budget.release(query, share, "locations and scales")
 
     def total(self, share: float, name: str = "mean") -> Noisy:
         """Σ x. A term has length at most B, and so summed magnitude at most B√d."""
-        return self._release_total(self._sum(Clipped.sum), share, name)
+        total = self._sum(lambda rows: rows.sums(torch.ones_like(rows.lengths)[:, None]))
+        return self._release_total(total.value(), share, name)
 
     def gram(self, share: float) -> Noisy:
         """Σ xxᵀ. A term has Frobenius norm ‖x‖² ≤ B²."""
@@ -182,15 +220,14 @@ class ProtectedRows(Handle[Row]):
         diagonal of `gram` is released. Its term has no negative entry, and adds up to at most B².
         """
 
-        def term(rows: Clipped) -> Tensor:
-            squares = rows.column_squares()[:, None] if diagonal else rows.gram()
-            return torch.cat([rows.products(rows.shrink), squares], dim=1)
+        def term(rows: IntegerRows) -> Totals:
+            return Totals([rows.sums(rows.shrink), rows.column_squares() if diagonal else rows.gram()])
 
-        value = self._sum(term, min_rows=1 if diagonal else 3 * self.n_columns)
-        total = self._release_total(value[:, :1], mean_share, "mean")
+        first, second = self._sum(term, min_rows=1 if diagonal else 3 * self.n_columns)
+        total = self._release_total(first.value(), mean_share, "mean")
         if not diagonal:
-            return total, self._release_gram(value[:, 1:], share)
-        query = Sensitive(value[:, 1], l2=self._square, l1=self._square)
+            return total, self._release_gram(second.value(), share)
+        query = Sensitive(second.value(), l2=self._square, l1=self._square)
         return total, self._budget.release(query, share, "variances")
 
     def direction_sampler(self) -> Callable[[Tensor, float], Tensor]:
@@ -211,88 +248,87 @@ class ProtectedRows(Handle[Row]):
 
     def projected_gram(self, basis: Tensor, share: float) -> Noisy:
         """Σ zzᵀ for z = Qᵀx and a public orthonormal Q, so that ‖z‖ ≤ B."""
-        basis = self._operand(basis)
-        value = self._sum(lambda rows: rows.outer(rows.coordinates(basis)))
+        operand = self._operand(basis)
+        value = self._sum(lambda rows: rows.beside(rows.times(operand), rows.grid.bound).gram()).value()
         query = Sensitive(value, l2=self._square, l1=self._square * basis.shape[1], symmetric=True)
         return self._budget.release(query, share, "singular values")
 
     def projected_squares(self, basis: Tensor, share: float) -> Noisy:
         """The diagonal of `projected_gram`. A term's entries are positive and add up to ‖z‖² ≤ B²."""
-        basis = self._operand(basis)
-        value = self._sum(lambda rows: rows.total(rows.coordinates(basis).square()))
-        return self._budget.release(
-            Sensitive(value, l2=self._square, l1=self._square), share, "singular values"
-        )
+        operand = self._operand(basis)
+        total = self._sum(lambda rows: rows.beside(rows.times(operand), rows.grid.bound).column_squares())
+        query = Sensitive(total.value(), l2=self._square, l1=self._square)
+        return self._budget.release(query, share, "singular values")
 
     def power_step(self, multiplier: Tensor, threshold: float, share: float) -> Noisy:
         """Σ x zᵀ / max(‖z‖, τ) for z = Qᵀx: the power step XᵀXQ / τ, with each contribution clipped."""
-        check_positive("threshold", threshold)
-
-        def over_threshold(coordinates: Tensor, lengths: Tensor) -> Tensor:
-            return coordinates * unit_factors(torch.full_like(lengths, threshold), lengths)[:, None]
-
-        return self._products(multiplier, over_threshold, share, "power step")
+        operand = self._operand(multiplier)
+        threshold = check_positive("threshold", threshold)
+        return self._release_products(
+            lambda rows: rows.products(rows.times(operand), threshold), share, "power step"
+        )
 
     def subspace_step(self, bases: Tensor, share: float) -> Noisy:
         """A power step for each of a stack of subspaces, side by side. A row adds to its nearest only."""
-        dimension = bases.shape[2]
-        offsets = tie_breaks(self.rng, len(bases), self.device)
-
-        def in_nearest(coordinates: Tensor, lengths: Tensor) -> Tensor:
-            grouped = coordinates.unflatten(1, (-1, dimension))
-            nearest = (grouped.norm(dim=2) + lengths.outer(offsets)).argmax(dim=1, keepdim=True)
-            kept = torch.arange(grouped.shape[1], device=grouped.device) == nearest
-            return normalized((grouped * kept[:, :, None]).flatten(1), lengths)
-
-        return self._products(bases.transpose(0, 1).flatten(1), in_nearest, share, "subspace step")
+        nearest = self._nearest_subspace(bases)
+        return self._release_products(
+            lambda rows: rows.products(nearest(rows)[0], SHORTEST), share, "subspace step"
+        )
 
     def subspace_residual(self, bases: Tensor, share: float) -> Noisy:
         """Σ of each row's squared distance from the nearest subspace. A term is kept from 0 to B²."""
-        multiplier = self._operand(bases.transpose(0, 1).flatten(1))
-        shape = (len(bases), bases.shape[2])
+        nearest = self._nearest_subspace(bases)
 
-        def term(rows: Clipped) -> Tensor:
-            inside = rows.times(multiplier).unflatten(1, shape).square().sum(dim=2).amax(dim=1)
-            return rows.total((rows.clipped_lengths.square() - inside).clamp(min=0))
+        def term(rows: IntegerRows) -> Total:
+            lengths = rows.lengths.clamp(max=rows.grid.bound)
+            inside = nearest(rows)[1]
+            distances = integers.root((lengths * lengths - inside * inside).clamp(min=0))
+            return rows.beside(distances[:, None], rows.grid.bound).column_squares()
 
-        return self._budget.release(Sensitive(self._sum(term), self._square, self._square), share, "residual")
+        query = Sensitive(self._sum(term).value()[0], self._square, self._square)
+        return self._budget.release(query, share, "residual")
 
     def landmark_sums(self, landmarks: Tensor, share: float) -> Noisy:
-        """For each landmark, Σ x over the rows that are nearest to it. A row is in one sum only."""
+        """For each landmark, Σ x over the rows that are nearest to it in angle. A row is in one sum only."""
         bound = self.unit.max_norm
-        self._public(landmarks, None, self.n_columns)
-        offsets = tie_breaks(self.rng, len(landmarks), self.device)
+        points = self._points()
+        operand = points._operand(self._public(landmarks, None, self.n_columns).T)
 
-        def term(rows: Clipped) -> Tensor:
-            points = rows.points()
-            nearest = (points @ landmarks.T).add_(offsets).max(dim=1).indices
-            return rows.binned(nearest, len(landmarks), points)
+        def term(rows: DenseRows) -> Total:
+            nearest = rows.integer_times(operand.integers).max(dim=1).indices
+            return binned(nearest, len(landmarks), *rows.weighted())
 
-        query = Sensitive(self._sum(term), l2=bound, l1=bound * math.sqrt(self.n_columns))
+        query = Sensitive(
+            points._sum(term, keep=True).value(), l2=bound, l1=bound * math.sqrt(self.n_columns)
+        )
         return self._budget.release(query, share, "landmarks")
 
     def code_gram(self, landmarks: Tensor, share: float) -> Noisy:
         """Σ ccᵀ for each row's code c. A term has norm ‖c‖² ≤ 1, and summed magnitude ‖c‖₁² ≤ `NEAREST`."""
         self._public(landmarks, None, self.n_columns)
-        offsets = tie_breaks(self.rng, len(landmarks), self.device)
-        value = self._sum(
-            lambda rows: rows.code_outer(landmark_codes(rows.points(), landmarks, offsets), len(landmarks))
+
+        def term(rows: DenseRows) -> Total:
+            codes = exact_codes(rows, landmarks)
+            unit_codes = Codes(rows.beside(codes.weights, SHORTEST).cells.long(), codes.columns)
+            return rows.total(unit_codes.gram(len(landmarks)), 1 / FINE_STEPS**2)
+
+        query = Sensitive(
+            self._points()._sum(term).value(), l2=1, l1=min(NEAREST, len(landmarks)), symmetric=True
         )
-        query = Sensitive(value, l2=1, l1=min(NEAREST, len(landmarks)), symmetric=True)
         return self._budget.release(query, share, "landmarks' graph")
 
     def cluster_moments(self, forms: Tensor, share: float) -> Noisy:
         """For each quadratic form, Σ xxᵀ over the rows that it scores highest. A row is in one sum only."""
         self._public(forms, None, self.n_columns, self.n_columns)
-        offsets = tie_breaks(self.rng, len(forms), self.device)
-        bound = self.unit.max_norm
 
-        def term(rows: Clipped) -> Tensor:
-            points = rows.points()
-            best = best_form(points / bound, forms, offsets)[:, None]
-            return torch.stack([rows.outer(points * (best == label)) for label in range(len(forms))])
+        def term(rows: DenseRows) -> Totals:
+            best = best_form(rows, forms)
+            return Totals(
+                replace(rows, cells=rows.cells[best == label]).gram() for label in range(len(forms))
+            )
 
-        query = Sensitive(self._sum(term), l2=self._square, l1=self._square * self.n_columns)
+        value = torch.stack([total.value() for total in self._points()._sum(term, keep=True)])
+        query = Sensitive(value, l2=self._square, l1=self._square * self.n_columns)
         return self._budget.release(query, share, "clusters' moments")
 
     def cluster_totals(
@@ -303,7 +339,8 @@ class ProtectedRows(Handle[Row]):
         u is the place of a number between its bounds, from 0 to 1. A missing number adds to neither sum.
         So each of m columns, and the count, adds a vector of summed magnitude at most 1, in one cluster.
         """
-        membership = self._membership(embedding, classifier)
+        label = self._labeller(embedding, classifier)
+        n_clusters = classifier.n_clusters
         first = len(self.schema.numeric or ())
         n_numbers = len(self._further.numeric or ())
         n_levels = len(self._further.encoded_names) - n_numbers
@@ -313,37 +350,43 @@ class ProtectedRows(Handle[Row]):
         centre = (embedding.centre * embedding.scale)[:first]
         fill = torch.cat([centre, centre.new_full((sum(widths) - first,), math.nan)])
 
-        def term(block: Block) -> Tensor:
+        def term(block: Block) -> Total:
             own_numbers, numbers, own_levels, levels = block.dense().split(widths, dim=1)
             own = torch.cat([own_numbers, own_levels], dim=1)
-            member = membership(DenseBlock(block.rows, own))
-            places = ((numbers - low) / spans).clamp(0, 1)
-            cells = torch.cat([places, 1 - places, levels, own.new_ones(len(own), 1)], dim=1).nan_to_num_(0.0)
-            return member.T @ (cells / block.row_counts[:, None])
+            places = ((numbers - low) / spans).clamp(0, 1).mul_(FINE_STEPS).round_()
+            marks = FINE_STEPS * torch.cat([levels, own.new_ones(len(own), 1)], dim=1)
+            cells = torch.cat([places, FINE_STEPS - places, marks], dim=1).nan_to_num_(0.0)
+            cells *= weights(block.row_counts)[:, None]
+            return binned(
+                label(DenseBlock(block.rows, own)), n_clusters, cells, 1 / (FINE_STEPS * WEIGHT_STEPS)
+            )
 
-        height = min(CODED_AT_ONCE, self._centred_height, max(_DENSE_CELLS // sum(widths), 1))
+        height = min(CODED_AT_ONCE, max(_DENSE_CELLS // sum(widths), 1))
         l1 = len(self._further.columns) + 1
-        query = Sensitive(self._all_columns.filled(fill).at_most(height).sum(term), l2=math.sqrt(l1), l1=l1)
-        return self._budget.release(query, share, "further columns")
+        value = self._all_columns.filled(fill).at_most(height).sum(term).value()
+        return self._budget.release(Sensitive(value, l2=math.sqrt(l1), l1=l1), share, "further columns")
 
     def cluster_sums(self, embedding: Embedding, classifier: Classifier, share: float) -> tuple[Noisy, Noisy]:
         """For each cluster, Σ x and the number of rows. A row is in one cluster only."""
-        membership = self._membership(embedding, classifier)
-        bound = self.unit.max_norm
+        label = self._labeller(embedding, classifier)
+        n_clusters = classifier.n_clusters
+        grid = self._grid
 
-        def term(rows: Clipped) -> Tensor:
-            member = membership(rows.block)
-            return torch.cat([rows.products(member), _SIZE_WEIGHT * bound * rows.total(member)[None]]).T
+        def term(block: Block) -> Totals:
+            labels = label(block)
+            sums = integer_rows(block, grid).sums(torch.nn.functional.one_hot(labels, n_clusters))
+            return Totals([sums, binned(labels, n_clusters, weights(block.row_counts), 1 / WEIGHT_STEPS)])
 
-        l2 = math.hypot(1, _SIZE_WEIGHT)
-        l1 = math.sqrt(self.n_columns) + _SIZE_WEIGHT
-        query = Sensitive(self._in_short_blocks()._sum(term), bound * l2, bound * l1)
+        sums, sizes = self._rows.at_most(CODED_AT_ONCE).sum(term)
+        one = _SIZE_WEIGHT * grid.bound
+        l2 = grid.bound * math.hypot(1, _SIZE_WEIGHT)
+        l1 = grid.bound * (math.sqrt(self.n_columns) + _SIZE_WEIGHT)
+        query = Sensitive(torch.cat([sums.value(), one * sizes.value()[None]]).T, l2, l1)
         value, scale = self._budget.release(query, share, "centres and sizes")
-        one = _SIZE_WEIGHT * bound
         return Noisy(value[:, :-1], scale), Noisy(value[:, -1] / one, scale / one)
 
     def _release_total(self, value: Tensor, share: float, name: str) -> Noisy:
-        bound = self.unit.max_norm
+        bound = self._grid.bound
         query = Sensitive(value[:, 0], l2=bound, l1=bound * math.sqrt(self.n_columns))
         return self._budget.release(query, share, name)
 
@@ -369,51 +412,88 @@ class ProtectedRows(Handle[Row]):
         # Built anew, so that no caller's subclass sees a row.
         return Scaling(given.low, given.high, given.centre, given.factors, shifts)
 
-    def _in_short_blocks(self) -> Self:
-        return self._view(_rows=self._rows.at_most(CODED_AT_ONCE))
-
     def _embedding(self, given: Embedding) -> Embedding:
         return Embedding(
-            self._operand(given.axes),
+            self._public(given.axes, self.n_columns, None),
             self._public(given.centre, self.n_columns),
             self._public(given.scale, self.n_columns),
-            max(check_positive("radius", given.radius), LEAST_ANGLE if given.by_direction else 0),
+            check_positive("radius", given.radius),
             bool(given.by_direction),
         )
 
-    def _membership(self, embedding: Embedding, given: Classifier) -> Callable[[Block], Tensor]:
-        """Check a public classifier. Return the map from each row to a 0/1 vector that marks its cluster."""
+    def _labeller(self, embedding: Embedding, given: Classifier) -> Callable[[Block], Tensor]:
+        """Check a public classifier. Return the map from each row to its cluster."""
         embedding = self._embedding(embedding)
         p = embedding.axes.shape[1]
         landmarks = self._public(given.landmarks, len(self._public(given.labels.double(), None)), p)
         forms = None if given.forms is None else self._public(given.forms, given.n_clusters, p, p)
         classifier = Classifier(landmarks, given.labels, given.n_clusters, forms)
-        offsets = tie_breaks(self.rng, len(landmarks if forms is None else forms), self.device)
-        clusters = torch.arange(given.n_clusters, device=self.device)
-        return lambda block: (classifier(embedding(block), offsets)[:, None] == clusters).double()
+        compiled = self._grid.compiled
+        return lambda block: classifier(unit_points(embedding(block, compiled), compiled))
 
-    def _products(
-        self, multiplier: Tensor, weigh: Callable[[Tensor, Tensor], Tensor], share: float, name: str
-    ) -> Noisy:
-        """Σ x wᵀ, where w is `weigh` of the row's own z = Qᵀx and ‖x‖, clipped to length 1.
+    def _nearest_subspace(self, bases: Tensor) -> Callable[[IntegerRows], tuple[Tensor, Tensor]]:
+        """Return the map to a row's coordinates, which are 0 outside its nearest subspace, and their norm."""
+        operand = self._operand(bases.transpose(0, 1).flatten(1))
+        count, _, dimension = bases.shape
 
-        A term has Frobenius norm ‖x‖‖w‖ ≤ B, and summed magnitude ‖x‖₁‖w‖₁ ≤ B√(dp).
-        """
-        multiplier = self._operand(multiplier)
-        bound = self.unit.max_norm
-        value = self._sum(lambda rows: rows.products(weigh(rows.times(multiplier), rows.clipped_lengths)))
+        def nearest(rows: IntegerRows) -> tuple[Tensor, Tensor]:
+            grouped = rows.times(operand).reshape(-1, count, dimension)
+            lengths = integers.lengths(DenseBlock(slice(None), grouped.flatten(0, 1)), rows.grid.compiled)
+            longest, best = lengths.view(-1, count).max(dim=1)
+            return (grouped * torch.nn.functional.one_hot(best, count)[:, :, None]).flatten(1), longest
+
+        return nearest
+
+    def _release_products(self, term: Callable[[IntegerRows], Total], share: float, name: str) -> Noisy:
+        """Σ x wᵀ, for ‖w‖ ≤ 1. A term has Frobenius norm at most B, and summed magnitude at most B√(dp)."""
+        value = self._sum(term, keep=True).value()
+        bound = self._grid.bound
         return self._budget.release(Sensitive(value, bound, bound * math.sqrt(value.numel())), share, name)
 
-    def _operand(self, multiplier: Tensor) -> Tensor:
-        return self._public(multiplier, self.n_columns, None).contiguous()
+    def _operand(self, multiplier: Tensor) -> Operand:
+        return Operand.of(self._public(multiplier, self.n_columns, None), self._grid)
 
     def _gram(self) -> Tensor:
-        return self._sum(Clipped.gram, min_rows=3 * self.n_columns)
+        return self._sum(lambda rows: rows.gram(), min_rows=3 * self.n_columns).value()
 
-    def _sum(self, term: Callable[[Clipped], Tensor], min_rows: int = 1) -> Tensor:
-        bound = self.unit.max_norm
-        return self._rows.sum(lambda block: term(Clipped.of(block, bound)), min_rows=min_rows)
+    def _points(self) -> Self:
+        if self._extent.sparse or self._grid.is_coarse:
+            raise RuntimeError("This query is for dense rows on a fine grid, such as embedded ones.")
+        return self
+
+    def _of(self, rows: Rows, radius: float | None = None) -> Self:
+        """Return a view of other rows, on a fine grid."""
+        unit = self.unit if radius is None else Row(radius)
+        return self._view(
+            _rows=rows, _unit=unit, _grid=Grid(unit.max_norm, compiled=self._grid.compiled), _kept=[]
+        )
+
+    def _cell_sum(self, function: CellSum) -> Tensor:
+        def term(block: Block) -> Total:
+            exact = block.cell_sum(function, weights(block.row_counts))
+            return Total(exact.long(), block.height, partial(torch.mul, other=1 / WEIGHT_STEPS))
+
+        return self._rows.unfilled().sum(term).value()
+
+    def _sum(self, term: Callable[[Any], Any], min_rows: int = 1, keep: bool = False) -> Any:
+        """Add up `term` of the rounded rows. With `keep`, they are rounded once if there is room for them."""
+        rounded = partial(integer_rows, grid=self._grid)
+        if keep and not self._kept and self._has_room():
+            tall = integers.MOST_ROWS if self._grid.is_coarse else 1
+            self._kept.append(self._rows.kept(rounded, min_rows=tall))
+        if self._kept:
+            return self._kept[0].sum(lambda blocks: add_up(map(term, blocks)))
+        return self._rows.sum(lambda block: term(rounded(block)), min_rows=min_rows)
+
+    def _has_room(self) -> bool:
+        """Dense rows on a fine grid take as much as float32, so only a small matrix of those is kept."""
+        cells = self._extent.cells if self._extent.sparse else self._rows.n_rows * self.n_columns
+        if not (self._grid.is_coarse or self._extent.sparse):
+            return 8 * cells <= SMALL_BYTES
+        return self._rows.executor.distributed or (16 if self._extent.sparse else 4) * cells <= free_bytes(
+            self.device
+        )
 
     @property
     def _square(self) -> float:
-        return self.unit.max_norm**2
+        return self._grid.bound**2

@@ -15,7 +15,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.data.devices import Device, batch_bytes, may_stay, resolve_device
+from npm_toolkit.data.devices import Device, batch_bytes, may_stay, resolve_device, total_bytes
 from npm_toolkit.data.executor import Executor, is_dask
 from npm_toolkit.data.frames import as_frame, column_names, opened, without_ids
 from npm_toolkit.data.groups import Groups, row_counts, shuffled_by_person
@@ -32,9 +32,8 @@ from npm_toolkit.notices import UnmatchedLevelWarning
 # Parts are large enough to outweigh adding up their results, and many enough to keep every thread busy.
 _DENSE_PART_BYTES = 2**25
 _SPARSE_PART_BYTES = 2**22
-# A GPU widens a whole part to float64, and a query holds up to a dozen arrays of that size. So it takes only
-# one in this many of the input's bytes.
-_GPU_PARTS = 64
+# A GPU needs few and large calls, and takes a dense matrix in this many parts.
+_GPU_PARTS = 8
 # The size of a block once its categories are 0/1 columns.
 _EXPANDED_CELLS = 2**20
 # Even an empty row or column of a sparse matrix has its offsets, its norm and its place in a few vectors.
@@ -236,8 +235,11 @@ def _parts(
         size = np.cumsum(np.diff(matrix.indptr) + 4) * 12 // batch_bytes(device, _SPARSE_PART_BYTES)
         starts = [0, *(np.flatnonzero(np.diff(size)) + 1).tolist()]
     else:
-        most = max(matrix.nbytes // _GPU_PARTS, _DENSE_PART_BYTES)
-        height = max(min(batch_bytes(device, _DENSE_PART_BYTES), most) // (8 * n_columns), 1)
+        height = max(_DENSE_PART_BYTES // (8 * n_columns), 1)
+        if device.type == "cuda":
+            height = max(
+                height, min(n_rows // _GPU_PARTS + 1, total_bytes(device) // (8 * _GPU_PARTS**2 * n_columns))
+            )
         starts = list(range(0, max(n_rows, 1), height))
         # A matrix that fits is moved to the GPU once, in its own type. A larger one crosses on every pass.
         if matrix.itemsize <= 8 and may_stay(matrix.nbytes, device):

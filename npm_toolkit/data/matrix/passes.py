@@ -3,23 +3,16 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.data.devices import batch_bytes, free_bytes, may_stay
+from npm_toolkit.data.devices import free_bytes, may_stay
 from npm_toolkit.data.executor import Executor, add_up
-from npm_toolkit.data.matrix.blocks import (
-    Block,
-    CellSum,
-    DenseBlock,
-    SparseBlock,
-    as_tensor,
-    suits_kernel,
-)
+from npm_toolkit.data.matrix.blocks import Block, DenseBlock, SparseBlock, as_tensor
 from npm_toolkit.data.scaling import Scaling
 
 Result = TypeVar("Result")
@@ -29,8 +22,10 @@ RowMap = Callable[[Block], Block]
 
 # A dense block of this size stays in cache until its last product, and is worth Python's time for a block.
 _BLOCK_BYTES = 2**23
-# Sums of squares of rows this long still fit a float64.
-_LONGEST_ROW = 1e140
+# A GPU widens a whole block to float64, and a query holds several such arrays. So a part has this many.
+_GPU_BLOCKS = 8
+# Sums of squares of cells this large still fit a float64.
+_LARGEST_CELL = 1e140
 
 
 @dataclass
@@ -47,29 +42,27 @@ class Part:
     device: torch.device
     allows_missing: bool = False
     counts: np.ndarray | None = None
-    _norms: Tensor | None = None
+    _is_checked: bool = False
     _on_gpu: dict[range, SparseBlock] = field(default_factory=dict)
 
     def blocks(self, min_rows: int, max_rows: int) -> Iterator[Block]:
         """Yield the blocks in order: at least one, which may be empty."""
         height = max_rows
         if not sparse.issparse(self.matrix):
-            fitting = math.ceil(batch_bytes(self.device, _BLOCK_BYTES) / (8 * self.matrix.shape[1]))
+            fitting = math.ceil(_BLOCK_BYTES / (8 * self.matrix.shape[1]))
+            if self.device.type == "cuda":
+                fitting = max(fitting, len(self.rows) // _GPU_BLOCKS)
             height = min(max(fitting, min_rows), max_rows)
-        norms = []
         for start in range(0, max(len(self.rows), 1), height):
             rows = self.rows[start : start + height]
             block = self._block(rows)
             if self.counts is not None:
                 block.counts = as_tensor(self.counts[rows.start : rows.stop], np.float64).to(self.device)
-            if self._norms is None:
-                norms.append(self._checked_norms(block))
-            else:
-                block.known_norms = self._norms[start : start + height]
+            if not self._is_checked:
+                self._check(block)
             yield block
             del block  # The next block then reuses its memory, which is still in cache.
-        if norms:
-            self._norms = torch.cat(norms)
+        self._is_checked = True
 
     def taken(self, places: np.ndarray) -> "Part":
         """Copy the rows that lie here, of those at these sorted places in the whole."""
@@ -85,8 +78,9 @@ class Part:
             if isinstance(cells, np.ndarray):
                 cells = as_tensor(cells, np.float32 if cells.dtype == np.float32 else np.float64)
             cells = cells.to(self.device)
-            as_stored = cells.dtype == torch.float32 and suits_kernel(cells)
-            return DenseBlock(place, cells.resolve_neg() if as_stored else cells.double())
+            return DenseBlock(
+                place, cells.resolve_neg() if cells.dtype == torch.float32 else cells.double().resolve_neg()
+            )
         if rows in self._on_gpu:
             return self._on_gpu[rows]
         # SciPy's own slice would test every column index.
@@ -100,57 +94,60 @@ class Part:
             self._on_gpu[rows] = block
         return block
 
-    def _checked_norms(self, block: Block) -> Tensor:
-        if self.allows_missing:
-            block = block.scaled(_filling(self.matrix.shape[1], self.device))
-        bad = (~(block.norms <= _LONGEST_ROW)).nonzero()
-        if not len(bad):
-            return block.norms
-        row = int(bad[0])
+    def _check(self, block: Block) -> None:
+        values = block.stored if isinstance(block, DenseBlock) else as_tensor(block.matrix.data, np.float64)
+        if not values.numel() or torch.stack(values.aminmax()).double().abs().max() <= _LARGEST_CELL:
+            return
+        bad = values.double().abs() > _LARGEST_CELL
+        if not self.allows_missing:
+            bad |= values.isnan()
+        if not bad.any():
+            return
+        first = tuple(bad.nonzero()[0].tolist())
+        row = (
+            first[0]
+            if isinstance(block, DenseBlock)
+            else block.matrix.indptr.searchsorted(first[0], "right") - 1
+        )
         where = f"Row {block.rows.start + row} of the matrix (counting from 0)"
-        if block.norms[row].isnan():
+        if values[first].isnan():
             raise ValueError(
                 f'{where} contains NaN. Fix the row or drop it, or pass missing="mean" to PrivatePCA.'
             )
-        raise ValueError(f"{where} contains infinity or a value beyond {_LONGEST_ROW:g}. Fix it or drop it.")
+        raise ValueError(f"{where} contains infinity or a value beyond {_LARGEST_CELL:g}. Fix it or drop it.")
 
 
 @dataclass(frozen=True)
 class Extent:
-    """How much a matrix stores: its tallest block, its longest row, its cells, their squares, its people."""
+    """How much a matrix stores: its tallest block, its longest row, its cells and its people."""
 
     tallest: int
     longest: int
     cells: int
-    squares: Tensor
+    people: float
     sparse: bool
-    people: Tensor | float = 0.0
 
     @classmethod
     def of(cls, block: Block) -> "Extent":
-        height = len(block.norms)
-        squares = block.norms @ block.norms
-        people = block.row_counts.reciprocal().sum()
+        people = block.height if block.counts is None else float(block.counts.reciprocal().sum())
         if isinstance(block, DenseBlock):
-            return cls(height, block.stored.shape[1], block.stored.numel(), squares, False, people)
+            return cls(block.height, block.width, block.stored.numel(), people, sparse=False)
         longest = int(np.diff(block.matrix.indptr).max(initial=0))
-        return cls(height, longest, int(block.matrix.nnz), squares, True, people)
+        return cls(block.height, longest, int(block.matrix.nnz), people, sparse=True)
 
     def __add__(self, other: "Extent") -> "Extent":
+        if self.sparse != other.sparse:
+            raise ValueError("Some chunks of the matrix are sparse, and others dense. Store all in one way.")
         tallest = max(self.tallest, other.tallest)
         longest = max(self.longest, other.longest)
-        is_sparse = self.sparse or other.sparse
-        squares = self.squares + other.squares
-        return Extent(
-            tallest, longest, self.cells + other.cells, squares, is_sparse, self.people + other.people
-        )
+        return Extent(tallest, longest, self.cells + other.cells, self.people + other.people, self.sparse)
 
 
 @dataclass(frozen=True)
 class Rows:
     """A matrix in memory, on disk or on a Dask cluster, seen through `maps`, in blocks of `max_height`.
 
-    While it `allows_missing`, a `Scaling` or a cell sum sees a missing value as NaN, and all else sees 0.
+    While it `allows_missing`, a `Scaling` sees a missing value as NaN, and all else sees 0.
     With `places`, only those of the executor's rows are read.
     """
 
@@ -194,10 +191,14 @@ class Rows:
         """Return Xᵀ·left."""
         return self.sum(lambda block: block.transposed_times(left[block.rows]))
 
-    def cell_sum(self, function: CellSum) -> Tensor:
-        """Add up `function` of all cells. Each of a person's t rows has the weight 1/t."""
-        unfilled = replace(self, allows_missing=False)
-        return unfilled.sum(lambda block: block.cell_sum(function, 1 / block.row_counts))
+    def unfilled(self) -> "Rows":
+        """Return the rows with NaN for a missing value."""
+        return replace(self, allows_missing=False)
+
+    def kept(self, function: Callable[[Block], Any], *, min_rows: int = 1) -> Executor:
+        """Compute `function` of every block once. Each part of the result is a list of those."""
+        blocks = self._reader(min_rows)
+        return self.executor.map(lambda part: list(map(function, blocks(part))))
 
     def mapped(self, row_map: RowMap, n_columns: int | None = None) -> "Rows":
         """Return these rows as `row_map` changes them on every pass. Nothing is stored."""
@@ -206,7 +207,7 @@ class Rows:
 
     def scaled(self, scaling: Scaling) -> "Rows":
         """Return the rows with each cell mapped."""
-        return replace(self, allows_missing=False).mapped(lambda block: block.scaled(scaling))
+        return self.unfilled().mapped(lambda block: block.scaled(scaling))
 
     def filled(self, values: Tensor | None = None) -> "Rows":
         """Return the rows with each missing value set to its column's entry of `values`, or to 0."""
@@ -252,8 +253,7 @@ class Rows:
             counts = block.counts
             for row_map in maps:
                 block = row_map(block)
-            block.counts = counts
-            return block
+            return replace(block, counts=counts)
 
         def blocks(part: Part) -> Iterator[Block]:
             return map(mapped, (part if places is None else part.taken(places)).blocks(min_rows, max_rows))

@@ -1,0 +1,252 @@
+"""Round vectors to integers of bounded length, and multiply and add those exactly. See docs/noise.md.
+
+The only floating-point operations on a row are IEEE 754's basic ones, cell by cell, and sums of integers that
+fit their type. So a row's integers, and every total, have the same bits in any block, order or partition.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npm_toolkit.data.devices import batch_bytes
+from npm_toolkit.data.matrix.blocks import DenseBlock
+
+# The steps from 0 to the bound on a vector. On a coarse grid, most cells fit in 8 bits.
+FINE_STEPS = 2**20
+MOST_COARSE_STEPS = 2**11
+# A row adds under 2⁴⁴ to any entry of a sum, so twice this many rows fit an int64.
+MOST_ROWS = 2**17
+# Smaller cells count as 0, so that the reciprocal of a row's largest cell is finite.
+TINY = 1e-280
+# The number of different dithers. Each row takes one, by its own exact squared length.
+DITHERS = 4096
+_CARRY_BITS = 32
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Vectors of length up to `bound` become integer vectors of length up to `steps`.
+
+    `compiled` chooses the faster of two routes on the CPU, which give the same bits.
+    """
+
+    bound: float
+    steps: int = FINE_STEPS
+    compiled: bool = False
+
+    @property
+    def step(self) -> float:
+        return self.bound / self.steps
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.steps <= MOST_COARSE_STEPS
+
+    def limits(self, row_counts: Tensor) -> Tensor:
+        """Return the most that each row's squared length may be. A person's t rows share steps² evenly."""
+        return torch.div(row_counts.new_full((), self.steps**2), row_counts).floor_()
+
+
+def root(values: Tensor) -> Tensor:
+    """Return correctly rounded square roots, which torch does not promise on the CPU."""
+    return torch.from_numpy(np.sqrt(values.numpy())) if values.is_cpu else values.sqrt()
+
+
+def aim(limits: Tensor, width: int) -> Tensor:
+    """Return the length to shrink to, so that rounding rarely takes a squared length past its limit.
+
+    Rounding adds at most width/4 to it on average, with a standard deviation of at most the length.
+    """
+    return root((limits - width / 4 - 3 * root(limits)).maximum(limits / 4))
+
+
+def digit_range(width: int) -> float:
+    """Return the largest power of two whose square, `width` times over, stays under 2⁵³."""
+    return 2.0 ** ((53 - width.bit_length()) // 2)
+
+
+@lru_cache(maxsize=8)
+def dithers(width: int) -> np.ndarray:
+    """Return fixed, evenly spread offsets from 0 to 1. Each run of `width` of them is one dither."""
+    count = DITHERS + width
+    return (np.random.default_rng(0).permutation(count) + 0.5) / count
+
+
+def lengths(block: DenseBlock, compiled: bool) -> Tensor:
+    """Return each row's length, to about six digits, from an exact sum."""
+    if compiled and block.stored.is_cpu:
+        from npm_toolkit.privacy import kernels
+
+        return kernels.rounded(block, None, None, None)
+    _, units, squares = _digits(block.dense())
+    return units * root(squares)
+
+
+def rounded(block: DenseBlock, grid: Grid) -> tuple[Tensor, Tensor]:
+    """Return the integers q of each row x, and its length. q is about x / (step·√t), shrunk to its limit.
+
+    Cells are rounded with a dither (Gray and Stockham 1993), so that their errors average out over the rows.
+    """
+    limits = grid.limits(block.row_counts)
+    aims = aim(limits, block.width)
+    gains = (root(block.row_counts) * grid.step).reciprocal_()
+    integers = torch.empty_like(
+        block.stored,
+        dtype=torch.int16 if grid.is_coarse else torch.int32,
+        memory_format=torch.contiguous_format,
+    )
+    if grid.compiled and block.stored.is_cpu:
+        from npm_toolkit.privacy import kernels
+
+        return integers, kernels.rounded(
+            block, torch.stack([gains, aims, limits], dim=1), integers, dithers(block.width)
+        )
+    offsets = torch.from_numpy(dithers(block.width)).to(block.device).unfold(0, block.width, 1)
+    found = torch.empty_like(limits)
+    height = max(batch_bytes(block.device, MOST_ROWS * 8) // (16 * block.width), 1)
+    for start in range(0, block.height, height):
+        run = slice(start, start + height)
+        digits, units, squares = _digits(block.run(run).dense())
+        found[run] = units * root(squares)
+        exact = digits.mul_((units * gains[run]).minimum(aims[run] / root(squares))[:, None])
+        cells = offsets[squares.long() % DITHERS].add_(exact).floor_()
+        # Rounding toward 0 cannot lengthen a row. The last check makes the bound hold without that argument.
+        (over,) = (_squares(cells) > limits[run]).nonzero(as_tuple=True)
+        shorter = exact[over].trunc_()
+        cells[over] = shorter * (_squares(shorter) <= limits[run][over])[:, None]
+        integers[run] = cells
+    return integers, found
+
+
+def _digits(cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return integers, the unit that each row's are in, and their exact sum of squares."""
+    units = torch.linalg.vector_norm(cells, math.inf, dim=1).clamp_(min=TINY) / digit_range(cells.shape[1])
+    digits = (cells * units.reciprocal()[:, None]).round_()
+    return digits, units, _squares(digits)
+
+
+def _squares(integers: Tensor) -> Tensor:
+    return torch.linalg.vecdot(integers, integers)
+
+
+def split_bytes(integers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return int8 `low` and `high`, and `columns`: the integers are low, plus 256·high in those columns.
+
+    Setting the few wide columns apart follows Dettmers et al., "LLM.int8()", NeurIPS 2022.
+    """
+    low = integers.to(torch.int8)
+    if len(integers):
+        (columns,) = ((integers.amax(dim=0) > 127) | (integers.amin(dim=0) < -128)).nonzero(as_tuple=True)
+    else:
+        columns = integers.new_zeros(0, dtype=torch.long)
+    return low, ((integers[:, columns] - low[:, columns]) >> 8).to(torch.int8), columns
+
+
+def product(left: Tensor, right: Tensor, run: int) -> Tensor:
+    """Return leftᵀ·right exactly, as int64.
+
+    In any entry, `run` consecutive terms must add up in magnitude to at most 2²⁴ if `left` is int8, and to at
+    most 2⁵³ if not. Every partial sum then fits a float32, or a float64, in whatever order it is taken.
+    """
+    multiply = _float64_product
+    if left.dtype == torch.int8 and multiplies_int8(left.device):
+        multiply = _int8_product
+        run *= 2**6  # An int32 has that much more room.
+    elif left.dtype == torch.int8 and left.is_cpu:
+        multiply = _float32_product
+    total = None
+    for one, other in zip(left.split(run), right.split(run), strict=True):
+        term = multiply(one, one if right is left else other).long()
+        total = term if total is None else total.add_(term)
+    assert total is not None
+    return total
+
+
+def _float64_product(left: Tensor, right: Tensor) -> Tensor:
+    if left.is_cpu:
+        return _blas_product(left, right, torch.float64)
+    return left.double().T @ right.double()
+
+
+def _float32_product(left: Tensor, right: Tensor) -> Tensor:
+    return _blas_product(left, right, torch.float32)
+
+
+def _blas_product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """NumPy computes one triangle of a Gram matrix, and has no setting that lowers float32's precision."""
+    one = left.to(dtype).numpy()
+    return torch.from_numpy(one.T @ (one if right is left else right.to(dtype).numpy()))
+
+
+def _int8_product(left: Tensor, right: Tensor) -> Tensor:
+    if right.dtype != torch.int8:
+        low = right.to(torch.int8)
+        both = _int8_product(left, torch.cat([low, ((right - low) >> 8).to(torch.int8)], dim=1))
+        return torch.add(*both.chunk(2, dim=1), alpha=256)
+    return torch._int_mm(_padded(left).T, _padded(right))[: left.shape[1], : right.shape[1]]
+
+
+def _padded(matrix: Tensor) -> Tensor:
+    """`_int_mm` wants sides over 16, and on CUDA multiples of 8."""
+    rows, columns = (max(24 - side, 0 if matrix.is_cpu else -side % 8) for side in matrix.shape)
+    return torch.nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
+
+
+@cache
+def multiplies_int8(device: torch.device) -> bool:
+    """Say whether int8 products are fast and exact here. Without VNNI, a CPU's are slow or saturate."""
+    if device.type == "cpu" and not torch.cpu._is_vnni_supported():
+        return False
+    cells = torch.from_numpy(np.random.default_rng(0).choice(np.array([-128, 127], np.int8), (256, 256))).to(
+        device
+    )
+    try:
+        layouts = cells, cells.T
+        pairs = [(left, right) for left in layouts for right in (*layouts, cells[:, :8].contiguous())]
+        return all(torch.equal(_int8_product(*pair).double(), _float64_product(*pair)) for pair in pairs)
+    except RuntimeError:
+        return False
+
+
+@dataclass(frozen=True)
+class Total:
+    """An exact sum over rows, `high`·2³² + `low`. `finish` is a public linear map, applied to the whole sum.
+
+    `low` has taken the terms of `n_rows` rows since it last carried into `high`.
+    """
+
+    low: Tensor
+    n_rows: int
+    finish: Callable[[Tensor], Tensor]
+    high: Tensor | None = None
+
+    def __add__(self, other: "Total") -> "Total":
+        highs = [each.high for each in (self, other) if each.high is not None]
+        high = sum(highs[1:], highs[0]) if highs else None
+        total = Total(self.low + other.low, self.n_rows + other.n_rows, self.finish, high)
+        return total if total.n_rows <= MOST_ROWS else total._carried()
+
+    def value(self) -> Tensor:
+        """Return the sum, rounded once to float64 and then finished."""
+        if self.high is None:
+            return self.finish(self.low.double())
+        total = self._carried()
+        assert total.high is not None
+        return self.finish(total.high.double().mul_(2.0**_CARRY_BITS).add_(total.low.double()))
+
+    def _carried(self) -> "Total":
+        carry = self.low >> _CARRY_BITS
+        high = carry if self.high is None else carry.add_(self.high)
+        return replace(self, low=self.low & (2**_CARRY_BITS - 1), n_rows=1, high=high)
+
+
+class Totals(tuple[Total, ...]):
+    """Several sums from one pass."""
+
+    def __add__(self, other: "Totals") -> "Totals":  # type: ignore[override]
+        return Totals(map(Total.__add__, self, other))
