@@ -15,11 +15,11 @@ from npm_toolkit import datasets
 from npm_toolkit.audit import neighbours
 from npm_toolkit.audit.forms import (
     BLOCKS,
+    COMPILED,
     DASK_ARRAY,
+    LONG,
     SHORT,
     SPARSE_PARTS,
-    UNEVEN,
-    UNEVEN_LENGTHS,
     Form,
     matrix_forms,
     rating_forms,
@@ -30,7 +30,7 @@ from npm_toolkit.cluster import private_communities, private_mixture
 from npm_toolkit.cluster.private_clustering import private_cluster
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.decomposition import hubs, preparation
+from npm_toolkit.decomposition import hubs, lengths, preparation
 from npm_toolkit.decomposition.covariance import PrivateCovariance
 from npm_toolkit.decomposition.pca import PrivatePCA
 from npm_toolkit.decomposition.svd import private_svd
@@ -71,6 +71,7 @@ def all_cases() -> list[Case]:
     return [
         *_svd_cases(),
         *_pca_cases(),
+        *_coarse_cases(),
         *_table_cases(),
         *_covariance_cases(),
         *_completion_cases(),
@@ -81,8 +82,7 @@ def all_cases() -> list[Case]:
 
 
 def _rows() -> Inputs:
-    tied = {UNEVEN: neighbours.flat_rows(1000), UNEVEN_LENGTHS: neighbours.equally_long_rows()}
-    return neighbours.row_pairs(), matrix_forms(neighbours.stored_rows) | tied
+    return neighbours.row_pairs(), matrix_forms(neighbours.stored_rows)
 
 
 def _entries(symmetric: bool) -> Inputs:
@@ -111,9 +111,6 @@ def _svd_cases() -> Iterator[Case]:
             else:
                 # It makes the same queries, so its forms would reach nothing more.
                 yield Case(f"SVD, {name}, unrefined", function, delta, pairs)
-    large = {"rows enough for the kernels": neighbours.equally_long_rows()}
-    covariance = partial(private_svd, k=2, unit=Row(1), method="covariance")
-    yield Case("SVD, Row, covariance, a large block", covariance, DELTA, large)
 
 
 def _pca_cases() -> Iterator[Case]:
@@ -139,6 +136,24 @@ def _pca_cases() -> Iterator[Case]:
     yield from _sample_cases(standardized)
 
 
+def _coarse_cases() -> Iterator[Case]:
+    def on_coarse_grid(function: Callable[..., Any], X: Any, **options: Any) -> Any:
+        with patch.object(
+            lengths, "SETTINGS", replace(lengths.SETTINGS, least_coarse_columns=1, least_coarse_cells=1)
+        ):
+            return function(X, **options)
+
+    def pca(X: Any, seed: int, **options: Any) -> PrivatePCA:
+        return PrivatePCA(2, max_norm=1, random_state=seed, **options).fit(X)
+
+    pair = neighbours.wide_column(LONG)
+    inputs = {"a row that alone fills a wide column": pair}, dict.fromkeys((BLOCKS, COMPILED), pair)
+    functions: dict[str, Any] = {"SVD": partial(private_svd, k=2, unit=Row(1)), "PCA": pca}
+    for (name, function), method in product(functions.items(), ("power", "covariance")):
+        coarse = partial(on_coarse_grid, function, method=method)
+        yield Case(f"{name}, coarse grid, {method}", coarse, DELTA, *inputs)
+
+
 def _sample_cases(fit: Callable[..., Any]) -> Iterator[Case]:
     """The added person comes first, which would shift a sample that went by position."""
 
@@ -148,8 +163,7 @@ def _sample_cases(fit: Callable[..., Any]) -> Iterator[Case]:
         with patch.object(preparation, "SETTINGS", settings):
             return fit(X, **options)
 
-    # These fill a block that is large enough for the compiled scaling.
-    rows = datasets.spiked(30_000, SHORT, n_spikes=2, seed=0)
+    rows = datasets.spiked(6000, SHORT, n_spikes=2, seed=0)
     pair = neighbours.with_row(rows, 1e9, 0)
     yield Case("PCA, from a sample", partial(sampled, len(rows)), DELTA, {"a huge row": pair})
     rows = np.c_[np.arange(len(rows)) // 3, rows[:, 1:]]
@@ -276,16 +290,6 @@ def _clustering_cases() -> Iterator[Case]:
             "clustering, Row, subspaces", partial(fit, unit=Row(1), subspace_dim=1), delta, rows[0], stored
         )
         yield Case("clustering, Row, landmarks", partial(fit, unit=Row(1)), delta, rows[0], stored)
-    function = partial(fit, unit=Row(1), subspace_dim=4)
-    pairs = {"flat rows": neighbours.flat_rows(1000)}
-    yield Case(
-        "clustering, Row, tied subspaces", function, DELTA, pairs, {UNEVEN: neighbours.flat_rows(20_000)}
-    )
-    # The radius about their centre shrinks for as long as it may.
-    alike = np.tile(np.sqrt(np.arange(1, SHORT + 1)), (8001, 1))
-    stored = {UNEVEN_LENGTHS: (alike[1:], alike)}
-    pairs = {"one more of them": stored[UNEVEN_LENGTHS]}
-    yield Case("clustering, Row, identical rows", partial(fit, unit=Row(1)), DELTA, pairs, stored, epsilon=30)
     yield from _projection_cases()
     yield from _search_cases()
     yield from _profile_cases()
@@ -309,7 +313,7 @@ def _search_cases() -> Iterator[Case]:
             return private_cluster(X, 2, unit=Row(1), **options)
 
     name = "clustering, Row, a search for subspaces"
-    yield Case(name, fit, DELTA, neighbours.row_pairs(), {UNEVEN: neighbours.flat_rows(1000)})
+    yield Case(name, fit, DELTA, neighbours.row_pairs())
     yield Case(name, fit, 0.0, neighbours.row_pairs())
     pairs = {"a person with many rows": neighbours.with_person(SHORT)}
     yield Case(f"{name}, by person", _by_first_column(fit), DELTA, pairs)
@@ -342,9 +346,8 @@ def _projection_cases() -> Iterator[Case]:
         svd = private_svd(others, 3, unit=Row(1), epsilon=EPSILON, delta=DELTA, seed=0)
         pca = PrivatePCA(3, max_norm=1, epsilon=EPSILON, delta=DELTA, random_state=0).fit(others)
     fit = partial(private_cluster, n_clusters=2, unit=Row(1))
-    stored = {UNEVEN: neighbours.null_rows(pca.components_, pca.mean_)}
     yield Case("clustering, Row, an earlier SVD", partial(fit, projection=svd), DELTA, pairs)
-    yield Case("clustering, Row, an earlier PCA", partial(fit, projection=pca), DELTA, pairs, stored)
+    yield Case("clustering, Row, an earlier PCA", partial(fit, projection=pca), DELTA, pairs)
 
 
 def _graph_cases() -> Iterator[Case]:

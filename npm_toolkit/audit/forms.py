@@ -21,9 +21,10 @@ from npm_toolkit.audit.neighbours import Pair
 from npm_toolkit.data import devices
 from npm_toolkit.data.matrix import blocks, inputs, parquet, passes
 from npm_toolkit.data.ratings import user_blocks
+from npm_toolkit.privacy import rows
 
-# Long enough for the dense kernel, and no multiple of a vector register, so that its loops have a remainder.
-LONG = 515
+# Longer than a vector register and no multiple of one, so that compiled loops have a body and a remainder.
+LONG = 131
 # Odd, so that every other row starts off the alignment that BLAS prefers.
 SHORT = 7
 # Data is cut into about this many parts, files or partitions, and a part into this many blocks.
@@ -48,7 +49,6 @@ def matrix_forms(pair_of: Callable[[int], Pair]) -> dict[Form, Pair]:
     short, long = pair_of(SHORT), pair_of(LONG)
     return {
         LONG_FLOAT32: long,
-        LONG_COLUMN_MAJOR: long,
         COMPILED: long,
         **dict.fromkeys((COLUMN_MAJOR, BLOCKS, SPARSE_PARTS, PARQUET, DASK_ARRAY), short),
     }
@@ -96,7 +96,7 @@ def _in_blocks(pair: Pair) -> Iterator[Pair]:
 
 @contextmanager
 def _compiled_with_the_added_row(pair: Pair) -> Iterator[Pair]:
-    with patch.object(blocks, "_KERNEL_CELLS", pair[1].size):
+    with patch.object(rows, "_COMPILED_CELLS", pair[1].size):
         yield pair
 
 
@@ -110,17 +110,6 @@ def _in_sparse_parts(pair: Pair) -> Iterator[Pair]:
         patch.object(blocks, "_CACHED_BYTES", 0),
     ):
         yield first, last
-
-
-@contextmanager
-def _lengths_rounded_unevenly(pair: Pair) -> Iterator[Pair]:
-    """The added row makes its block round every length up. A GPU may do the like."""
-
-    def norms(cells: Tensor) -> Tensor:
-        return cells.double().contiguous().norm(dim=1) * (1 + 2**-52 if len(cells) == len(pair[1]) else 1)
-
-    with patch.object(blocks, "dense_norms", norms):
-        yield pair
 
 
 @contextmanager
@@ -200,14 +189,10 @@ def _in_moving_dask_frame(pair: Pair) -> Iterator[Pair]:
 
 
 LONG_FLOAT32 = Form("long float32 rows", lambda pair: _laid_out(pair, np.float32, "C"))
-LONG_COLUMN_MAJOR = Form(
-    "long float32 rows in column-major order", lambda pair: _laid_out(pair, np.float32, "F")
-)
-COMPILED = Form("long rows that one more row sends to the compiled scaling", _compiled_with_the_added_row)
+COMPILED = Form("long rows that one more row sends to the compiled rounding", _compiled_with_the_added_row)
 COLUMN_MAJOR = Form("column-major order", lambda pair: _laid_out(pair, np.float64, "F"))
 BLOCKS = Form("several blocks and parts", _in_blocks)
 SPARSE_PARTS = Form("several sparse parts, in the compiled product", _in_sparse_parts)
-UNEVEN_LENGTHS = Form("lengths that one more row rounds differently", _lengths_rounded_unevenly)
 UNEVEN = Form("products that round odd rows differently", _rounded_unevenly)
 PARQUET = Form("Parquet files", _in_parquet)
 DASK_ARRAY = Form("a Dask array", _in_dask_array, "dask")

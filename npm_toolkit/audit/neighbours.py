@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, sparse
+from scipy import sparse
 
 from npm_toolkit import datasets
 
@@ -45,22 +45,10 @@ def row_pairs() -> dict[str, Pair]:
     }
 
 
-def flat_rows(n_rows: int) -> Pair:
-    """The last column is lost in the noise, so with many rows all subspaces of dimension 4 become one."""
-    rows = np.random.default_rng(0).normal(size=(n_rows, 5)) * [0.4, 0.4, 0.4, 0.4, 1e-5]
-    return with_row(rows, 1)
-
-
-def equally_long_rows() -> Pair:
-    """Every row has the length of the bound, but for rounding."""
-    return with_row(datasets.spiked(3000, 35, n_spikes=2, seed=0), 1)
-
-
-def null_rows(components: np.ndarray, mean: np.ndarray) -> Pair:
-    """Long rows that a projection onto `components` about `mean` sends to 0, but for rounding."""
-    null = linalg.null_space(components)
-    rows = mean + 1e12 * np.random.default_rng(0).normal(size=(1000, null.shape[1])) @ null.T
-    return with_row(rows, mean + 1e12 * components[0])
+def wide_column(n_columns: int) -> Pair:
+    """The added row lies along one axis, so on a coarse grid it alone needs more than 8 bits there."""
+    rows = datasets.spiked(3000, n_columns, n_spikes=2, seed=0)
+    return with_row(rows, 1e9 * np.eye(n_columns)[1], 1700)
 
 
 def as_sparse(pairs: dict[str, Pair]) -> dict[str, Pair]:

@@ -6,15 +6,15 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from scipy import sparse
 
 from npm_toolkit.audit import forms, neighbours
 from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.audit.report import audit_case
 from npm_toolkit.data.matrix import blocks, inputs, kernels, parquet, passes
 from npm_toolkit.data.ratings import user_blocks
-from npm_toolkit.privacy import clipping, rows
-from npm_toolkit.privacy.rows import ProtectedRows
+from npm_toolkit.privacy import kernels as rounding_kernels
+from npm_toolkit.privacy import rows
+from npm_toolkit.privacy.row_sums import WEIGHT_STEPS
 
 CASES = {case.name: case for case in all_cases() if case.delta}
 POWER, ENTRY = CASES["SVD, Row, power"], CASES["SVD, Entry"]
@@ -31,37 +31,27 @@ def assert_caught_by(form, case):
     assert faults["sensitivity"].startswith(f"With {form.name}:")
 
 
-@pytest.mark.parametrize(
-    "form", [forms.LONG_FLOAT32, forms.LONG_COLUMN_MAJOR, forms.COMPILED], ids=lambda form: form.name
-)
-def test_a_dense_kernel_that_rounds_to_float32(form, monkeypatch):
-    product = kernels.dense_product
-    monkeypatch.setattr(kernels, "dense_product", lambda *args: product(*args).astype("f4").astype("f8"))
-    assert_caught_by(form, ENTRY)
+def test_float32_rows_multiplied_in_float32(monkeypatch):
+    def times(self, right):
+        return (self.stored @ right.to(self.stored.dtype)).double()
+
+    monkeypatch.setattr(blocks.DenseBlock, "times", times)
+    assert_caught_by(forms.LONG_FLOAT32, ENTRY)
 
 
-def test_long_rows_centred_only_after_summing(monkeypatch):
-    scaled = blocks.DenseBlock.scaled
+@pytest.mark.parametrize("case", [POWER, CASES["PCA, coarse grid, covariance"]], ids=lambda case: case.name)
+def test_a_compiled_rounding_that_differs_by_a_step(case, monkeypatch):
+    rounded = rounding_kernels.rounded
 
-    class Uncentred(blocks.SparseBlock):
-        def with_short_centre(self, limit):
-            return self
+    def upwards(block, plan, cells, *others):
+        lengths = rounded(block, plan, cells, *others)
+        if cells is not None:
+            cells += 1
+        return lengths
 
-        @property
-        def norms(self):
-            cells = torch.from_numpy(self.matrix.toarray())
-            squares = cells.norm(dim=1) ** 2 + self.centre @ self.centre - 2 * cells @ self.centre
-            return squares.clamp(min=0).sqrt()
-
-    def implicit(self, scaling):
-        if self.stored.shape[1] < forms.LONG:
-            return scaled(self, scaling)
-        block = blocks.SparseBlock(self.rows, sparse.csr_array(self.dense().numpy()), self.stored.device)
-        block = block.scaled(scaling)
-        return block if block.centre is None else Uncentred(**vars(block))
-
-    monkeypatch.setattr(blocks.DenseBlock, "scaled", implicit)
-    assert_caught_by(forms.LONG_FLOAT32, CASES["PCA, far from the origin"])
+    monkeypatch.setattr(rounding_kernels, "rounded", upwards)
+    monkeypatch.setattr(rows, "_COMPILED_CELLS", 2**62)
+    assert_caught_by(forms.COMPILED, case)
 
 
 def test_sparse_cells_counted_by_the_row_and_not_by_the_person(monkeypatch):
@@ -69,7 +59,7 @@ def test_sparse_cells_counted_by_the_row_and_not_by_the_person(monkeypatch):
     monkeypatch.setattr(
         blocks.SparseBlock,
         "cell_sum",
-        lambda self, function, weights: cell_sum(self, function, torch.ones_like(weights)),
+        lambda self, function, weights: cell_sum(self, function, torch.full_like(weights, WEIGHT_STEPS)),
     )
     assert_caught_by(forms.SPARSE_PARTS, CASES["PCA, standardized, by person"])
 
@@ -80,46 +70,19 @@ def test_a_sparse_kernel_that_rounds_to_float32(monkeypatch):
     assert_caught_by(forms.SPARSE_PARTS, ENTRY)
 
 
-def test_ties_between_subspaces_left_to_rounding(monkeypatch):
-    monkeypatch.setattr(clipping, "_TIE_BREAK", 0)
-    assert_caught_by(forms.UNEVEN, replace(CASES["clustering, Row, tied subspaces"], pairs={}))
+def test_column_major_rows_read_as_row_major(monkeypatch):
+    def dense(self):
+        cells = self.stored.double()
+        return cells.as_strided(cells.shape, (self.width, 1)) if cells.T.is_contiguous() else cells
 
-
-def test_directions_told_apart_by_their_last_bits(monkeypatch):
-    monkeypatch.setattr("npm_toolkit.privacy.rows.LEAST_ANGLE", 0)
-    assert_caught_by(forms.UNEVEN_LENGTHS, CASES["clustering, Row, identical rows"])
-
-
-def test_rounding_error_scaled_to_length_one(monkeypatch):
-    monkeypatch.setattr(clipping, "_MOST_MAGNIFICATION", 1e100)
-    assert_caught_by(forms.UNEVEN, CASES["clustering, Row, an earlier PCA"])
-
-
-def test_a_histogram_with_an_edge_at_the_bound(monkeypatch):
-    histogram = ProtectedRows.length_histogram
-
-    def at_the_bound(self, edges, share):
-        return histogram(self, edges / edges[(edges - 1).abs().argmin()], share)
-
-    monkeypatch.setattr(ProtectedRows, "length_histogram", at_the_bound)
-    case = CASES["SVD, Row, covariance"]
-    assert_caught_by(forms.UNEVEN_LENGTHS, replace(case, pairs={"a zero row": case.pairs["a zero row"]}))
-
-
-def test_column_major_lengths_that_miss_a_column(monkeypatch):
-    norms = blocks.dense_norms
-    monkeypatch.setattr(blocks, "dense_norms", lambda x: norms(x if x.is_contiguous() else x[:, 1:]))
+    monkeypatch.setattr(blocks.DenseBlock, "dense", dense)
+    monkeypatch.setattr(blocks.DenseBlock, "run", lambda self, rows: self)
     assert_caught_by(forms.COLUMN_MAJOR, CASES["SVD, Row, covariance"])
 
 
-def test_later_blocks_clipped_by_the_lengths_of_the_first(monkeypatch):
+def test_later_blocks_counted_twice(monkeypatch):
     cut = passes.Part.blocks
-
-    def stale(self, *heights):
-        found = list(cut(self, *heights))
-        return (replace(block, known_norms=found[0].norms[: len(block.norms)]) for block in found)
-
-    monkeypatch.setattr(passes.Part, "blocks", stale)
+    monkeypatch.setattr(passes.Part, "blocks", lambda *args: iter([*cut(*args), *list(cut(*args))[1:]]))
     assert_caught_by(forms.BLOCKS, POWER)
 
 
@@ -142,11 +105,14 @@ def test_parquet_stretches_read_twice(monkeypatch):
     assert_caught_by(forms.PARQUET, POWER)
 
 
-def test_dask_chunks_left_unclipped(monkeypatch):
+def test_dask_rows_given_twice_their_weight(monkeypatch):
     part = inputs._chunk_part
-    monkeypatch.setattr(
-        inputs, "_chunk_part", lambda *args: replace(part(*args), _norms=torch.ones(len(args[2])).double())
-    )
+
+    def heavy(*args):
+        found = part(*args)
+        return replace(found, counts=np.full(len(found.rows), 0.5))
+
+    monkeypatch.setattr(inputs, "_chunk_part", heavy)
     assert_caught_by(forms.DASK_ARRAY, POWER)
 
 

@@ -91,7 +91,7 @@ def test_any_added_user(case, others, ratings, epsilon, seed):
 
 
 @pytest.mark.parametrize(("offset", "delta"), [(1e6, 0.0), (1e8, 1e-6)])
-def test_sparse_rows_far_from_the_origin(offset, delta, monkeypatch):
+def test_sparse_rows_far_from_the_origin(offset, delta):
     """Centring them after summing would cancel, and the rounding error would exceed the sensitivity."""
 
     def fit(X, seed, **options):
@@ -99,7 +99,4 @@ def test_sparse_rows_far_from_the_origin(offset, delta, monkeypatch):
 
     rows = offset + np.random.default_rng(0).uniform(size=(20_000, 4))
     pair = tuple(map(sparse.csr_array, neighbours.with_row(rows, offset + 1)))
-    case = Case("PCA", fit, delta, {})
-    assert_no_fault(case, pair, 1.0, 1)
-    monkeypatch.setattr("npm_toolkit.privacy.row_sums.IMPLICIT_RADII", 1e100)
-    assert "sensitivity" in find_faults(case, *run_and_replay(case, *pair, 1))
+    assert_no_fault(Case("PCA", fit, delta, {}), pair, 1.0, 1)

@@ -14,7 +14,7 @@ from npm_toolkit.audit.single_releases import SINGLE_RELEASES
 from npm_toolkit.audit.tape import Tape
 from npm_toolkit.data.matrix import inputs, passes
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.privacy import budget, row_sums, user_sums, users
+from npm_toolkit.privacy import budget, integers, row_sums, user_sums, users
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.noise import Sampler
@@ -24,6 +24,7 @@ CASES = {(case.name, case.delta > 0): replace(case, stored={}) for case in all_c
 POWER = CASES["SVD, Row, power", True]
 COVARIANCE = CASES["SVD, Row, covariance, unrefined", True]
 SELECTION = CASES["completion, biases, selection", True]
+COARSE = [case for case in CASES.values() if "coarse grid" in case.name]
 LONE_ITEM = replace(SELECTION, pairs={"a canary": SELECTION.pairs["an item rated by one user"]})
 
 
@@ -110,12 +111,28 @@ def test_a_receipt_that_overstates_the_noise(monkeypatch):
     assert "Draw 1 is gaussian noise" in faults(first_pair(POWER))["receipt"]
 
 
+def test_skipped_clipping_of_a_user(monkeypatch):
+    monkeypatch.setattr(user_sums, "clip_factors", lambda norms, cap: torch.ones_like(norms))
+    assert list(faults(SELECTION)) == ["sensitivity"]
+
+
 @pytest.mark.parametrize(
-    ("module", "case"),
-    [(row_sums, POWER), (row_sums, CASES["SVD, Row, exponential", False]), (user_sums, SELECTION)],
+    "case", [POWER, CASES["SVD, Row, exponential", False], *COARSE], ids=lambda case: case.name
 )
-def test_skipped_clipping(module, case, monkeypatch):
-    monkeypatch.setattr(module, "clip_factors", lambda norms, cap: torch.ones_like(norms))
+def test_rows_checked_against_too_high_a_limit(case, monkeypatch):
+    limits = integers.Grid.limits
+    monkeypatch.setattr(integers.Grid, "limits", lambda *args: (1.1 * limits(*args)).floor())
+    assert list(faults(first_pair(case))) == ["sensitivity"]
+
+
+@pytest.mark.parametrize("case", COARSE, ids=lambda case: case.name)
+def test_a_block_rescaled_so_that_its_wide_columns_fit_a_byte(case, monkeypatch):
+    split = integers.split_bytes
+
+    def rescaled(cells):
+        return split((cells * (127 / max(int(cells.abs().max()), 127))).to(cells.dtype))
+
+    monkeypatch.setattr(integers, "split_bytes", rescaled)
     assert list(faults(case)) == ["sensitivity"]
 
 
@@ -129,10 +146,9 @@ def test_a_cell_that_counts_too_much(term, release, gaussian, monkeypatch):
     assert release in faults(first_pair(CASES["PCA, standardized, no bounds", gaussian]))["sensitivity"]
 
 
-def test_variances_left_unclipped(monkeypatch):
-    monkeypatch.setattr(
-        row_sums.Clipped, "column_squares", lambda self: self.block.dense().square().sum(dim=0)
-    )
+def test_variances_that_count_twice(monkeypatch):
+    squares = row_sums.SparseRows.column_squares
+    monkeypatch.setattr(row_sums.SparseRows, "column_squares", lambda self: squares(self) + squares(self))
     assert "'variances' moved" in faults(first_pair(CASES["PCA, sparse, power", True]))["sensitivity"]
 
 

@@ -18,9 +18,10 @@ from npm_toolkit.audit import forms, report
 from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.cli import main
 from npm_toolkit.data.matrix import kernels as matrix_kernels
-from npm_toolkit.privacy import row_sums
+from npm_toolkit.privacy import kernels as rounding_kernels
 from npm_toolkit.privacy.budget import Budget, Score, Sensitive
 from npm_toolkit.privacy.handle import Handle, PrivacyParameters
+from npm_toolkit.privacy.integers import Grid
 
 PACKAGE = Path(npm_toolkit.__file__).parent
 CASES = {case.name: case for case in all_cases() if case.delta}
@@ -52,8 +53,8 @@ def queries():
 
 def kernels():
     """Return the module and name of each compiled kernel that reads raw data and that Python calls."""
-    modules = (matrix_kernels,)
-    assert {path.stem for path in PACKAGE.rglob("*kernel*.py")} <= {Path(m.__file__).stem for m in modules}
+    modules = matrix_kernels, rounding_kernels
+    assert set(PACKAGE.rglob("*kernel*.py")) <= {Path(module.__file__) for module in modules}
     found = [(module, name) for module in modules for name, value in vars(module).items() if is_jitted(value)]
     inner = {called for module, name in found for called in getattr(module, name).py_func.__code__.co_names}
     return [(module, name) for module, name in found if name not in inner]
@@ -145,7 +146,7 @@ def test_command_prints_bounds_and_fails_on_a_fault(capsys, monkeypatch):
     assert code == 0
     assert out.splitlines()[1].split()[-6:] == ["1e-06", "1", "0.00", "1.00", "20", "ok"]
 
-    monkeypatch.setattr(row_sums, "clip_factors", lambda norms, cap: norms.new_ones(norms.shape))
+    monkeypatch.setattr(Grid, "limits", lambda self, counts: 2 * self.steps**2 / counts)
     code, out, err = command(capsys, "--quick")
     assert code == 1
     assert "FAILED: sensitivity" in out

@@ -11,6 +11,8 @@ from sklearn.datasets import make_blobs
 from sklearn.decomposition import PCA
 
 import npm_toolkit as nt
+from npm_toolkit.audit.faults import movement
+from npm_toolkit.audit.tape import Tape
 from npm_toolkit.data.matrix import passes
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.notices import MostlyNoiseWarning, SeededRunWarning
@@ -53,21 +55,32 @@ def test_the_length_of_a_row_does_not_matter():
     np.testing.assert_array_equal(cluster(POINTS * lengths).predict(POINTS), cluster().predict(POINTS))
 
 
-@pytest.mark.parametrize("form", ["sparse", "disk", "dask", "torch", "no room"])
+@pytest.mark.parametrize("form", ["disk", "dask", "torch", "no room"])
 def test_every_form_of_input_gives_the_same_landmarks(form, tmp_path, monkeypatch):
     expected = cluster()
     np.save(tmp_path / "x.npy", POINTS)
     if form == "no room":
         monkeypatch.setattr(passes, "free_bytes", lambda device: 0)
-    forms = {
-        "sparse": sparse.csr_array,
-        "dask": lambda X: dask.array.from_array(X, 1500),
-        "torch": torch.tensor,
-    }
+    forms = {"dask": lambda X: dask.array.from_array(X, 1500), "torch": torch.tensor}
     X = forms[form](POINTS) if form in forms else tmp_path / "x.npy"
     result = pickle.loads(pickle.dumps(cluster(X)))
-    np.testing.assert_allclose(result.landmarks, expected.landmarks, atol=1e-4)
+    np.testing.assert_allclose(result.landmarks, expected.landmarks, atol=1e-9)
     np.testing.assert_array_equal(result.predict(X), expected.predict(POINTS))
+
+
+def test_sparse_rows_give_the_same_answers_to_the_same_queries():
+    """They are rounded a step apart, so a row on a border may change sides, which later rounds magnify."""
+    dense = Tape(0)
+    expected = cluster(seed=dense)
+    replayed = Tape(0, dense.draws)
+    X = sparse.csr_array(POINTS)
+    cluster(X, seed=replayed)
+    lines = zip(dense.draws, replayed.draws, expected.receipt.releases, strict=True)
+    moved = np.sort([movement(draw, other) / line.sensitivity for draw, other, line in lines])
+    assert moved[-1] < 3
+    assert moved[-4] < 2 * len(POINTS) * 2**-20
+    np.testing.assert_array_equal(expected.predict(X), expected.predict(POINTS))
+    assert accuracy(expected.predict(POINTS), cluster(X).predict(X)) > 0.99
 
 
 @pytest.mark.parametrize("kind", ["pca", "svd"])

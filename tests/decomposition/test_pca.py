@@ -1,5 +1,3 @@
-from unittest.mock import patch
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,7 +10,6 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import npm_toolkit as nt
 from npm_toolkit.diagnostics.svd import captured_variance
-from npm_toolkit.privacy.rows import ProtectedRows
 
 DIGITS, LABELS = load_digits(return_X_y=True)
 
@@ -56,19 +53,13 @@ def test_the_radius_follows_the_data_however_loose_the_bounds(shift, scale, opti
     assert captured_variance(DIGITS - DIGITS.mean(axis=0), fitted.components_) > 0.98
 
 
-def test_no_histogram_edge_lies_where_rounding_would_choose_the_bin_of_unit_rows():
-    with patch.object(
-        ProtectedRows, "length_histogram", autospec=True, side_effect=ProtectedRows.length_histogram
-    ) as histogram:
-        pca(1, bounds=None, max_norm=2).fit(np.eye(4))
-    edges = np.concatenate([call.args[1] for call in histogram.call_args_list])
-    assert abs(edges - 1).min() > 1e-9
-
-
 @pytest.mark.parametrize("method", ["covariance", "power"])
 def test_sparse_input_gives_the_dense_result(method):
     dense = pca(method=method).fit_transform(DIGITS)
-    np.testing.assert_allclose(pca(method=method).fit_transform(sparse.csr_array(DIGITS)), dense, atol=1e-4)
+    fitted = pca(method=method).fit(sparse.csr_array(DIGITS))
+    # Each of the 64 cells of a sparse row may be rounded a step apart from the dense one.
+    steps = 8 * 2**-20 * fitted.radius_
+    np.testing.assert_allclose(fitted.transform(sparse.csr_array(DIGITS)), dense, atol=steps)
 
 
 def test_sparse_input_that_could_not_be_made_dense_is_centred():

@@ -14,6 +14,7 @@ from npm_toolkit.audit.tape import Tape
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.privacy.handle import PrivacyParameters
+from npm_toolkit.privacy.row_sums import POINT_STEPS
 from npm_toolkit.privacy.rows import ProtectedRows
 
 D = 3
@@ -41,7 +42,7 @@ def movements(added, scaling, radius, stored, delta):
         rows = ProtectedRows(
             stored(table), nt.Row(1), parameters, groups=people, schema=Schema(allows_missing=True)
         )
-        rows.cell_histogram(scaling, D, 8, 1.0, 0.1)
+        rows.cell_histogram(scaling, D, 8, 1, 0.1)
         rows.circle_sums(scaling, D, 0.1)
         view = rows.scaled(scaling, radius)
         view.total(0.1)
@@ -76,4 +77,7 @@ def test_no_sensitivity_is_larger_than_it_must_be(delta):
         np.full((2, D), 2**0.5 - 1), scaling_of(**IDENTITY), (2**0.5 - 1) * D**0.5, np.array, delta
     )
     # The variances' term is longest in L2 for a row along one axis.
-    assert moved == pytest.approx(dict.fromkeys(moved, 1) | {"variances": D**-0.5 if delta else 1})
+    expected = dict.fromkeys(moved, 1) | {"variances": D**-0.5 if delta else 1}
+    # A point of the circle is rounded toward 0 by up to a step, and a row is a few of its own steps short.
+    assert moved.pop("locations and scales") == pytest.approx(1, rel=2**0.5 / POINT_STEPS)
+    assert moved == pytest.approx({name: expected[name] for name in moved}, rel=1e-4)

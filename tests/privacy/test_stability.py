@@ -63,18 +63,11 @@ RESCALINGS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("query", "rule", "off"),
-    [pytest.param(query, "_TIE_BREAK", 0, id=name) for name, query in CHOICES.items()]
-    + [pytest.param(query, "_MOST_MAGNIFICATION", 1e100, id=name) for name, query in RESCALINGS.items()],
-)
-def test_a_row_of_zeros_moves_no_other_term_unless_a_rule_is_off(query, rule, off, monkeypatch):
-    own_term = (
-        0.5 / np.hypot(1, 0.5) if query in (CHOICES["a code's vote"], CHOICES["a row's subspace"]) else 0
-    )
-    assert rows_moved(query) == pytest.approx(own_term, abs=1e-9)
-    monkeypatch.setattr(clipping, rule, off)
-    assert rows_moved(query) > own_term + 1e-7
+@pytest.mark.parametrize("name", CHOICES | RESCALINGS)
+def test_a_row_of_zeros_moves_no_other_term(name):
+    counts_itself = name in ("a code's vote", "a row's subspace")
+    own_term = 0.5 / np.hypot(1, 0.5) if counts_itself else 0
+    assert rows_moved((CHOICES | RESCALINGS)[name]) == pytest.approx(own_term, abs=0, rel=1e-15)
 
 
 def test_a_users_factors_that_cancel_stay_short(monkeypatch):
@@ -102,7 +95,7 @@ def test_an_embedding_keeps_the_spread_of_rows_far_from_the_origin():
     tape = Tape(0)
     rows = ProtectedRows(1e9 + ROWS, nt.Row(1), PrivacyParameters(1, 1e-6, seed=tape))
     rows.embedded(Embedding(AXES[:, :3], 1e9 * ONES, ONES, 1.0, by_direction=False)).gram(1)
-    assert float(tape.draws[0].exact.trace()) == pytest.approx(len(ROWS))
+    assert float(tape.draws[0].exact.trace()) == pytest.approx(len(ROWS), rel=2**-17)
 
 
 def test_a_small_radius_about_one_shared_direction_magnifies_no_rounding(monkeypatch):
@@ -113,8 +106,6 @@ def test_a_small_radius_about_one_shared_direction_magnifies_no_rounding(monkeyp
     ones = torch.ones_like(direction)
     tapes = Tape(0), Tape(0)
     monkeypatch.setattr(passes, "_BLOCK_BYTES", 8 * pair[0].size // 2)
-    # On the CPU the lengths have the same bits, so this holds even without the floor under the radius.
-    monkeypatch.setattr("npm_toolkit.privacy.rows.LEAST_ANGLE", 0)
     with forms.COLUMN_MAJOR.store(pair) as stored:
         for data, tape in zip(stored, tapes, strict=True):
             rows = ProtectedRows(data, nt.Row(1), PrivacyParameters(1, 1e-6, seed=tape)).directions()

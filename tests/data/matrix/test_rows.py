@@ -79,12 +79,10 @@ def test_every_form_gives_the_dense_products(form, centre, tmp_path, device):
         centre = torch.tensor(centre, device=device)
         rows, expected = centred(rows, centre, 0.15), expected - centre
     right, left = expected[:3].T.cos(), expected[:, :2].cos()
-    weighted = expected * left[:, :1]
     torch.testing.assert_close(rows.stack(lambda block: block.dense()), expected)
     torch.testing.assert_close(rows.stack(lambda block: block.norms), expected.norm(dim=1))
     torch.testing.assert_close(rows.times(right), expected @ right)
     torch.testing.assert_close(rows.transposed_times(left), expected.T @ left)
-    torch.testing.assert_close(rows.sum(lambda block: block.gram(left[block.rows, 0])), weighted.T @ weighted)
 
 
 @pytest.mark.parametrize("form", [np.array, sparse.csr_array])
@@ -94,7 +92,11 @@ def test_row_maps_compose_in_any_order(form, device):
     second = Scaling(-matrix[1].exp(), matrix[2].exp(), matrix[3], matrix[4])
     rows = as_rows(form(MATRIX), device).scaled(first).scaled(second)
     expected = second(first(matrix))
-    total = rows.cell_sum(lambda values, columns, weights: (values.square() * weights).sum())
+
+    def squares(values, columns, weights):
+        return (values.square() * weights).sum()
+
+    total = rows.sum(lambda block: block.cell_sum(squares, block.row_counts))
     torch.testing.assert_close(total, expected.square().sum())
     weighted = rows.stack(lambda block: block.weighted(block.norms).dense())
     torch.testing.assert_close(weighted, expected * expected.norm(dim=1, keepdim=True))
@@ -113,29 +115,14 @@ def test_the_kernel_for_wide_sparse_rows_agrees_with_scipy():
     np.testing.assert_allclose(as_rows(matrix).transposed_times(torch.tensor(left)), matrix.T @ left)
 
 
-@pytest.mark.parametrize(("n_rows", "width"), [(0, 2), (1, 1), (7, 5), (16, 12)])
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("step", [1, 2, -1])
-def test_the_kernel_for_float32_rows_is_as_exact_as_float64(n_rows, width, order, step, monkeypatch):
-    monkeypatch.undo()
-    matrix = rng.standard_normal((40, 600), dtype=np.float32).copy(order)[::step, 3:518][1 : n_rows + 1]
-    right, left = rng.standard_normal((515, width)), rng.standard_normal((n_rows, width))
+def test_float32_rows_are_multiplied_in_float64(order, step):
+    matrix = rng.standard_normal((40, 600), dtype=np.float32).copy(order)[::step, 3:518][1:8]
+    right, left = rng.standard_normal((515, 5)), rng.standard_normal((7, 5))
     rows = as_rows(matrix)
     np.testing.assert_allclose(rows.times(torch.tensor(right)), matrix @ right, rtol=0, atol=1e-12)
     np.testing.assert_allclose(rows.transposed_times(torch.tensor(left)), matrix.T @ left, rtol=0, atol=1e-12)
-
-
-@pytest.mark.parametrize("order", ["C", "F"])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("n_rows", [1, 2, 9, 500])
-def test_a_centred_norm_depends_on_its_own_row_alone(order, dtype, n_rows, monkeypatch):
-    monkeypatch.undo()
-    centre = torch.tensor(rng.uniform(4, 5, 515))
-    row = centre.float()
-    rows = centred(as_rows(np.tile(row, (n_rows, 1)).astype(dtype, order)), centre, 11)
-    alone = float(centred(as_rows(row[None]), centre, 11).stack(lambda block: block.norms))
-    assert alone == pytest.approx(float((row - centre).norm()), rel=1e-14)
-    assert rows.stack(lambda block: block.norms).tolist() == [alone] * n_rows
 
 
 def test_a_far_centre_costs_a_sparse_norm_no_digits():
@@ -144,17 +131,6 @@ def test_a_far_centre_costs_a_sparse_norm_no_digits():
     np.testing.assert_allclose(
         rows.stack(lambda block: block.norms), np.linalg.norm(points - 1e9, axis=1), 1e-14
     )
-
-
-def test_one_row_moves_a_sparse_gram_by_its_own_term_however_far_the_centre():
-    points = np.random.default_rng(0).random((500, 4)) + np.array([1e8, 1e6, 0, 0])
-    centre = torch.tensor([1e8, 1e6, 0.5, 0.5], dtype=torch.float64)
-    with_row, without = (
-        centred(as_rows(sparse.csr_array(some)), centre, 1).sum(lambda block: block.gram(block.norms * 0 + 1))
-        for some in (points, points[1:])
-    )
-    offset = torch.tensor(points[0]) - centre
-    torch.testing.assert_close(with_row - without, offset.outer(offset), rtol=0, atol=1e-9)
 
 
 def test_repeated_coordinates_are_summed_on_a_copy():
