@@ -84,7 +84,7 @@ def _basis(components: Matrix) -> torch.Tensor:
 def _top_eigenvalue_sum(rows: Rows, k: int) -> float:
     d = rows.n_columns
     if d <= max(_MAX_GRAM_COLUMNS, 2 * k):
-        gram = rows.sum(lambda block: block.transposed_times(block.dense()), min_rows=d)
+        gram = rows.at_most(4 * d).sum(lambda block: block.transposed_times(block.dense()), min_rows=d)
         return float(torch.linalg.eigvalsh(gram)[-k:].sum())
 
     def multiply(vector: np.ndarray) -> np.ndarray:

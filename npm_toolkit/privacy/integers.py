@@ -1,6 +1,6 @@
 """Round vectors to integers of bounded length, and multiply and add those exactly. See docs/noise.md.
 
-The only floating-point operations on a row are IEEE 754's basic ones, cell by cell, and sums of integers that
+Once its cells are scaled, the only floating-point operations on a row are IEEE 754's basic ones, cell by cell, and sums of integers that
 fit their type. So a row's integers, and every total, have the same bits in any block, order or partition.
 """
 
@@ -19,13 +19,15 @@ from npm_toolkit.data.matrix.blocks import DenseBlock
 # The steps from 0 to the bound on a vector. On a coarse grid, most cells fit in 8 bits.
 FINE_STEPS = 2**20
 MOST_COARSE_STEPS = 2**11
-# A row adds under 2⁴⁴ to any entry of a sum, so twice this many rows fit an int64.
+# A row adds at most 2⁴⁴ to any entry of a sum, so twice this many rows fit an int64.
 MOST_ROWS = 2**17
 # Smaller cells count as 0, so that the reciprocal of a row's largest cell is finite.
 TINY = 1e-280
 # The number of different dithers. Each row takes one, by its own exact squared length.
 DITHERS = 4096
 _CARRY_BITS = 32
+# This many rows of bytes stay in cache while they are widened and multiplied.
+_CACHED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ def digit_range(width: int) -> float:
 def dithers(width: int) -> np.ndarray:
     """Return fixed, evenly spread offsets from 0 to 1. Each run of `width` of them is one dither."""
     count = DITHERS + width
-    return (np.random.default_rng(0).permutation(count) + 0.5) / count
+    # NumPy keeps this generator's stream in every version, so all workers agree.
+    return (np.random.RandomState(0).permutation(count) + 0.5) / count
 
 
 def lengths(block: DenseBlock, compiled: bool) -> Tensor:
@@ -92,20 +95,20 @@ def rounded(block: DenseBlock, grid: Grid) -> tuple[Tensor, Tensor]:
 
     Cells are rounded with a dither (Gray and Stockham 1993), so that their errors average out over the rows.
     """
-    limits = grid.limits(block.row_counts)
-    aims = aim(limits, block.width)
-    gains = (root(block.row_counts) * grid.step).reciprocal_()
+    # Where each row is a person, one plan serves them all.
+    counts = block.run(slice(1)).row_counts if block.counts is None else block.counts
+    limits = grid.limits(counts)
+    plan = torch.stack([(root(counts) * grid.step).reciprocal_(), aim(limits, block.width), limits], dim=1)
     integers = torch.empty_like(
         block.stored,
-        dtype=torch.int16 if grid.is_coarse else torch.int32,
+        dtype=torch.int16 if grid.is_coarse else torch.float64,
         memory_format=torch.contiguous_format,
     )
     if grid.compiled and block.stored.is_cpu:
         from npm_toolkit.privacy import kernels
 
-        return integers, kernels.rounded(
-            block, torch.stack([gains, aims, limits], dim=1), integers, dithers(block.width)
-        )
+        return integers, kernels.rounded(block, plan, integers, dithers(block.width))
+    gains, aims, limits = plan.expand(block.height, 3).T
     offsets = torch.from_numpy(dithers(block.width)).to(block.device).unfold(0, block.width, 1)
     found = torch.empty_like(limits)
     height = max(batch_bytes(block.device, MOST_ROWS * 8) // (16 * block.width), 1)
@@ -113,7 +116,8 @@ def rounded(block: DenseBlock, grid: Grid) -> tuple[Tensor, Tensor]:
         run = slice(start, start + height)
         digits, units, squares = _digits(block.run(run).dense())
         found[run] = units * root(squares)
-        exact = digits.mul_((units * gains[run]).minimum(aims[run] / root(squares))[:, None])
+        factors = (units * gains[run]).minimum(aims[run] / root(squares))
+        exact = digits.mul_(torch.where(squares > 0, factors, 0)[:, None])
         cells = offsets[squares.long() % DITHERS].add_(exact).floor_()
         # Rounding toward 0 cannot lengthen a row. The last check makes the bound hold without that argument.
         (over,) = (_squares(cells) > limits[run]).nonzero(as_tuple=True)
@@ -125,8 +129,9 @@ def rounded(block: DenseBlock, grid: Grid) -> tuple[Tensor, Tensor]:
 
 def _digits(cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return integers, the unit that each row's are in, and their exact sum of squares."""
+    cells = cells.nan_to_num(0.0)
     units = torch.linalg.vector_norm(cells, math.inf, dim=1).clamp_(min=TINY) / digit_range(cells.shape[1])
-    digits = (cells * units.reciprocal()[:, None]).round_()
+    digits = cells.mul_(units.reciprocal()[:, None]).round_()
     return digits, units, _squares(digits)
 
 
@@ -134,17 +139,18 @@ def _squares(integers: Tensor) -> Tensor:
     return torch.linalg.vecdot(integers, integers)
 
 
-def split_bytes(integers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return int8 `low` and `high`, and `columns`: the integers are low, plus 256·high in those columns.
+def split_bytes(integers: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each integer's low byte and then, for some `columns`, its high byte. In the others that is 0.
 
     Setting the few wide columns apart follows Dettmers et al., "LLM.int8()", NeurIPS 2022.
     """
-    low = integers.to(torch.int8)
-    if len(integers):
-        (columns,) = ((integers.amax(dim=0) > 127) | (integers.amin(dim=0) < -128)).nonzero(as_tuple=True)
-    else:
-        columns = integers.new_zeros(0, dtype=torch.long)
-    return low, ((integers[:, columns] - low[:, columns]) >> 8).to(torch.int8), columns
+    height, width = integers.shape
+    some = integers if height else integers.new_zeros(1, width)
+    (columns,) = ((some.amax(dim=0) > 127) | (some.amin(dim=0) < -128)).nonzero(as_tuple=True)
+    both = integers.new_empty(height, width + len(columns), dtype=torch.int8)
+    both[:, :width] = integers
+    both[:, width:] = (integers[:, columns] + 128) >> 8
+    return both, columns
 
 
 def product(left: Tensor, right: Tensor, run: int) -> Tensor:
@@ -174,21 +180,29 @@ def _float64_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _float32_product(left: Tensor, right: Tensor) -> Tensor:
-    return _blas_product(left, right, torch.float32)
+    if right is left or left.is_contiguous():
+        return _blas_product(left, right, torch.float32)
+    right = right.float()
+    return torch.cat([_blas_product(rows, right, torch.float32) for rows in left.split(_CACHED_ROWS, dim=1)])
 
 
 def _blas_product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """NumPy computes one triangle of a Gram matrix, and has no setting that lowers float32's precision."""
     one = left.to(dtype).numpy()
-    return torch.from_numpy(one.T @ (one if right is left else right.to(dtype).numpy()))
+    if right is left:
+        return torch.from_numpy(one.T @ one)
+    return torch.from_numpy(right.to(dtype).numpy().T @ one).T
 
 
 def _int8_product(left: Tensor, right: Tensor) -> Tensor:
-    if right.dtype != torch.int8:
-        low = right.to(torch.int8)
-        both = _int8_product(left, torch.cat([low, ((right - low) >> 8).to(torch.int8)], dim=1))
-        return torch.add(*both.chunk(2, dim=1), alpha=256)
-    return torch._int_mm(_padded(left).T, _padded(right))[: left.shape[1], : right.shape[1]]
+    """Any other `right` than int8 is under 2²³, and its three bytes are multiplied side by side."""
+    if right.dtype == torch.int8:
+        return torch._int_mm(_padded(left).T, _padded(right))[: left.shape[1], : right.shape[1]]
+    low = right.int()
+    middle = (low + 128) >> 8
+    parts = _int8_product(left, torch.cat([low, middle, (middle + 128) >> 8], dim=1).to(torch.int8)).long()
+    low, middle, high = parts.chunk(3, dim=1)
+    return low.add(middle, alpha=2**8).add_(high, alpha=2**16)
 
 
 def _padded(matrix: Tensor) -> Tensor:
@@ -202,12 +216,14 @@ def multiplies_int8(device: torch.device) -> bool:
     """Say whether int8 products are fast and exact here. Without VNNI, a CPU's are slow or saturate."""
     if device.type == "cpu" and not torch.cpu._is_vnni_supported():
         return False
-    cells = torch.from_numpy(np.random.default_rng(0).choice(np.array([-128, 127], np.int8), (256, 256))).to(
-        device
+    # Extreme bytes show saturation, and long sums of odd ones show a detour through float32.
+    extremes = np.array([-128, 127, 125, 127], np.int8).reshape(2, 2)
+    square, tall = (
+        torch.from_numpy(np.random.default_rng(0).choice(values, shape)).to(device)
+        for values, shape in zip(extremes, [(256, 256), (2**16, 24)], strict=True)
     )
+    pairs = (square, square), (square.T, square), (square, square[:, :8].contiguous()), (tall, tall)
     try:
-        layouts = cells, cells.T
-        pairs = [(left, right) for left in layouts for right in (*layouts, cells[:, :8].contiguous())]
         return all(torch.equal(_int8_product(*pair).double(), _float64_product(*pair)) for pair in pairs)
     except RuntimeError:
         return False

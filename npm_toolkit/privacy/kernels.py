@@ -12,6 +12,8 @@ from npm_toolkit.data.compiling import kernel
 from npm_toolkit.data.matrix.blocks import DenseBlock
 from npm_toolkit.privacy.integers import DITHERS, TINY, digit_range
 
+_LANES = 16
+_CELLS_AT_ONCE = 1024
 _LARGEST = np.finfo(np.float64).max
 # Without its sign bit, a float's bits are ordered as its magnitude is, and NaN comes after infinity.
 _MAGNITUDE_BITS = 2**63 - 1
@@ -34,13 +36,13 @@ def rounded(
         digit_range(block.width),
         nothing if plan is None else plan.numpy(),
         np.empty(0) if dithers is None else dithers,
-        nothing.astype(np.int32) if integers is None else integers.numpy(),
+        nothing if integers is None else integers.numpy(),
         lengths,
     )
     return from_numpy(lengths)
 
 
-@kernel("the rounding of rows")
+@kernel("the rounding of rows", error_model="numpy")
 def _sweep(
     cells: ndarray,
     weights: ndarray,
@@ -52,61 +54,75 @@ def _sweep(
     lengths: ndarray,
 ) -> None:
     width = cells.shape[1]
-    row = np.empty(width)
-    bits = row.view(np.int64)
-    digits = np.empty(width, np.int32)
-    peak = np.empty(1)
-    peak_bits = peak.view(np.int64)
-    for i in range(len(cells)):
-        weight = weights[i]
-        if len(scaling):
-            for j in range(width):
-                value = np.float64(cells[i, j]) * weight
-                value = scaling[0, j] if value < scaling[0, j] else value
-                value = scaling[1, j] if value > scaling[1, j] else value
-                row[j] = (value - scaling[2, j]) * scaling[3, j]
-        else:
-            for j in range(width):
-                row[j] = np.float64(cells[i, j]) * weight
-        while True:
-            largest = 0
-            for j in range(width):
-                largest = max(largest, bits[j] & _MAGNITUDE_BITS)
-            if largest < _INFINITY_BITS:
-                break
-            for j in range(width):
-                row[j] = min(max(row[j], -_LARGEST), _LARGEST) if row[j] == row[j] else 0.0
-        peak_bits[0] = largest
-        unit = max(peak[0], TINY) / digit_range
-        inverse = 1 / unit
-        squares = np.int64(0)
-        for j in range(width):
-            digit = np.int32(np.rint(row[j] * inverse))
-            digits[j] = digit
-            squares += np.int64(digit) * np.int64(digit)
-        length = np.sqrt(np.float64(squares))
-        lengths[i] = unit * length
-        if not len(plan):
-            continue
-
-        factor = min(unit * plan[i, 0], plan[i, 1] / length) if squares else 0.0
-        first = np.uint64(squares % DITHERS)
-        squares = np.int64(0)
-        for j in range(width):
-            cell = np.int32(np.floor(dithers[first + np.uint64(j)] + digits[j] * factor))
-            integers[i, j] = cell
-            squares += np.int64(cell) * np.int64(cell)
-        if squares > plan[i, 2]:
+    # Zeros fill a row up to whole vector registers, so that a short row's loops have no slow remainder.
+    padded = width + -width % _LANES
+    # Each stage takes several short rows in turn, so that one row's root and division overlap the next's.
+    height = _CELLS_AT_ONCE // padded + 1
+    rows = np.zeros((height, padded))
+    bits = rows.view(np.int64)
+    units = np.empty(height)
+    unit_bits = units.view(np.int64)
+    sums = np.empty(height, np.int64)
+    factors = np.empty(height)
+    for top in range(0, len(cells), height):
+        count = min(height, len(cells) - top)
+        for i in range(count):
+            weight = weights[top + i]
+            source = np.uint64(top + i)
+            if len(scaling):
+                for j in range(width):
+                    value = np.float64(cells[source, j]) * weight
+                    value = scaling[0, j] if value < scaling[0, j] else value
+                    value = scaling[1, j] if value > scaling[1, j] else value
+                    rows[i, j] = (value - scaling[2, j]) * scaling[3, j]
+            else:
+                for j in range(width):
+                    rows[i, j] = np.float64(cells[source, j]) * weight
+        for i in range(count):
+            while True:
+                largest = np.int64(0)
+                for j in range(padded):
+                    largest = max(largest, bits[i, j] & _MAGNITUDE_BITS)
+                if largest < _INFINITY_BITS:
+                    break
+                for j in range(padded):
+                    rows[i, j] = (
+                        min(max(rows[i, j], -_LARGEST), _LARGEST) if rows[i, j] == rows[i, j] else 0.0
+                    )
+            unit_bits[i] = largest
+        for i in range(count):
+            units[i] = max(units[i], TINY) * (1 / digit_range)
+            factors[i] = 1 / units[i]
+        for i in range(count):
+            squares = np.int64(0)
+            factor = factors[i]
+            for j in range(padded):
+                rows[i, j] = np.rint(rows[i, j] * factor)
+                squares += np.int64(np.int32(rows[i, j])) * np.int64(np.int32(rows[i, j]))
+            sums[i] = squares
+        for i in range(count):
+            length = np.sqrt(np.float64(sums[i]))
+            lengths[top + i] = units[i] * length
+            if len(plan):
+                at = min(top + i, len(plan) - 1)
+                factors[i] = min(units[i] * plan[at, 0], plan[at, 1] / length) if sums[i] else 0.0
+        for i in range(count if len(plan) else 0):
+            target = np.uint64(top + i)
+            limit = plan[min(top + i, len(plan) - 1), 2]
+            first = np.uint64(sums[i]) % np.uint64(DITHERS)
+            factor = factors[i]
             squares = np.int64(0)
             for j in range(width):
-                integers[i, j] = np.int32(digits[j] * factor)
-                squares += np.int64(integers[i, j]) ** 2
-            if squares > plan[i, 2]:
-                integers[i] = 0
+                cell = np.int32(np.floor(dithers[first + np.uint64(j)] + rows[i, j] * factor))
+                integers[target, j] = cell
+                squares += np.int64(cell) * np.int64(cell)
+            if squares > limit:
+                shorter = np.trunc(rows[i, :width] * factor)
+                integers[target] = shorter * ((shorter * shorter).sum() <= limit)
 
 
 _VECTOR = types.float64[::1]
 _MATRIX = types.float64[:, ::1]
 for _cells in types.float32[:, ::1], _MATRIX:
-    for _integers in types.int16[:, ::1], types.int32[:, ::1]:
+    for _integers in types.int16[:, ::1], _MATRIX:
         _sweep.compile((_cells, _VECTOR, _MATRIX, types.float64, _MATRIX, _VECTOR, _integers, _VECTOR))

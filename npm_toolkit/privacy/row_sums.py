@@ -22,7 +22,7 @@ from npm_toolkit.privacy.integers import FINE_STEPS, TINY, Grid, Total, product,
 
 # The lengths, in steps, of a public operand's column and of a row's second vector b: on a coarse grid, and on
 # a fine one. `product` is told how many of their terms fit its types.
-_OPERAND_STEPS = {True: 2**12, False: FINE_STEPS}
+_OPERAND_STEPS = {True: 2**11, False: FINE_STEPS}
 _SECOND_STEPS = {True: 2**9, False: 2**16}
 # A sparse row is stored beside a centre of up to 2 bounds, so it is up to 3 bounds long.
 _CENTRE_BOUNDS = 2
@@ -48,7 +48,7 @@ class Operand:
     def of(cls, matrix: Tensor, grid: Grid, most_steps: float = np.inf) -> "Operand":
         steps = min(_OPERAND_STEPS[grid.is_coarse], most_steps)
         scales = integers.lengths(DenseBlock(slice(None), matrix.T), False).clamp(min=SHORTEST) / steps
-        return cls((matrix / scales).round_().to(torch.int32).contiguous(), scales)
+        return cls((matrix / scales).round_().contiguous(), scales)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class IntegerRows:
     def sums(self, parts: Tensor) -> Total:
         """Return Σ x vᵀ, given for each row a vector v with one entry from 0 to 1, and 0 in the others."""
         ones, unit = self._ones()
-        return self.transposed_times((parts * ones).round_().int(), unit)
+        return self.transposed_times((parts * ones).round_(), unit)
 
     def _ones(self) -> tuple[Tensor, float]:
         """Return the b that stands for 1 in each row, as a column, and the unit of a·b."""
@@ -123,7 +123,7 @@ class DenseRows(IntegerRows):
     def weighted(self) -> tuple[Tensor, float]:
         """Return each row's term in Σ x, as integers, and their unit."""
         ones, unit = self._ones()
-        return self.cells * ones.long(), unit
+        return self.cells * ones, unit
 
     def integer_times(self, right: Tensor) -> Tensor:
         # By Cauchy and Schwarz, all the terms together are at most the product of the two lengths.
@@ -143,36 +143,33 @@ class DenseRows(IntegerRows):
 class ByteRows(IntegerRows):
     """The integers of a coarse grid, as `split_bytes` gives them. A byte is at most 2⁷, and b at most 2⁹."""
 
-    low: Tensor
-    high: Tensor
+    cells: Tensor
     columns: Tensor
 
     def integer_times(self, right: Tensor) -> Tensor:
-        # No byte is larger than its integer, so all terms add up to at most 2¹¹ times the operand's length.
-        exact = product(self.low.T, right, len(right))
-        if len(self.columns):
-            exact.add_(product(self.high.T, right[self.columns], len(right)), alpha=256)
-        return exact.double()
+        # An integer's two bytes stand for at most three times its size, so a row's terms add up to under 2²⁴.
+        right = torch.cat([right, 256 * right[self.columns]])
+        return product(self.cells.T, right, len(right)).double()
 
     def transposed_times(self, second: Tensor, unit: float) -> Total:
-        exact = product(self.low, second, 2**8)
-        if len(self.columns):
-            exact[self.columns] += 256 * product(self.high, second, 2**8)
-        return self.total(exact, unit)
+        return self.total(self._joined(product(self.cells, second, 2**8)), unit)
 
     def gram(self) -> Total:
-        exact = product(self.low, self.low, 2**10)
-        if len(self.columns):
-            cross = 256 * product(self.low, self.high, 2**10)
-            exact[self.columns] += cross.T
-            cross[self.columns] += 256**2 * product(self.high, self.high, 2**10)
-            exact[:, self.columns] += cross
-        return self.total(exact, self.grid.step**2)
+        return self.total(
+            self._joined(self._joined(product(self.cells, self.cells, 2**10)).T).T, self.grid.step**2
+        )
 
     def column_squares(self) -> Total:
-        cells = self.low.int()
-        cells[:, self.columns] += 256 * self.high.int()
-        return self.total(cells.square_().sum(dim=0), self.grid.step**2)
+        low, high = self.cells.tensor_split([self.cells.shape[1] - len(self.columns)], dim=1)
+        exact = torch.stack([run.float().square_().sum(dim=0).long() for run in low.split(2**8)]).sum(dim=0)
+        exact[self.columns] = (low[:, self.columns] + 256 * high.long()).square().sum(dim=0)
+        return self.total(exact, self.grid.step**2)
+
+    def _joined(self, sums: Tensor) -> Tensor:
+        """Add the last rows of `sums`, which come from high bytes, to those of their columns."""
+        low, high = sums.tensor_split([len(sums) - len(self.columns)])
+        low[self.columns] += 256 * high
+        return low
 
 
 @dataclass(frozen=True)
@@ -186,7 +183,6 @@ class SparseRows(IntegerRows):
     centre: Tensor | None
 
     def integer_times(self, right: Tensor) -> Tensor:
-        right = right.double()
         if self.centre is not None:
             right = torch.cat([right, -(self.centre @ right).round()[None]])
         return self.block.times(right)

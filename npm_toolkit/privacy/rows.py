@@ -153,7 +153,7 @@ class ProtectedRows(Handle[Row]):
 
         Its bound is a little above the radius, so that rounding has room without shrinking any row.
         """
-        if not math.sqrt(self.n_columns) <= steps <= integers.MOST_COARSE_STEPS:
+        if not 4 * math.sqrt(self.n_columns) <= steps <= integers.MOST_COARSE_STEPS:
             raise RuntimeError(f"{steps} steps are no coarse grid for {self.n_columns} columns.")
         if self._extent.sparse or self._whole.charge.grouped:
             return self
@@ -223,7 +223,7 @@ class ProtectedRows(Handle[Row]):
         def term(rows: IntegerRows) -> Totals:
             return Totals([rows.sums(rows.shrink), rows.column_squares() if diagonal else rows.gram()])
 
-        first, second = self._sum(term, min_rows=1 if diagonal else 3 * self.n_columns)
+        first, second = self._sum(term, min_rows=1 if diagonal else self._gram_rows)
         total = self._release_total(first.value(), mean_share, "mean")
         if not diagonal:
             return total, self._release_gram(second.value(), share)
@@ -454,7 +454,7 @@ class ProtectedRows(Handle[Row]):
         return Operand.of(self._public(multiplier, self.n_columns, None), self._grid)
 
     def _gram(self) -> Tensor:
-        return self._sum(lambda rows: rows.gram(), min_rows=3 * self.n_columns).value()
+        return self._sum(lambda rows: rows.gram(), min_rows=self._gram_rows).value()
 
     def _points(self) -> Self:
         if self._extent.sparse or self._grid.is_coarse:
@@ -486,13 +486,18 @@ class ProtectedRows(Handle[Row]):
         return self._rows.sum(lambda block: term(rounded(block)), min_rows=min_rows)
 
     def _has_room(self) -> bool:
-        """Dense rows on a fine grid take as much as float32, so only a small matrix of those is kept."""
+        """Dense rows on a fine grid take as much as float64, so only a small matrix of those is kept."""
         cells = self._extent.cells if self._extent.sparse else self._rows.n_rows * self.n_columns
         if not (self._grid.is_coarse or self._extent.sparse):
-            return 8 * cells <= SMALL_BYTES
+            return 16 * cells <= SMALL_BYTES
         return self._rows.executor.distributed or (16 if self._extent.sparse else 4) * cells <= free_bytes(
             self.device
         )
+
+    @property
+    def _gram_rows(self) -> int:
+        """A block should outweigh adding up its d × d result."""
+        return integers.MOST_ROWS if self._grid.is_coarse else 3 * self.n_columns
 
     @property
     def _square(self) -> float:

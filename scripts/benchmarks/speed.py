@@ -71,6 +71,10 @@ def pca_wide(data: Path | None, scratch: Path) -> Race:
     return pca("50,000 × 2,000", inputs.dense_matrix(50_000), 10, (-1, 1))
 
 
+def pca_embeddings(data: Path | None, scratch: Path) -> Race:
+    return pca("300,000 × 384", inputs.dense_matrix(300_000, n_columns=384), 10, (-1, 1))
+
+
 def svd_dense(data: Path | None, scratch: Path) -> Race:
     X = inputs.dense_matrix(50_000)
     peer = partial(torch.svd_lowrank, torch.from_numpy(X), q=20, niter=4)
@@ -166,6 +170,7 @@ SECTIONS = {
     "pca-tall": pca_tall,
     "pca-standardized": pca_standardized,
     "pca-mnist": pca_mnist,
+    "pca-embeddings": pca_embeddings,
     "pca-wide": pca_wide,
     "svd-dense": svd_dense,
     "svd-sparse": svd_sparse,

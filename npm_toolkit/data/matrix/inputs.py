@@ -31,7 +31,7 @@ from npm_toolkit.notices import UnmatchedLevelWarning
 
 # Parts are large enough to outweigh adding up their results, and many enough to keep every thread busy.
 _DENSE_PART_BYTES = 2**25
-_SPARSE_PART_BYTES = 2**22
+_SPARSE_PART_BYTES = 2**23
 # A GPU needs few and large calls, and takes a dense matrix in this many parts.
 _GPU_PARTS = 8
 # The size of a block once its categories are 0/1 columns.
@@ -218,12 +218,19 @@ def _check_sparse_size(n_rows: int, n_columns: int) -> None:
 
 def _canonical(matrix: Any) -> sparse.csr_array:
     """Sum repeated coordinates, without which a row's norm would be understated."""
-    # A new wrapper, so that no stale flag on the caller's matrix is trusted. Small integers would overflow.
-    csr = sparse.csr_array(matrix if matrix.format == "csr" else matrix.astype(np.float64))
+    # A new wrapper, so that no stale flag on the caller's matrix is trusted.
+    csr = sparse.csr_array(matrix)
     if not csr.has_canonical_format:
-        csr = csr.astype(np.float64, copy=True)
+        csr = csr.copy()
         csr.sum_duplicates()
-    return csr
+    if csr.nnz == matrix.nnz:
+        return csr
+    # Small integers would overflow. Only this format's sort is stable: in the others, one unsorted row
+    # changes the order in which every row's repeats are added.
+    found = matrix.tocoo()
+    cells = sparse.coo_array((found.data.astype(np.float64), found.coords), found.shape)
+    cells.sum_duplicates()
+    return cells.tocsr()
 
 
 def _parts(
