@@ -5,7 +5,7 @@ from typing import Any
 
 from npm_toolkit.moved import keep_earlier_modules
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 keep_earlier_modules()
 
@@ -14,34 +14,34 @@ keep_earlier_modules()
 _HOMES = {
     "Edge": "privacy.units",
     "Entry": "privacy.units",
-    "Forecast": "decomposition.forecast",
-    "Ledger": "io.ledger",
+    "Forecast": "tables.forecast",
+    "Ledger": "storage.ledger",
     "Model": "recommend.model",
     "PowerResult": "linalg.power_method",
     "PrivateCommunities": "cluster.private_results",
-    "PrivateCovariance": "decomposition.covariance",
+    "PrivateCovariance": "tables.covariance",
     "PrivateLabels": "cluster.private_results",
     "PrivateLandmarks": "cluster.private_results",
-    "PrivatePCA": "decomposition.pca",
+    "PrivatePCA": "tables.pca",
     "PrivateSubspaces": "cluster.private_results",
     "RankingModel": "recommend.ranking_model",
     "RatingModel": "recommend.rating_model",
-    "Receipt": "io.public_receipt",
-    "Regression": "decomposition.regression",
+    "Receipt": "storage.public_receipt",
+    "Regression": "tables.regression",
     "Row": "privacy.units",
-    "SVDResult": "decomposition.svd",
+    "SVDResult": "svd.private",
     "Spectral": "privacy.units",
     "SubspaceClustering": "cluster.subspace_clustering",
     "combine": "combining",
     "complete": "recommend.plain_completion",
-    "forecast": "decomposition.forecast",
-    "load": "io.archive",
-    "load_model": "io.archive",
+    "forecast": "tables.forecast",
+    "load": "storage.archive",
+    "load_model": "storage.archive",
     "noisy_power_method": "linalg.power_method",
     "private_cluster": "cluster.private_clustering",
     "private_complete": "recommend.private_completion",
     "private_recommender": "recommend.private_ranking",
-    "private_svd": "decomposition.svd",
+    "private_svd": "svd.private",
     "recommender": "recommend.plain_ranking",
     "report": "reporting.page",
     "sparse_codes": "cluster.lasso",

@@ -10,17 +10,6 @@ from npm_toolkit.cluster.private_results import PrivateLandmarks as PrivateLandm
 from npm_toolkit.cluster.private_results import PrivateSubspaces as PrivateSubspaces
 from npm_toolkit.cluster.subspace_clustering import SubspaceClustering as SubspaceClustering
 from npm_toolkit.combining import combine as combine
-from npm_toolkit.decomposition.covariance import PrivateCovariance as PrivateCovariance
-from npm_toolkit.decomposition.forecast import Forecast as Forecast
-from npm_toolkit.decomposition.forecast import forecast as forecast
-from npm_toolkit.decomposition.pca import PrivatePCA as PrivatePCA
-from npm_toolkit.decomposition.regression import Regression as Regression
-from npm_toolkit.decomposition.svd import SVDResult as SVDResult
-from npm_toolkit.decomposition.svd import private_svd as private_svd
-from npm_toolkit.io.archive import load as load
-from npm_toolkit.io.archive import load_model as load_model
-from npm_toolkit.io.ledger import Ledger as Ledger
-from npm_toolkit.io.public_receipt import Receipt as Receipt
 from npm_toolkit.linalg.power_method import PowerResult as PowerResult
 from npm_toolkit.linalg.power_method import noisy_power_method as noisy_power_method
 from npm_toolkit.privacy.units import Edge as Edge
@@ -35,5 +24,16 @@ from npm_toolkit.recommend.private_ranking import private_recommender as private
 from npm_toolkit.recommend.ranking_model import RankingModel as RankingModel
 from npm_toolkit.recommend.rating_model import RatingModel as RatingModel
 from npm_toolkit.reporting.page import report as report
+from npm_toolkit.storage.archive import load as load
+from npm_toolkit.storage.archive import load_model as load_model
+from npm_toolkit.storage.ledger import Ledger as Ledger
+from npm_toolkit.storage.public_receipt import Receipt as Receipt
+from npm_toolkit.svd.private import SVDResult as SVDResult
+from npm_toolkit.svd.private import private_svd as private_svd
+from npm_toolkit.tables.covariance import PrivateCovariance as PrivateCovariance
+from npm_toolkit.tables.forecast import Forecast as Forecast
+from npm_toolkit.tables.forecast import forecast as forecast
+from npm_toolkit.tables.pca import PrivatePCA as PrivatePCA
+from npm_toolkit.tables.regression import Regression as Regression
 
 __version__: str

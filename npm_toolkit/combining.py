@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from npm_toolkit.io.public_receipt import combined_receipt
-from npm_toolkit.recommend.pooled_ranking import pooled_fit
+from npm_toolkit.recommend.combined_ranking import pooled_fit
 from npm_toolkit.recommend.ranking_model import RankingModel
+from npm_toolkit.storage.public_receipt import combined_receipt
 
 # ruff: noqa: SLF001
 
@@ -63,7 +63,7 @@ def _joined_models(models: list[Any], same_people: bool) -> RankingModel:
 
 def _joined_covariances(releases: list[Any], same_people: bool) -> Any:
     # This imports scikit-learn and torch, which models do not need.
-    from npm_toolkit.decomposition.pooled_tables import as_covariance, joined_tables
+    from npm_toolkit.tables.combined_tables import as_covariance, joined_tables
 
     given = [as_covariance(each) for each in releases]
     sources = [source for each in given for source in each._sources]

@@ -28,20 +28,20 @@ _HOMES = {
     "engine.power_method": "linalg.power_method",
     "engine.subspaces": "linalg.trace",
     "engine.trace": "linalg.trace",
-    "privacy.ledger": "io.ledger",
+    "privacy.ledger": "storage.ledger",
     "privacy.ledger_account": "privacy.accounting",
-    "privacy.receipt": "io.public_receipt",
-    "svd.forecast": "decomposition.forecast",
-    "svd.pca": "decomposition.pca",
-    "svd.private": "decomposition.svd",
+    "privacy.receipt": "storage.public_receipt",
+    "svd.forecast": "tables.forecast",
+    "svd.pca": "tables.pca",
 }
 _RENAMED = {"Model": "RatingModel", "Side": "Posterior"}
 
 
 def keep_earlier_modules() -> None:
     """Register a placeholder for each module that is gone. It imports nothing until asked for a class."""
-    # This module and its package still exist, and placeholders must not hide them.
+    # These still exist, and placeholders must not hide them.
     import_module("npm_toolkit.privacy.receipt")
+    import_module("npm_toolkit.svd")
     for earlier, home in _HOMES.items():
         parts = ["npm_toolkit", *earlier.split(".")]
         for depth in range(2, len(parts) + 1):

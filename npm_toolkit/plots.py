@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from npm_toolkit.io.atomic import atomic_path
 from npm_toolkit.labels import short_labels
+from npm_toolkit.storage.atomic import atomic_path
 
 if TYPE_CHECKING:
     import pandas as pd

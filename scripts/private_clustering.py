@@ -19,11 +19,11 @@ from npm_toolkit.cli.console import announce_exact, announce_personal, print_row
 from npm_toolkit.cli.options import open_ledger
 from npm_toolkit.cli.outputs import labelled, prepare
 from npm_toolkit.diagnostics.clustering import accuracy
-from npm_toolkit.io.layout import Layout
-from npm_toolkit.io.long import read_id_list
-from npm_toolkit.io.matrices import read_matrix
-from npm_toolkit.io.public_receipt import caveat, combined_receipt
 from npm_toolkit.privacy.accounting import check_budget
+from npm_toolkit.reading.layout import Layout
+from npm_toolkit.reading.long import read_id_list
+from npm_toolkit.reading.matrices import read_matrix
+from npm_toolkit.storage.public_receipt import caveat, combined_receipt
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

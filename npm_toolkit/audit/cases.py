@@ -30,14 +30,15 @@ from npm_toolkit.cluster import private_communities, private_mixture
 from npm_toolkit.cluster.private_clustering import private_cluster
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.decomposition import hubs, lengths, preparation
-from npm_toolkit.decomposition.covariance import PrivateCovariance
-from npm_toolkit.decomposition.pca import PrivatePCA
-from npm_toolkit.decomposition.svd import private_svd
 from npm_toolkit.privacy.units import Edge, Entry, Row, Spectral
 from npm_toolkit.recommend import ranking_mechanism as mechanism
 from npm_toolkit.recommend.private_completion import private_complete
 from npm_toolkit.recommend.private_ranking import private_recommender
+from npm_toolkit.svd import hubs, lengths
+from npm_toolkit.svd.private import private_svd
+from npm_toolkit.tables import preparation
+from npm_toolkit.tables.covariance import PrivateCovariance
+from npm_toolkit.tables.pca import PrivatePCA
 
 # Small, because n runs cannot show an ε above about log(n/4): a larger claim could never be refuted.
 EPSILON = 1.0

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from npm_toolkit.audit.cases import Case
 from npm_toolkit.audit.tape import Draw, Tape
-from npm_toolkit.io.public_receipt import Receipt
 from npm_toolkit.notices import NotRatingsWarning, UnmatchedLevelWarning
+from npm_toolkit.storage.public_receipt import Receipt
 
 
 @dataclass(frozen=True)

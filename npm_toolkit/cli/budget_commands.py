@@ -13,7 +13,7 @@ from npm_toolkit.cli.console import as_json, print_rows, print_text, say
 from npm_toolkit.cli.outputs import check_outputs
 
 if TYPE_CHECKING:
-    from npm_toolkit.decomposition.forecast import Forecast
+    from npm_toolkit.tables.forecast import Forecast
 
 ledger = typer.Typer(help="Keep one privacy budget for many runs, and report on it.")
 
@@ -51,7 +51,7 @@ def create(
     ] = 0.0,
 ) -> None:
     """Make a new ledger. An existing file is never overwritten."""
-    from npm_toolkit.io.ledger import Ledger
+    from npm_toolkit.storage.ledger import Ledger
 
     Ledger.create(file, epsilon, delta, selection_delta, pure_epsilon=pure_epsilon)
     print_text(
@@ -72,7 +72,7 @@ def record(
     ] = None,
 ) -> None:
     """Charge a release that another tool makes. Do so first, as one that does not fit is refused."""
-    from npm_toolkit.io.ledger import Ledger
+    from npm_toolkit.storage.ledger import Ledger
 
     number = Ledger.open(file).record(note, epsilon=epsilon, mu=mu)
     print_text(f"Recorded as charge {number} of {file}.")
@@ -88,7 +88,7 @@ def split(
     ] = None,
 ) -> None:
     """Print the ε of each of N equal releases that use up what is left. Nothing is charged."""
-    from npm_toolkit.io.ledger import Ledger
+    from npm_toolkit.storage.ledger import Ledger
 
     print(f"{Ledger.open(file).split(n, delta=delta):g}")
 
@@ -100,7 +100,7 @@ def show(
     json: options.Json = False,
 ) -> None:
     """Report each release, the total, what is left, and what the guarantee means."""
-    from npm_toolkit.io.ledger import Ledger
+    from npm_toolkit.storage.ledger import Ledger
 
     if json and form not in (None, Format.json):
         raise ValueError(f"--json and --format {form} ask for different things. Pass one of them.")
@@ -146,7 +146,7 @@ def plan(
     shares = None if variance_shares is None else _numbers("--variance-shares", variance_shares)
     check_outputs([], plot=plot)
 
-    from npm_toolkit.decomposition.forecast import forecast
+    from npm_toolkit.tables.forecast import forecast
 
     found = forecast(
         rows,

@@ -12,7 +12,7 @@ from npm_toolkit.cli import options
 from npm_toolkit.cli.console import as_json, on_terminal, print_rows, print_text, say
 from npm_toolkit.cli.model_commands import describe, print_model
 from npm_toolkit.cli.outputs import check_outputs
-from npm_toolkit.io.folder import RECEIPT, verify_folder
+from npm_toolkit.storage.folder import RECEIPT, verify_folder
 
 if TYPE_CHECKING:
     from npm_toolkit.audit.report import Finding
@@ -63,7 +63,7 @@ def inspect(
 
 def _check_charges(receipt: dict[str, Any], path: Path) -> None:
     """Raise unless the ledger is named by the receipt, and holds every charge for which it is named."""
-    from npm_toolkit.io.ledger import Ledger
+    from npm_toolkit.storage.ledger import Ledger
 
     report = Ledger.open(path).report()
     held = [(number, charge.id) for number, charge in enumerate(report.account.charges, 1)]

@@ -11,13 +11,13 @@ from npm_toolkit.cli.console import announce_personal, on_terminal, say
 from npm_toolkit.cli.data_files import input_files, read_matrix_or_graph
 from npm_toolkit.cli.outputs import MODEL, check_outputs, labelled, prepare, stated
 from npm_toolkit.cli.scheduler import on_cluster
-from npm_toolkit.io.layout import Layout
+from npm_toolkit.reading.layout import Layout
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from npm_toolkit.io.matrices import Matrix
+    from npm_toolkit.reading.matrices import Matrix
 
 _PROFILES = "profiles.csv"
 
@@ -116,7 +116,7 @@ def cluster(
         destination = prepare(context, out, [*names, MODEL], inputs, plot)
 
     import npm_toolkit as nt
-    from npm_toolkit.io.write import print_table
+    from npm_toolkit.cli.write import print_table
 
     by_row = max_norm is not None
     further: dict[str, Any] = {}
@@ -163,9 +163,9 @@ def _with_further_columns(
     import pandas as pd
 
     from npm_toolkit.data.names import is_id_name
-    from npm_toolkit.io.declared import read_declared, read_schema
-    from npm_toolkit.io.matrices import loaded, read_matrix
-    from npm_toolkit.io.sources import is_array
+    from npm_toolkit.reading.declared import read_declared, read_schema
+    from npm_toolkit.reading.matrices import loaded, read_matrix
+    from npm_toolkit.reading.sources import is_array
 
     if is_array(path):
         raise ValueError(f"--profile is for named columns, and {path} is an array. Save it as Parquet.")

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from npm_toolkit.io.spelling import escaped, escaped_json, one_line
 from npm_toolkit.notices import (
     ClippingWarning,
     MostlyNoiseWarning,
@@ -18,6 +17,7 @@ from npm_toolkit.notices import (
     UnknownIdsWarning,
     UnlikeUnitsWarning,
 )
+from npm_toolkit.reading.spelling import escaped, escaped_json, one_line
 
 _CURATOR_ONLY = "[curator only]"
 # Each end of a line keeps this many characters, which holds any message's cause and its advice.
@@ -62,7 +62,7 @@ def announce_exact() -> None:
 @contextmanager
 def messages_on_stderr() -> Iterator[None]:
     """Show how files were read, and each warning as one line."""
-    log = logging.getLogger("npm_toolkit.io")
+    log = logging.getLogger("npm_toolkit.reading")
     handler = _Findings()
     log.setLevel(logging.INFO)
     log.addHandler(handler)

@@ -10,7 +10,7 @@ from npm_toolkit.cli.console import as_json, print_rows, print_text
 from npm_toolkit.cli.model_commands import describe, print_model
 from npm_toolkit.cli.outputs import MODEL, check_outputs, prepare
 from npm_toolkit.cli.pca_folder import FILES, Varimax, how_many, publish
-from npm_toolkit.io.folder import verify_folder
+from npm_toolkit.storage.folder import verify_folder
 
 if TYPE_CHECKING:
     from npm_toolkit import PrivateCovariance, PrivatePCA
@@ -110,7 +110,7 @@ def regress(
     import numpy as np
 
     import npm_toolkit as nt
-    from npm_toolkit.io.write import write_table
+    from npm_toolkit.cli.write import write_table
 
     check_outputs(_files(release), table=out)
     covariance = nt.combine([_load(release)], same_people=True)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from npm_toolkit.cli.console import tell_curator
 from npm_toolkit.cli.options import refuse
-from npm_toolkit.io.layout import Layout
+from npm_toolkit.reading.layout import Layout
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from npm_toolkit.io.matrices import Matrix
-    from npm_toolkit.io.roles import Roles
-    from npm_toolkit.io.wide import Grid
+    from npm_toolkit.reading.matrices import Matrix
+    from npm_toolkit.reading.roles import Roles
+    from npm_toolkit.reading.wide import Grid
 
 # For each node: the power method keeps about 24 copies of an iterate, in float64.
 _VECTOR_BYTES = 8 * 24
@@ -36,9 +36,9 @@ def under_own_name(rows: "pd.DataFrame", roles: "Roles") -> "pd.DataFrame":
 
 
 def read_ratings(path: Path, layout: Layout) -> RatingsFile:
-    from npm_toolkit.io.long import read_long
-    from npm_toolkit.io.roles import Roles
-    from npm_toolkit.io.wide import read_wide
+    from npm_toolkit.reading.long import read_long
+    from npm_toolkit.reading.roles import Roles
+    from npm_toolkit.reading.wide import read_wide
 
     if not layout.wide and (layout.id_column or layout.skip_columns):
         raise ValueError("--id-column and --skip-columns need --wide. For a long table, pass --columns.")
@@ -78,7 +78,7 @@ class EventsFile:
 
 def read_events(path: Path, layout: Layout, min_rating: float | None, time: str | None = None) -> EventsFile:
     """Read a file. Every row of one that has no values is an event, whatever `min_rating` is."""
-    from npm_toolkit.io import long
+    from npm_toolkit.reading import long
 
     if layout.wide or layout.id_column or layout.skip_columns:
         refuse("is for a long table, with a row for each event", time=time)
@@ -105,7 +105,7 @@ def read_events(path: Path, layout: Layout, min_rating: float | None, time: str 
 
 def input_files(path: Path, nodes: str | None) -> list[Path]:
     """Return the files that a command reads, so that no output replaces one."""
-    from npm_toolkit.io.edge_lists import node_files
+    from npm_toolkit.reading.edge_lists import node_files
 
     return [path, *node_files(nodes)] if nodes else [path]
 
@@ -121,8 +121,8 @@ def read_matrix_or_graph(
 ) -> "Matrix":
     """Read a matrix or, with `nodes`, edges. Refuse a graph too large for an iterate of `n_vectors`."""
     from npm_toolkit.data.limits import require_host_memory
-    from npm_toolkit.io.edge_lists import read_edges, read_nodes
-    from npm_toolkit.io.matrices import read_matrix
+    from npm_toolkit.reading.edge_lists import read_edges, read_nodes
+    from npm_toolkit.reading.matrices import read_matrix
 
     if nodes is None:
         return read_matrix(path, layout, key=key, person=person, by_row=by_row)

@@ -12,10 +12,10 @@ from npm_toolkit.cli.data_files import input_files, read_matrix_or_graph
 from npm_toolkit.cli.outputs import MODEL, check_outputs, labelled, prepare, stated
 from npm_toolkit.cli.pca_folder import FILES, Varimax, how_many, publish
 from npm_toolkit.cli.scheduler import on_cluster
-from npm_toolkit.io.layout import Layout
+from npm_toolkit.reading.layout import Layout
 
 if TYPE_CHECKING:
-    from npm_toolkit.io.matrices import Matrix
+    from npm_toolkit.reading.matrices import Matrix
 
 
 @options.with_layout(without=("wide", "missing"))
@@ -176,9 +176,9 @@ def pca(
     key: options.Key = None,
 ) -> None:
     """Release the principal components of the columns that a schema declares, or else of all columns."""
-    from npm_toolkit.io.declared import Schema, read_declared, read_schema
-    from npm_toolkit.io.matrices import read_matrix
-    from npm_toolkit.io.sources import is_array
+    from npm_toolkit.reading.declared import Schema, read_declared, read_schema
+    from npm_toolkit.reading.matrices import read_matrix
+    from npm_toolkit.reading.sources import is_array
 
     is_declared = max_norm is not None or bounds is not None or (schema_file and schema_file.exists())
     if epsilon is None and not is_declared and not is_array(table_file):
@@ -248,8 +248,8 @@ def pca(
 
 
 def _write_template(table_file: Path, layout: Layout, schema_file: Path | None) -> None:
-    from npm_toolkit.io.atomic import atomic_path
-    from npm_toolkit.io.declared import column_names, template
+    from npm_toolkit.reading.declared import column_names, template
+    from npm_toolkit.storage.atomic import atomic_path
 
     text = template(column_names(table_file, layout))
     if schema_file is None:

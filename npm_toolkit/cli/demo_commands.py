@@ -12,7 +12,7 @@ from npm_toolkit.cli.outputs import check_outputs, files_in
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from npm_toolkit.io.public_receipt import Receipt
+    from npm_toolkit.storage.public_receipt import Receipt
 
 _PICTURES = ("loadings.png", "landmarks.png", "spectrum.png", "accuracy.png", "trace.png")
 _DELTA = 1e-6

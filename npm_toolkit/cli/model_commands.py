@@ -19,7 +19,7 @@ from npm_toolkit.cli.console import (
 )
 from npm_toolkit.cli.data_files import read_events, read_ratings
 from npm_toolkit.cli.outputs import check_outputs, labelled
-from npm_toolkit.io.layout import Layout
+from npm_toolkit.reading.layout import Layout
 
 if TYPE_CHECKING:
     import numpy as np
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from npm_toolkit import Model
     from npm_toolkit.data.schema import Schema
-    from npm_toolkit.io.matrices import Matrix
+    from npm_toolkit.reading.matrices import Matrix
 
 _IDS = "ids with commas between, or a file of ids. May be repeated."
 _FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".parquet", ".xlsx", ".gz", ".zip")
@@ -48,8 +48,8 @@ def predict(
 ) -> None:
     """Print each (user, item) pair's rating or score, or each row's cluster or coordinates, as CSV."""
     import npm_toolkit as nt
-    from npm_toolkit.io.long import read_pairs
-    from npm_toolkit.io.write import print_table
+    from npm_toolkit.cli.write import print_table
+    from npm_toolkit.reading.long import read_pairs
 
     saved = _applicable(model_file)
     if not isinstance(saved, nt.RatingModel | nt.RankingModel):
@@ -122,8 +122,8 @@ def recommend(
     import pandas as pd
 
     import npm_toolkit as nt
-    from npm_toolkit.io.table import to_id
-    from npm_toolkit.io.write import print_table
+    from npm_toolkit.cli.write import print_table
+    from npm_toolkit.reading.table import to_id
 
     timing = checked_timing(repeats, history, time, time_format=time_format, now=now, half_life=half_life)
     model, folded_in = with_history(nt.load_model(model_file), history, layout, min_rating, device, **timing)
@@ -168,8 +168,8 @@ def recommend(
 
 def _items(flag: str, values: list[str], known: set[str], layout: Layout) -> list[str]:
     """Return the model's items that a flag lists. An item's own id wins over a file of that name."""
-    from npm_toolkit.io.long import read_id_list
-    from npm_toolkit.io.table import to_id
+    from npm_toolkit.reading.long import read_id_list
+    from npm_toolkit.reading.table import to_id
 
     ids: set[str] = set()
     for value in values:
@@ -197,8 +197,8 @@ def similar(
     import pandas as pd
 
     import npm_toolkit as nt
-    from npm_toolkit.io.table import to_id
-    from npm_toolkit.io.write import print_table
+    from npm_toolkit.cli.write import print_table
+    from npm_toolkit.reading.table import to_id
 
     model = nt.load_model(model_file)
     known = set(model.item_ids.astype(str))
@@ -222,7 +222,7 @@ def export(
 ) -> None:
     """Print a model's item ids and vectors as CSV, for a serving system."""
     import npm_toolkit as nt
-    from npm_toolkit.io.write import print_table, write_parquet, write_table
+    from npm_toolkit.cli.write import print_table, write_parquet, write_table
 
     if out and out.suffix.lower() not in (".csv", ".tsv", ".parquet"):
         raise ValueError(f"Cannot write {out}: name it .csv, .tsv or .parquet.")
@@ -340,7 +340,7 @@ def print_rows_through(
     result: Any, path: Path, layout: Layout, key: str | None, device: str | None, json: bool
 ) -> None:
     """Print each row's coordinates under a PCA, or its cluster."""
-    from npm_toolkit.io.write import print_table
+    from npm_toolkit.cli.write import print_table
 
     is_estimator = hasattr(result, "set_params")
     is_pca = hasattr(result, "loadings")
@@ -361,8 +361,8 @@ def _read(result: Any, path: Path, layout: Layout, key: str | None) -> "Matrix":
     import scipy.sparse
 
     from npm_toolkit.data.schema import Schema
-    from npm_toolkit.io.matrices import loaded, read_matrix
-    from npm_toolkit.io.sources import is_array
+    from npm_toolkit.reading.matrices import loaded, read_matrix
+    from npm_toolkit.reading.sources import is_array
 
     schema = getattr(result, "schema_", None) or getattr(result, "schema", None) or Schema()
     names = schema.columns or list(getattr(result, "feature_names_in_", ()))
@@ -383,9 +383,9 @@ def _read(result: Any, path: Path, layout: Layout, key: str | None) -> "Matrix":
 
 
 def _read_declared(schema: "Schema", path: Path, layout: Layout) -> "Matrix":
-    from npm_toolkit.io.declared import Schema as Declared
-    from npm_toolkit.io.declared import read_declared
-    from npm_toolkit.io.matrices import Matrix, loaded
+    from npm_toolkit.reading.declared import Schema as Declared
+    from npm_toolkit.reading.declared import read_declared
+    from npm_toolkit.reading.matrices import Matrix, loaded
 
     numeric = [str(name) for name in schema.numeric or ()]
     id_column = None if layout.id_column == "none" else layout.id_column

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from npm_toolkit.io.layout import Layout
+from npm_toolkit.reading.layout import Layout
 
 if TYPE_CHECKING:
-    from npm_toolkit.io.ledger import Ledger
     from npm_toolkit.privacy.units import Entry, Row
+    from npm_toolkit.storage.ledger import Ledger
 
 
 LIST_LENGTH = 10
@@ -246,8 +246,8 @@ def open_ledger(
         return None
     refuse("makes a run NOT private, so no ledger can account for it. Drop it, or --ledger", seed=seed)
 
-    from npm_toolkit.io.ledger import Ledger
     from npm_toolkit.privacy.accounting import Cost, Guarantee, check_budget, compose
+    from npm_toolkit.storage.ledger import Ledger
 
     ledger = Ledger.open(path, note=note, command=shlex.join(arguments(context)))
     calls = [Guarantee(*check_budget(epsilon, delta)) for epsilon in epsilons]

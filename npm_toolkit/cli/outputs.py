@@ -13,14 +13,21 @@ import typer
 from npm_toolkit import __version__
 from npm_toolkit.cli.console import say
 from npm_toolkit.cli.options import arguments
-from npm_toolkit.io.atomic import check_writable
-from npm_toolkit.io.folder import RECEIPT, Writer, check_folder, fill_folder, kept_on_failure, write_folder
+from npm_toolkit.storage.atomic import check_writable
+from npm_toolkit.storage.folder import (
+    RECEIPT,
+    Writer,
+    check_folder,
+    fill_folder,
+    kept_on_failure,
+    write_folder,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from npm_toolkit.io.public_receipt import Receipt
+    from npm_toolkit.storage.public_receipt import Receipt
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -36,7 +43,7 @@ def check_outputs(
     plot: Path | None = None,
 ) -> None:
     """Raise before any work is done, or any budget spent, if an output could not be written."""
-    from npm_toolkit.io.write import check_table_path
+    from npm_toolkit.cli.write import check_table_path
 
     if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise ValueError(f"Cannot write {plot}: a plot's name ends in {', '.join(_PLOT_SUFFIXES)}.")
@@ -148,7 +155,7 @@ def _report_writers(results: Sequence[Any]) -> dict[str, Writer]:
 
 
 def _writer(name: str, content: Any) -> Writer:
-    from npm_toolkit.io.write import write_table
+    from npm_toolkit.cli.write import write_table
 
     if name.endswith(".csv"):
         return partial(write_table, [content])

@@ -11,7 +11,7 @@ from npm_toolkit.cli.outputs import MODEL, Destination, labelled, stated
 if TYPE_CHECKING:
     import pandas as pd
 
-    from npm_toolkit.decomposition.pca import PrivatePCA
+    from npm_toolkit.tables.pca import PrivatePCA
 
 FILES = (
     "loadings.csv",

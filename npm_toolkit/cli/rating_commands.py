@@ -28,13 +28,13 @@ from npm_toolkit.cli.model_commands import (
 )
 from npm_toolkit.cli.outputs import check_outputs, labelled
 from npm_toolkit.cli.scheduler import on_cluster
-from npm_toolkit.io.layout import Layout
+from npm_toolkit.reading.layout import Layout
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from npm_toolkit import Model, RankingModel, RatingModel
-    from npm_toolkit.io.wide import Grid
+    from npm_toolkit.reading.wide import Grid
 
 # The filled table is written in pieces of about this size, so that it is never in memory whole.
 _CHUNK_CELLS = 2**20
@@ -116,8 +116,8 @@ def complete(
     check_outputs([ratings_file, test, items, ledger], files=[model_file], table=filled, plot=plot)
 
     import npm_toolkit as nt
-    from npm_toolkit.io.long import read_id_list
-    from npm_toolkit.io.write import write_table
+    from npm_toolkit.cli.write import write_table
+    from npm_toolkit.reading.long import read_id_list
 
     catalogue = list(read_id_list(items, "item", layout.encoding).categories) if items else None
     settings: dict[str, Any] = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}

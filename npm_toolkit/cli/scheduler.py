@@ -43,7 +43,7 @@ def _as_collection(data: Any, texts: Collection[str] | None = None, ids: Any = N
 
     from npm_toolkit.data.matrix.inputs import as_matrix
     from npm_toolkit.data.matrix.parquet_files import files_of, read_file
-    from npm_toolkit.io.matrices import to_frame
+    from npm_toolkit.reading.matrices import to_frame
 
     if hasattr(data, "get_fragments"):
         files = list(files_of(data, data.schema.names))

@@ -30,11 +30,6 @@ from npm_toolkit.data.devices import Device, require_memory
 from npm_toolkit.data.frames import column_names, opened, without_ids
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.decomposition.pca import PrivatePCA
-from npm_toolkit.decomposition.solution import Request
-from npm_toolkit.decomposition.svd import SVDResult
-from npm_toolkit.io.ledger import Ledger
-from npm_toolkit.io.public_receipt import Receipt, receipt_of
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.edges import ProtectedEdges
@@ -42,6 +37,11 @@ from npm_toolkit.privacy.entries import ProtectedCells
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Edge, Entry, Row, refuse_groups
+from npm_toolkit.storage.ledger import Ledger
+from npm_toolkit.storage.public_receipt import Receipt, receipt_of
+from npm_toolkit.svd.private import SVDResult
+from npm_toolkit.svd.solution import Request
+from npm_toolkit.tables.pca import PrivatePCA
 from npm_toolkit.tensors import like_input
 from npm_toolkit.types import Array, GroupIds, Matrix, Table
 

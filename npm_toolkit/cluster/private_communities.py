@@ -14,14 +14,14 @@ from torch import Tensor
 from npm_toolkit.cluster.graph_cuts import k_means
 from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.randomness import gaussian
-from npm_toolkit.decomposition import by_edge
-from npm_toolkit.decomposition.by_edge import Response
 from npm_toolkit.linalg.eigen import leading_pairs
 from npm_toolkit.linalg.loop import Iterate, Trace, power_iterations
 from npm_toolkit.linalg.shrinkage import noise_edge
 from npm_toolkit.linalg.subspaces import unit_rows
 from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.receipt import Noisy
+from npm_toolkit.svd import by_edge
+from npm_toolkit.svd.by_edge import Response
 
 
 @dataclass(frozen=True)

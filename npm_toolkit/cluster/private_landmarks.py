@@ -19,10 +19,6 @@ from npm_toolkit.cluster import private_mixture as mixtures
 from npm_toolkit.cluster.graph_cuts import cut_landmarks
 from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.randomness import gaussian
-from npm_toolkit.decomposition.lengths import AT_THE_BOUND, Lengths
-from npm_toolkit.decomposition.preparation import Ranges, prepare
-from npm_toolkit.decomposition.solution import Request
-from npm_toolkit.decomposition.solver import resolve, solve
 from npm_toolkit.linalg.loop import Trace, Tracer
 from npm_toolkit.linalg.subspaces import unit_rows
 from npm_toolkit.privacy.clipping import clip_rows
@@ -30,6 +26,10 @@ from npm_toolkit.privacy.codes import Classifier, Embedding, best_form, unit_poi
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.progress import track
+from npm_toolkit.svd.lengths import AT_THE_BOUND, Lengths
+from npm_toolkit.svd.solution import Request
+from npm_toolkit.svd.solver import resolve, solve
+from npm_toolkit.tables.preparation import Ranges, prepare
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import math
 import torch
 
 from npm_toolkit.cluster.projections import sign_matrix
-from npm_toolkit.decomposition.by_entry import coordinates
-from npm_toolkit.decomposition.solution import Request
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.privacy.entries import ProtectedCells
 from npm_toolkit.privacy.receipt import Noisy
+from npm_toolkit.svd.by_entry import coordinates
+from npm_toolkit.svd.solution import Request
 
 # Rounds of the noisy power method under Gaussian noise.
 _ROUNDS = 5

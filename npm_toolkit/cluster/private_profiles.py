@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.decomposition.bounds import checked_levels
 from npm_toolkit.privacy.codes import Classifier, Embedding
 from npm_toolkit.privacy.rows import ProtectedRows
+from npm_toolkit.tables.bounds import checked_levels
 
 
 @dataclass(frozen=True)

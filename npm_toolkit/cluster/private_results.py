@@ -14,12 +14,12 @@ from npm_toolkit.data.matrix.blocks import Block
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.io.archive import Saved
-from npm_toolkit.io.public_receipt import Receipt
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.linalg.subspaces import unit_rows
 from npm_toolkit.privacy.codes import CODED_AT_ONCE, Classifier, unit_points
 from npm_toolkit.privacy.row_sums import directions
+from npm_toolkit.storage.archive import Saved
+from npm_toolkit.storage.public_receipt import Receipt
 from npm_toolkit.tensors import like_input
 from npm_toolkit.types import Array, Matrix, Table, Values
 

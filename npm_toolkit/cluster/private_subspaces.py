@@ -16,12 +16,12 @@ from npm_toolkit.cluster import private_landmarks as landmarks
 from npm_toolkit.cluster.private_landmarks import private_subspace
 from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.randomness import gaussian
-from npm_toolkit.decomposition.solution import Request
 from npm_toolkit.linalg.loop import Iterate, Record, Trace, power_iterations
 from npm_toolkit.linalg.shrinkage import shrink_rows
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.progress import track
+from npm_toolkit.svd.solution import Request
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from npm_toolkit.data.devices import Device, resolve_device
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.data.randomness import Seed, public_rng
 from npm_toolkit.data.scaling import Scaling
-from npm_toolkit.io.archive import SavedEstimator
 from npm_toolkit.linalg.subspaces import unit_rows
+from npm_toolkit.storage.archive import SavedEstimator
 from npm_toolkit.tensors import like_input
 from npm_toolkit.types import Array, Matrix, Table
 

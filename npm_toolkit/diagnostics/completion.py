@@ -12,8 +12,8 @@ from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.data.randomness import Seed, public_rng
 from npm_toolkit.data.ratings.ids import encode
 from npm_toolkit.data.ratings.triples import Ratings
-from npm_toolkit.io.rating_input import as_ratings
 from npm_toolkit.linalg.subspaces import Angles, coherence, orthonormalize, principal_angles, root_mean_square
+from npm_toolkit.reading.rating_input import as_ratings
 from npm_toolkit.recommend.altmin import MAX_SWEEPS, altmin_scale, altmin_sweeps
 from npm_toolkit.recommend.plain_completion import check_altmin
 from npm_toolkit.recommend.rating_model import RatingModel

@@ -12,7 +12,7 @@ import scipy.sparse
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.frames import as_frame
 from npm_toolkit.data.ratings.ids import encode
-from npm_toolkit.io.roles import find_roles
+from npm_toolkit.reading.roles import find_roles
 from npm_toolkit.recommend.model import Model
 from npm_toolkit.recommend.ranking_model import RankingModel
 

@@ -1,7 +1,8 @@
 """Round vectors to integers of bounded length, and multiply and add those exactly. See docs/noise.md.
 
-Once its cells are scaled, the only floating-point operations on a row are IEEE 754's basic ones, cell by cell, and sums of integers that
-fit their type. So a row's integers, and every total, have the same bits in any block, order or partition.
+Once a row's cells are scaled, its only floating-point operations are IEEE 754's basic ones, cell by cell, and
+sums of integers that fit their type. So its integers, and every total, have the same bits in any block, order
+or partition.
 """
 
 import math

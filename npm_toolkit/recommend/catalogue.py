@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from npm_toolkit.data.ratings.ids import Ids, encode
-from npm_toolkit.io.rating_input import matrix_columns
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.users import ProtectedUsers
+from npm_toolkit.reading.rating_input import matrix_columns
 
 # Clipping bounds a user's effect, not this cap, and the selection threshold grows only with its logarithm.
 MAX_ITEMS_PER_USER = 1000

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from npm_toolkit.data.ratings.ids import Ids
-from npm_toolkit.io.event_log import EventLog
+from npm_toolkit.reading.event_log import EventLog
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ import scipy.sparse
 
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.ratings.ids import Ids, encode
-from npm_toolkit.io.archive import Archive, Saved, plain_ids
-from npm_toolkit.io.public_receipt import Receipt
 from npm_toolkit.linalg.trace import Trace
 from npm_toolkit.notices import UnknownIdsWarning
 from npm_toolkit.recommend.scoring import best_columns
+from npm_toolkit.storage.archive import Archive, Saved, plain_ids
+from npm_toolkit.storage.public_receipt import Receipt
 from npm_toolkit.tensors import array_like_input
 from npm_toolkit.types import Array, Columns, Device, Id, IdList, PathLike, RatingData
 

@@ -13,8 +13,8 @@ import scipy.sparse
 from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import as_frame
 from npm_toolkit.data.ratings.triples import Ratings
-from npm_toolkit.io.roles import rating_roles, says_time
 from npm_toolkit.notices import NotRatingsWarning
+from npm_toolkit.reading.roles import rating_roles, says_time
 from npm_toolkit.types import Columns
 
 ADVICE = "For clicks, plays or purchases, use recommender or private_recommender (complete --implicit)."

@@ -12,8 +12,8 @@ from npm_toolkit.data.checks import check_choice, check_count, check_positive
 from npm_toolkit.data.devices import Device, require_memory, resolve_device
 from npm_toolkit.data.randomness import Seed, public_rng
 from npm_toolkit.data.ratings.triples import Ratings
-from npm_toolkit.io.rating_input import as_ratings
 from npm_toolkit.notices import UnlikeUnitsWarning
+from npm_toolkit.reading.rating_input import as_ratings
 from npm_toolkit.recommend import altmin, bayes
 from npm_toolkit.recommend.not_ratings import check_ratings
 from npm_toolkit.recommend.rating_model import RatingModel

@@ -11,11 +11,11 @@ from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, require_memory, resolve_device
 from npm_toolkit.data.randomness import Seed, public_rng
 from npm_toolkit.data.ratings.observed import Observed
-from npm_toolkit.io.event_log import read_log
 from npm_toolkit.linalg.eigen import singular_step
 from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.privacy.ndcg import held_out, ndcg
 from npm_toolkit.progress import track
+from npm_toolkit.reading.event_log import read_log
 from npm_toolkit.recommend.half_step import BandedObserved
 from npm_toolkit.recommend.ranking_model import RankingFit, RankingModel, damped
 from npm_toolkit.tensors import to_numpy, without_autocast

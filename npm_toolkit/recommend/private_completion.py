@@ -12,12 +12,10 @@ from npm_toolkit.data.devices import Device, require_memory, resolve_device
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.data.ratings.ids import Ids
 from npm_toolkit.data.ratings.triples import Ratings
-from npm_toolkit.io.ledger import Ledger
-from npm_toolkit.io.public_receipt import receipt_of
-from npm_toolkit.io.rating_input import rating_format
 from npm_toolkit.linalg.loop import Record
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.ratings import NOISE_VARIANCE, ProtectedRatings, prior_variances
+from npm_toolkit.reading.rating_input import rating_format
 from npm_toolkit.recommend.catalogue import (
     LARGEST_CAP,
     MAX_ITEMS_PER_USER,
@@ -37,6 +35,8 @@ from npm_toolkit.recommend.rating_mechanism import (
 )
 from npm_toolkit.recommend.rating_model import RatingModel
 from npm_toolkit.recommend.rating_state import Beliefs, Fit, Scale, StoredPrior
+from npm_toolkit.storage.ledger import Ledger
+from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.tensors import to_numpy
 from npm_toolkit.types import Columns, RatingData
 

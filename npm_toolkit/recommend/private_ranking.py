@@ -11,13 +11,11 @@ import torch
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, require_memory, resolve_device
 from npm_toolkit.data.randomness import Seed
-from npm_toolkit.io.ledger import Ledger
-from npm_toolkit.io.public_receipt import receipt_of
-from npm_toolkit.io.rating_input import event_format
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.users import ProtectedUsers
+from npm_toolkit.reading.rating_input import event_format
 from npm_toolkit.recommend import ranking_mechanism as mechanism
 from npm_toolkit.recommend.catalogue import (
     CATALOGUE_ADVICE,
@@ -28,6 +26,8 @@ from npm_toolkit.recommend.catalogue import (
 )
 from npm_toolkit.recommend.popularity import ItemCounts
 from npm_toolkit.recommend.ranking_model import RankingFit, RankingModel
+from npm_toolkit.storage.ledger import Ledger
+from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.tensors import to_numpy
 from npm_toolkit.types import Columns, RatingData
 

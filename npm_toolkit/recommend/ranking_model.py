@@ -8,14 +8,14 @@ import pandas as pd
 import scipy.sparse
 
 from npm_toolkit.data.ratings.ids import Ids
-from npm_toolkit.io.archive import Archive, plain_ids, read_ids
-from npm_toolkit.io.event_log import EventLog, read_log
-from npm_toolkit.io.public_receipt import Receipt
 from npm_toolkit.linalg.trace import Trace
+from npm_toolkit.reading.event_log import EventLog, read_log
 from npm_toolkit.recommend.histories import Histories, joined_counts
 from npm_toolkit.recommend.model import Model, joined_users
 from npm_toolkit.recommend.popularity import ItemCounts
 from npm_toolkit.recommend.scoring import dots
+from npm_toolkit.storage.archive import Archive, plain_ids, read_ids
+from npm_toolkit.storage.public_receipt import Receipt
 from npm_toolkit.types import Columns, Device, RatingData
 
 # Beside a user's own history, the model's best item counts as this many fresh events.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from npm_toolkit.io.archive import Archive, read_ids
 from npm_toolkit.recommend.rating_state import Beliefs, Fit, ItemScales, KnownUsers, Scale, StoredPrior
+from npm_toolkit.storage.archive import Archive, read_ids
 
 # A rank above the data's own leaves variances that rounding can push just below 0.
 _ROUNDING = 1e-6

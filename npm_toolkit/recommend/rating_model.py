@@ -123,7 +123,7 @@ class RatingModel(Model):
         RatingModel
         """
         from npm_toolkit.data.devices import resolve_device
-        from npm_toolkit.io.rating_input import as_ratings
+        from npm_toolkit.reading.rating_input import as_ratings
         from npm_toolkit.recommend.prior import with_users
 
         read = as_ratings(ratings, columns)

@@ -10,8 +10,8 @@ import numpy as np
 import scipy.sparse
 
 from npm_toolkit.data.ratings.ids import Ids
-from npm_toolkit.io.public_receipt import Receipt
 from npm_toolkit.linalg.trace import Trace
+from npm_toolkit.storage.public_receipt import Receipt
 from npm_toolkit.tensors import to_numpy
 
 

@@ -8,11 +8,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from rich.cells import cell_len
 
 from npm_toolkit import __version__
-from npm_toolkit.io.atomic import atomic_path
-from npm_toolkit.io.public_receipt import combined_receipt
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.reporting.exhibits import number
 from npm_toolkit.reporting.sections import described
+from npm_toolkit.storage.atomic import atomic_path
+from npm_toolkit.storage.public_receipt import combined_receipt
 from npm_toolkit.types import PathLike
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 import npm_toolkit as nt
-from npm_toolkit.io.public_receipt import Receipt
 from npm_toolkit.reporting.exhibits import MOST_ROWS, Exhibit, bars, heatmap, number, plane, scree, table
+from npm_toolkit.storage.public_receipt import Receipt
 from npm_toolkit.tensors import to_numpy
 
 # ruff: noqa: SLF001

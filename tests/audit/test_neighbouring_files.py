@@ -23,11 +23,11 @@ import pytest
 from npm_toolkit.audit.tape import Tape
 from npm_toolkit.cli import main
 from npm_toolkit.data.ratings import user_blocks
-from npm_toolkit.io import delimited as text_reader
-from npm_toolkit.io import outline, sources, table
-from npm_toolkit.io.layout import Layout
 from npm_toolkit.privacy import rows
 from npm_toolkit.privacy.handle import Handle
+from npm_toolkit.reading import delimited as text_reader
+from npm_toolkit.reading import outline, sources, table
+from npm_toolkit.reading.layout import Layout
 
 RNG = np.random.default_rng(0)
 N = 24

@@ -22,9 +22,9 @@ from npm_toolkit.audit.tape import Tape
 from npm_toolkit.cli import main
 from npm_toolkit.data import frames
 from npm_toolkit.data.matrix import parquet, parquet_files
-from npm_toolkit.io import table
 from npm_toolkit.privacy.accounting import gaussian_epsilon
 from npm_toolkit.privacy.handle import Handle
+from npm_toolkit.reading import table
 
 EPSILON = 8
 DELTA = 1e-6

@@ -55,7 +55,7 @@ def test_one_folder_gives_another_k_and_is_never_overwritten(cli, table):
 
 
 def test_an_earlier_release_holds_no_covariance(cli):
-    shutil.copy(Path(__file__).parents[1] / "io" / "version-2" / "pca.npz", ".")
+    shutil.copy(Path(__file__).parents[1] / "storage" / "version-2" / "pca.npz", ".")
     assert "no covariance" in cli("regress pca.npz --target y", fails=True).err
 
 

@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 import npm_toolkit as nt
-from npm_toolkit.io.folder import verify_folder
+from npm_toolkit.storage.folder import verify_folder
 
 X = np.random.default_rng(0).random((500, 3))
 BUDGET = "--epsilon 50 --delta 1e-6 --ledger l.db"
@@ -51,7 +51,7 @@ def refuse(monkeypatch, method, when):
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
 def test_an_input_whose_name_is_not_utf8_is_released(cli, monkeypatch):
     # pytest's workers cannot send a captured log that holds this name.
-    monkeypatch.setattr(logging.getLogger("npm_toolkit.io"), "propagate", False)
+    monkeypatch.setattr(logging.getLogger("npm_toolkit.reading"), "propagate", False)
     np.save("donn\udce9es.npy", X)
     cli(SVD.replace("x.npy", "donn\udce9es.npy"))
     assert cli("inspect o --json").json()["receipt"]["arguments"][1] == r"donn\udce9es.npy"

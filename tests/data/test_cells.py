@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from npm_toolkit.data.cells import CellError, to_ids, to_levels, to_numbers
 from npm_toolkit.data.ratings.ids import Ids, encode
-from npm_toolkit.io.numbers import column_numbers
+from npm_toolkit.reading.numbers import column_numbers
 
 KEY = uuid.UUID(int=2**127 + 5)
 CELLS = st.sampled_from(

@@ -7,7 +7,6 @@ from scipy import sparse, stats
 
 import npm_toolkit as nt
 from npm_toolkit.cluster import private_communities as communities
-from npm_toolkit.decomposition.by_edge import Response
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.diagnostics.svd import captured_variance
 from npm_toolkit.notices import MostlyNoiseWarning
@@ -15,6 +14,7 @@ from npm_toolkit.privacy import exact
 from npm_toolkit.privacy.edges import ProtectedEdges, adjacency, from_pair_numbers, pair_numbers
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.noise import Sampler
+from npm_toolkit.svd.by_edge import Response
 
 GROUPS = np.arange(450) % 3
 HUBS = np.where(np.arange(450) < 15, 3.0, 1.0)

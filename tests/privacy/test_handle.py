@@ -11,11 +11,11 @@ import torch
 
 import npm_toolkit as nt
 from npm_toolkit.data.scaling import Scaling
-from npm_toolkit.io.public_receipt import receipt_of
 from npm_toolkit.notices import SeededRunWarning
 from npm_toolkit.privacy.entries import ProtectedCells
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.rows import ProtectedRows
+from npm_toolkit.storage.public_receipt import receipt_of
 
 PACKAGE = Path(nt.__file__).parent
 X = np.arange(12.0).reshape(4, 3)

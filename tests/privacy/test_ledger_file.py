@@ -15,10 +15,10 @@ import pandas as pd
 import pytest
 
 import npm_toolkit as nt
-from npm_toolkit.io.atomic import check_writable
 from npm_toolkit.privacy import ledger_store
 from npm_toolkit.privacy.accounting import Charge, Guarantee
 from npm_toolkit.privacy.noise import Sampler
+from npm_toolkit.storage.atomic import check_writable
 
 X = np.random.default_rng(0).random((200, 3))
 RATINGS = pd.DataFrame(

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from npm_toolkit.data.ratings.observed import Observed
-from npm_toolkit.io.rating_input import as_ratings
 from npm_toolkit.privacy import ratings
+from npm_toolkit.reading.rating_input import as_ratings
 
 
 @pytest.mark.parametrize("rank", [0, 4])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from npm_toolkit.io.rating_input import as_ratings
+from npm_toolkit.reading.rating_input import as_ratings
 from npm_toolkit.recommend.half_step import (
     BandedObserved,
     Posterior,

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 import npm_toolkit as nt
 from npm_toolkit.data.ratings import user_blocks
 from npm_toolkit.diagnostics.completion import prediction_errors
-from npm_toolkit.io.rating_input import as_ratings
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.users import capped
+from npm_toolkit.reading.rating_input import as_ratings
 
 
 def frame(*size, **settings):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import npm_toolkit as nt
-from npm_toolkit.io.archive import VERSION
 from npm_toolkit.recommend.half_step import unpack
+from npm_toolkit.storage.archive import VERSION
 
 USERS, ITEMS, STARS = RATINGS = nt.datasets.ratings(200, 60, 4000, seed=0)
 PAIRS = [0, 1, "new", 2], [5, "new", 5, 7]

@@ -12,7 +12,7 @@ import npm_toolkit as nt
 
 BUDGET = {"epsilon": 2, "delta": 1e-6}
 NAMES = ["<script>alert(1)</script>", '"><img src=x>', "$x^2$ & {{ 7 }}", "plain"]
-STORED = Path(__file__).parents[1] / "io"
+STORED = Path(__file__).parents[1] / "storage"
 PRIVATE = ("pca", "table_pca", "svd", "labels", "communities", "landmarks", "subspaces", "private_")
 
 

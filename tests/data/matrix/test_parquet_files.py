@@ -11,10 +11,10 @@ import npm_toolkit as nt
 from npm_toolkit.cli.scheduler import _as_collection
 from npm_toolkit.data.frames import opened, read_column
 from npm_toolkit.data.matrix.inputs import as_rows
-from npm_toolkit.io.layout import Layout
-from npm_toolkit.io.long import read_events, read_long
-from npm_toolkit.io.matrices import read_matrix
-from npm_toolkit.io.times import to_seconds
+from npm_toolkit.reading.layout import Layout
+from npm_toolkit.reading.long import read_events, read_long
+from npm_toolkit.reading.matrices import read_matrix
+from npm_toolkit.reading.times import to_seconds
 
 BUDGET = {"epsilon": 1, "delta": 1e-6}
 

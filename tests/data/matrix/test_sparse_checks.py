@@ -6,7 +6,7 @@ from scipy import sparse
 import npm_toolkit as nt
 from npm_toolkit.data import devices
 from npm_toolkit.data.matrix.inputs import as_matrix
-from npm_toolkit.io.rating_input import as_ratings
+from npm_toolkit.reading.rating_input import as_ratings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 DENSE = np.arange(1.0, 25).reshape(4, 6)

@@ -8,7 +8,7 @@ import scipy.sparse
 import torch
 
 from npm_toolkit.data.ratings.ids import encode
-from npm_toolkit.io.rating_input import as_ratings
+from npm_toolkit.reading.rating_input import as_ratings
 
 TABLE = np.array([[1, np.nan, 0], [np.nan, 4, 5]])
 USERS, ITEMS, VALUES = [0, 0, 1, 1], [0, 2, 1, 2], [1, 0, 4, 5]

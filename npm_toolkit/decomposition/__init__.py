@@ -1,1 +1,0 @@
-"""Private singular value decomposition and principal component analysis."""

@@ -1,0 +1,1 @@
+"""Saved results, release folders, and the wording of receipts and ledgers."""
