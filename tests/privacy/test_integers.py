@@ -118,18 +118,20 @@ def test_rounding_is_unbiased(steps, device):
     assert abs(np.corrcoef(errors.T) - np.eye(8)).max() < 0.07
 
 
-def test_bytes_add_up_to_their_integers(device):
-    cells = torch.arange(-MOST_COARSE_STEPS, MOST_COARSE_STEPS + 1, dtype=torch.int16, device=device)
-    cells = torch.stack([cells.clamp(-128, 127), cells, cells.clamp(-129, 0), cells.clamp(0, 128)], dim=1)
-    low, high, columns = integers.split_bytes(cells)
-    assert columns.tolist() == [1, 2, 3]
-    assert low.long().index_add(1, columns, 256 * high.long()).equal(cells.long())
-    assert (low.long().abs() <= cells.abs()).all()
-
-
 def exact_value(total):
     assert total.high is None
     return total.low.tolist()
+
+
+def test_every_integer_of_a_coarse_grid_is_multiplied_whole(int8, device):
+    """The last columns just fit a byte, or just do not."""
+    values = np.arange(-2030.0, 2031)
+    block = block_of(np.c_[values, values.clip(-128, 127), values.clip(-129, 0), values.clip(0, 128)], device)
+    grid = Grid(float(MOST_COARSE_STEPS), MOST_COARSE_STEPS)
+    cells = python_integers(integers.rounded(block, grid)[0])
+    rows = row_sums.integer_rows(block, grid)
+    assert rows.integer_times(torch.eye(4, dtype=torch.int32, device=device)).tolist() == cells.tolist()
+    assert exact_value(rows.gram()) == (cells.T @ cells).tolist()
 
 
 @pytest.mark.parametrize(("steps", "second_steps"), [(FINE_STEPS, 2**16), (MOST_COARSE_STEPS, 2**9)])

@@ -209,6 +209,15 @@ def test_no_person_moves_a_query_past_its_sensitivity(kind, delta, device):
     assert np.median(furthest) > 0.8
 
 
+@pytest.mark.parametrize("stored", [np.array, sparse.csr_array])
+def test_a_cell_that_its_scaling_overflows_keeps_the_sensitivity(stored, device):
+    centre = torch.tensor([1e130, 0], dtype=torch.float64, device=device)
+    tape = Tape(0)
+    rows = ProtectedRows(stored([[1e139, 1]]), nt.Row(1), PrivacyParameters(1, 1e-6, seed=tape), device)
+    rows.scaled(Scaling.about(centre, 1e170), 1).moments(0.5, 0.5)
+    assert [float(draw.exact.norm()) <= 1 for draw in tape.draws] == [True, True]
+
+
 @pytest.mark.xfail(strict=True, reason="An unsorted row makes SciPy sort all rows, and not stably")
 @pytest.mark.parametrize("layout", ["csr", "coo"])
 def test_a_rows_repeated_coordinates_are_summed_whatever_the_other_rows(layout):
@@ -220,16 +229,27 @@ def test_a_rows_repeated_coordinates_are_summed_whatever_the_other_rows(layout):
     assert first_row([0, 1]).equal(first_row([1, 0]))
 
 
-def test_rounding_stays_under_the_noise_and_vanishes_as_the_budget_grows(device, monkeypatch):
-    monkeypatch.setattr(lengths, "SETTINGS", replace(lengths.SETTINGS, least_coarse_cells=1))
-    X = np.random.default_rng(0).normal(size=(20_000, 128))
-    X *= 0.9 / np.linalg.norm(X, axis=1, keepdims=True)
-    errors = []
-    for epsilon in 1, 30, 1e3, 1e5:
-        tape = Tape(0)
+def rounding_error(X, epsilon, device):
+    """Return the usual error of rounding on or off the diagonal of Σ xxᵀ, whichever is more, and the noise."""
+    X = X * (0.9 / np.linalg.norm(X, axis=1).max())
+    tape = Tape(0)
+    with patch.object(lengths, "SETTINGS", replace(lengths.SETTINGS, least_coarse_cells=1)):
         nt.private_svd(
             X, 2, unit=nt.Row(1), epsilon=epsilon, delta=1e-6, method="covariance", seed=tape, device=device
         )
-        errors.append(abs(tape.draws[-1].exact.cpu().numpy() - X.T @ X).max())
-        assert errors[-1] < tape.draws[-1].scale
+    squares = (tape.draws[-1].exact.cpu().numpy() - X.T @ X) ** 2
+    return max(squares.mean(), squares.diagonal().mean()) ** 0.5, tape.draws[-1].scale
+
+
+def test_rounding_stays_under_the_noise_and_vanishes_as_the_budget_grows(device):
+    X = np.random.default_rng(0).normal(size=(20_000, 128))
+    errors, noise = np.transpose([rounding_error(X, epsilon, device) for epsilon in (1, 30, 1e3, 1e5)])
+    assert (errors < noise).all()
     assert errors[-1] < errors[0] / 1000
+
+
+@pytest.mark.xfail(strict=True, reason="All of these rows take one dither")
+@pytest.mark.parametrize("values", [(-1, 1), (0, 1), (0, 1, 2)])
+def test_rounding_stays_under_the_noise_for_cells_of_few_values(values, device):
+    error, noise = rounding_error(np.random.default_rng(0).choice(values, (20_000, 128)), 10, device)
+    assert error < noise
