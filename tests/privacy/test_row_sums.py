@@ -20,11 +20,11 @@ from npm_toolkit.audit.tape import Tape
 from npm_toolkit.data.matrix import blocks, inputs, passes
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.decomposition import lengths
 from npm_toolkit.privacy import integers
 from npm_toolkit.privacy.codes import Classifier, Embedding
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.rows import ProtectedRows
+from npm_toolkit.svd import lengths
 
 D = 9
 SHARE = 0.01
@@ -230,7 +230,7 @@ def test_a_rows_repeated_coordinates_are_summed_whatever_the_other_rows(layout):
 
 
 def rounding_error(X, epsilon, device):
-    """Return the usual error of rounding on or off the diagonal of Σ xxᵀ, whichever is more, and the noise."""
+    """Return the larger of the usual rounding errors in Σ xxᵀ and on its diagonal, and the noise."""
     X = X * (0.9 / np.linalg.norm(X, axis=1).max())
     tape = Tape(0)
     with patch.object(lengths, "SETTINGS", replace(lengths.SETTINGS, least_coarse_cells=1)):
