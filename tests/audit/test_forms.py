@@ -12,8 +12,7 @@ from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.audit.report import audit_case
 from npm_toolkit.data.matrix import blocks, inputs, kernels, parquet, passes
 from npm_toolkit.data.ratings import user_blocks
-from npm_toolkit.privacy import kernels as rounding_kernels
-from npm_toolkit.privacy import rows
+from npm_toolkit.privacy import integers, rows
 from npm_toolkit.privacy.row_sums import WEIGHT_STEPS
 
 CASES = {case.name: case for case in all_cases() if case.delta}
@@ -41,15 +40,13 @@ def test_float32_rows_multiplied_in_float32(monkeypatch):
 
 @pytest.mark.parametrize("case", [POWER, CASES["PCA, coarse grid, covariance"]], ids=lambda case: case.name)
 def test_a_compiled_rounding_that_differs_by_a_step(case, monkeypatch):
-    rounded = rounding_kernels.rounded
+    rounded = integers.rounded
 
-    def upwards(block, plan, cells, *others):
-        lengths = rounded(block, plan, cells, *others)
-        if cells is not None:
-            cells += 1
-        return lengths
+    def upwards(block, grid):
+        cells, lengths = rounded(block, grid)
+        return cells + 1 if grid.compiled else cells, lengths
 
-    monkeypatch.setattr(rounding_kernels, "rounded", upwards)
+    monkeypatch.setattr(integers, "rounded", upwards)
     monkeypatch.setattr(rows, "_COMPILED_CELLS", 2**62)
     assert_caught_by(forms.COMPILED, case)
 

@@ -96,10 +96,7 @@ def test_the_check_keeps_the_bound_when_the_aim_is_wrong(compiled, device, monke
     assert 90**2 < (python_integers(cells) ** 2).sum(axis=1).max() <= 100**2
 
 
-@pytest.mark.parametrize(
-    "compiled",
-    [pytest.param(False, marks=pytest.mark.xfail(strict=True, reason="NaN passes the check")), True],
-)
+@pytest.mark.parametrize("compiled", [False, True])
 def test_a_row_that_is_not_finite_keeps_the_bound(compiled):
     cells, _ = integers.rounded(block_of(np.array([[np.nan, 1], [np.inf, 1]])), Grid(1.0, compiled=compiled))
     assert (python_integers(cells) ** 2).sum(axis=1).max() <= FINE_STEPS**2
@@ -258,15 +255,7 @@ def refused_product(left, right):
 
 
 @pytest.mark.parametrize(
-    "product",
-    [
-        exact_product,
-        saturating_product,
-        refused_product,
-        pytest.param(
-            product_through_float32, marks=pytest.mark.xfail(strict=True, reason="The probe's sums are small")
-        ),
-    ],
+    "product", [exact_product, saturating_product, refused_product, product_through_float32]
 )
 def test_only_an_exact_product_passes_the_probe(product, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: True)

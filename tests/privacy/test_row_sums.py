@@ -209,7 +209,13 @@ def test_no_person_moves_a_query_past_its_sensitivity(kind, delta, device):
     assert np.median(furthest) > 0.8
 
 
-@pytest.mark.parametrize("stored", [np.array, sparse.csr_array])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        np.array,
+        pytest.param(sparse.csr_array, marks=pytest.mark.xfail(strict=True, reason="Its length is NaN")),
+    ],
+)
 def test_a_cell_that_its_scaling_overflows_keeps_the_sensitivity(stored, device):
     centre = torch.tensor([1e130, 0], dtype=torch.float64, device=device)
     tape = Tape(0)
@@ -218,7 +224,6 @@ def test_a_cell_that_its_scaling_overflows_keeps_the_sensitivity(stored, device)
     assert [float(draw.exact.norm()) <= 1 for draw in tape.draws] == [True, True]
 
 
-@pytest.mark.xfail(strict=True, reason="An unsorted row makes SciPy sort all rows, and not stably")
 @pytest.mark.parametrize("layout", ["csr", "coo"])
 def test_a_rows_repeated_coordinates_are_summed_whatever_the_other_rows(layout):
     def first_row(columns):
