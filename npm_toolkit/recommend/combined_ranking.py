@@ -6,7 +6,7 @@ import numpy as np
 
 from npm_toolkit.data.ratings.ids import Ids
 from npm_toolkit.recommend.popularity import ItemCounts
-from npm_toolkit.recommend.ranking_model import RankingFit
+from npm_toolkit.recommend.ranking_state import RankingFit
 from npm_toolkit.storage.public_receipt import Receipt
 
 # A direction with less than this part of the strongest one's weight is dropped: few releases agree on it.

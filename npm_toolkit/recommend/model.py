@@ -22,8 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from npm_toolkit.data.ratings.triples import Ratings
-    from npm_toolkit.recommend.histories import Histories
-    from npm_toolkit.recommend.ranking_model import RankingFit
+    from npm_toolkit.recommend.ranking_state import Histories, RankingFit
     from npm_toolkit.recommend.rating_state import Fit, KnownUsers
 
 # Lists are made in batches of about this many numbers.

@@ -17,7 +17,8 @@ from npm_toolkit.privacy.ndcg import held_out, ndcg
 from npm_toolkit.progress import track
 from npm_toolkit.reading.event_log import read_log
 from npm_toolkit.recommend.half_step import BandedObserved
-from npm_toolkit.recommend.ranking_model import RankingFit, RankingModel, damped
+from npm_toolkit.recommend.ranking_model import RankingModel, damped
+from npm_toolkit.recommend.ranking_state import RankingFit
 from npm_toolkit.tensors import to_numpy, without_autocast
 from npm_toolkit.types import Columns, RatingData
 

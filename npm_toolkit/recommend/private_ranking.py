@@ -25,7 +25,8 @@ from npm_toolkit.recommend.catalogue import (
     public_catalogue,
 )
 from npm_toolkit.recommend.popularity import ItemCounts
-from npm_toolkit.recommend.ranking_model import RankingFit, RankingModel
+from npm_toolkit.recommend.ranking_model import RankingModel
+from npm_toolkit.recommend.ranking_state import RankingFit
 from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.tensors import to_numpy

@@ -1,6 +1,5 @@
 """A model that ranks items from events, and its file."""
 
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -8,38 +7,16 @@ import pandas as pd
 import scipy.sparse
 
 from npm_toolkit.data.ratings.ids import Ids
-from npm_toolkit.linalg.trace import Trace
 from npm_toolkit.reading.event_log import EventLog, read_log
-from npm_toolkit.recommend.histories import Histories, joined_counts
 from npm_toolkit.recommend.model import Model, joined_users
 from npm_toolkit.recommend.popularity import ItemCounts
+from npm_toolkit.recommend.ranking_state import Histories, RankingFit, joined_counts
 from npm_toolkit.recommend.scoring import dots
 from npm_toolkit.storage.archive import Archive, plain_ids, read_ids
-from npm_toolkit.storage.public_receipt import Receipt
 from npm_toolkit.types import Columns, Device, RatingData
 
 # Beside a user's own history, the model's best item counts as this many fresh events.
 MODEL_EVENTS = 1.0
-
-
-@dataclass(frozen=True, eq=False)
-class RankingFit:
-    """Item j scores biasⱼ + u·factorsⱼ, where u = Σ cᵢwᵢ²·factorsᵢ / √(Σ cᵢ²wᵢ²) over the user's items.
-
-    cᵢ is the user's `damped` count if the fit `uses_counts`, and otherwise 1. A private fit keeps the
-    `counts` that it released, and in `sources` a hash of each release inside it.
-    """
-
-    method: str
-    item_ids: Ids
-    factors: np.ndarray
-    weights: np.ndarray
-    biases: np.ndarray
-    trace: Trace
-    receipt: Receipt | None = None
-    counts: ItemCounts | None = None
-    sources: tuple[str, ...] = ()
-    uses_counts: bool = False
 
 
 def damped(counts: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The users that a ranking model knows: what each has chosen, how often and how lately."""
+"""The two halves of a ranking model: what a fit learns about the items, and what each user has chosen."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,30 @@ import numpy as np
 import scipy.sparse
 
 from npm_toolkit.data.ratings.ids import Ids
+from npm_toolkit.linalg.trace import Trace
 from npm_toolkit.reading.event_log import EventLog
+from npm_toolkit.recommend.popularity import ItemCounts
+from npm_toolkit.storage.public_receipt import Receipt
+
+
+@dataclass(frozen=True, eq=False)
+class RankingFit:
+    """Item j scores biasⱼ + u·factorsⱼ, where u = Σ cᵢwᵢ²·factorsᵢ / √(Σ cᵢ²wᵢ²) over the user's items.
+
+    cᵢ is the user's `damped` count if the fit `uses_counts`, and otherwise 1. A private fit keeps the
+    `counts` that it released, and in `sources` a hash of each release inside it.
+    """
+
+    method: str
+    item_ids: Ids
+    factors: np.ndarray
+    weights: np.ndarray
+    biases: np.ndarray
+    trace: Trace
+    receipt: Receipt | None = None
+    counts: ItemCounts | None = None
+    sources: tuple[str, ...] = ()
+    uses_counts: bool = False
 
 
 @dataclass(frozen=True, eq=False)
