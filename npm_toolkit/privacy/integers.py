@@ -24,9 +24,11 @@ MOST_COARSE_STEPS = 2**11
 MOST_ROWS = 2**17
 # Smaller cells count as 0, so that the reciprocal of a row's largest cell is finite.
 TINY = 1e-280
-# The number of different dithers. Each row takes one, by its own exact squared length.
+# The number of different dithers, a power of two. Each row takes one, by its own exact squared length.
 DITHERS = 4096
 _CARRY_BITS = 32
+# This many products of two bytes add up to at most 2³⁰.
+_INT32_RUN = 2**16
 # This many rows of bytes stay in cache while they are widened and multiplied.
 _CACHED_ROWS = 256
 
@@ -86,7 +88,7 @@ def lengths(block: DenseBlock, compiled: bool) -> Tensor:
     if compiled and block.stored.is_cpu:
         from npm_toolkit.privacy import kernels
 
-        return kernels.rounded(block, None, None, None)
+        return kernels.rounded(block, digit_range(block.width), TINY)
     _, units, squares = _digits(block.dense())
     return units * root(squares)
 
@@ -108,7 +110,9 @@ def rounded(block: DenseBlock, grid: Grid) -> tuple[Tensor, Tensor]:
     if grid.compiled and block.stored.is_cpu:
         from npm_toolkit.privacy import kernels
 
-        return integers, kernels.rounded(block, plan, integers, dithers(block.width))
+        return integers, kernels.rounded(
+            block, digit_range(block.width), TINY, plan, integers, dithers(block.width)
+        )
     gains, aims, limits = plan.expand(block.height, 3).T
     offsets = torch.from_numpy(dithers(block.width)).to(block.device).unfold(0, block.width, 1)
     found = torch.empty_like(limits)
@@ -147,8 +151,13 @@ def split_bytes(integers: Tensor) -> tuple[Tensor, Tensor]:
     """
     height, width = integers.shape
     some = integers if height else integers.new_zeros(1, width)
-    (columns,) = ((some.amax(dim=0) > 127) | (some.amin(dim=0) < -128)).nonzero(as_tuple=True)
-    both = integers.new_empty(height, width + len(columns), dtype=torch.int8)
+    peaks = some.amax(dim=0).maximum(~some.amin(dim=0))
+    count = int((peaks > 127).sum())
+    # CUDA is fast on a column-major matrix with a multiple of 8 columns.
+    columns = peaks.topk(min(count if integers.is_cpu else count + -(width + count) % 8, width)).indices
+    shape = height, width + len(columns)
+    both = integers.new_empty(shape if integers.is_cpu else shape[::-1], dtype=torch.int8)
+    both = both if integers.is_cpu else both.T
     both[:, :width] = integers
     both[:, width:] = (integers[:, columns] + 128) >> 8
     return both, columns
@@ -163,7 +172,7 @@ def product(left: Tensor, right: Tensor, run: int) -> Tensor:
     multiply = _float64_product
     if left.dtype == torch.int8 and multiplies_int8(left.device):
         multiply = _int8_product
-        run *= 2**6  # An int32 has that much more room.
+        run = _INT32_RUN
     elif left.dtype == torch.int8 and left.is_cpu:
         multiply = _float32_product
     total = None
@@ -196,20 +205,20 @@ def _blas_product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _int8_product(left: Tensor, right: Tensor) -> Tensor:
-    """Any other `right` than int8 is under 2²³, and its three bytes are multiplied side by side."""
+    """A `right` that is not int8 has its bytes multiplied side by side: two of an int16, or else three."""
     if right.dtype == torch.int8:
         return torch._int_mm(_padded(left).T, _padded(right))[: left.shape[1], : right.shape[1]]
-    low = right.int()
-    middle = (low + 128) >> 8
-    parts = _int8_product(left, torch.cat([low, middle, (middle + 128) >> 8], dim=1).to(torch.int8)).long()
-    low, middle, high = parts.chunk(3, dim=1)
-    return low.add(middle, alpha=2**8).add_(high, alpha=2**16)
+    rests = [right.T.int()]
+    for _ in range(1 if right.dtype == torch.int16 else 2):
+        rests.append((rests[-1] + 128) >> 8)
+    parts = _int8_product(left, torch.cat(rests).to(torch.int8).T).long().chunk(len(rests), dim=1)
+    return sum((part << 8 * place for place, part in enumerate(parts[1:], 1)), parts[0])
 
 
 def _padded(matrix: Tensor) -> Tensor:
     """`_int_mm` wants sides over 16, and on CUDA multiples of 8."""
     rows, columns = (max(24 - side, 0 if matrix.is_cpu else -side % 8) for side in matrix.shape)
-    return torch.nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
+    return torch.nn.functional.pad(matrix.T, (0, rows, 0, columns)).T if rows or columns else matrix
 
 
 @cache
@@ -221,7 +230,7 @@ def multiplies_int8(device: torch.device) -> bool:
     extremes = np.array([-128, 127, 125, 127], np.int8).reshape(2, 2)
     square, tall = (
         torch.from_numpy(np.random.default_rng(0).choice(values, shape)).to(device)
-        for values, shape in zip(extremes, [(256, 256), (2**16, 24)], strict=True)
+        for values, shape in zip(extremes, [(256, 256), (_INT32_RUN, 24)], strict=True)
     )
     pairs = (square, square), (square.T, square), (square, square[:, :8].contiguous()), (tall, tall)
     try:

@@ -10,7 +10,6 @@ from torch import Tensor, from_numpy
 
 from npm_toolkit.data.compiling import kernel
 from npm_toolkit.data.matrix.blocks import DenseBlock
-from npm_toolkit.privacy.integers import DITHERS, TINY, digit_range
 
 _LANES = 16
 _CELLS_AT_ONCE = 1024
@@ -21,7 +20,12 @@ _INFINITY_BITS = int(np.float64(np.inf).view(np.int64))
 
 
 def rounded(
-    block: DenseBlock, plan: Tensor | None, integers: Tensor | None, dithers: ndarray | None
+    block: DenseBlock,
+    digit_range: float,
+    tiny: float,
+    plan: Tensor | None = None,
+    integers: Tensor | None = None,
+    dithers: ndarray | None = None,
 ) -> Tensor:
     """Return the rows' lengths. With a `plan` of each row's gain, aim and limit, also fill `integers`."""
     nothing = np.empty((0, 0))
@@ -33,7 +37,7 @@ def rounded(
         block.stored.contiguous().numpy(),
         np.ones(block.height) if block.weights is None else block.weights.contiguous().numpy(),
         scaling,
-        digit_range(block.width),
+        (digit_range, tiny),
         nothing if plan is None else plan.numpy(),
         np.empty(0) if dithers is None else dithers,
         nothing if integers is None else integers.numpy(),
@@ -47,13 +51,14 @@ def _sweep(
     cells: ndarray,
     weights: ndarray,
     scaling: ndarray,
-    digit_range: float,
+    sizes: tuple[float, float],
     plan: ndarray,
     dithers: ndarray,
     integers: ndarray,
     lengths: ndarray,
 ) -> None:
     width = cells.shape[1]
+    digit_range, tiny = sizes
     # Zeros fill a row up to whole vector registers, so that a short row's loops have no slow remainder.
     padded = width + -width % _LANES
     # Each stage takes several short rows in turn, so that one row's root and division overlap the next's.
@@ -91,7 +96,7 @@ def _sweep(
                     )
             unit_bits[i] = largest
         for i in range(count):
-            units[i] = max(units[i], TINY) * (1 / digit_range)
+            units[i] = max(units[i], tiny) * (1 / digit_range)
             factors[i] = 1 / units[i]
         for i in range(count):
             squares = np.int64(0)
@@ -109,7 +114,7 @@ def _sweep(
         for i in range(count if len(plan) else 0):
             target = np.uint64(top + i)
             limit = plan[min(top + i, len(plan) - 1), 2]
-            first = np.uint64(sums[i]) % np.uint64(DITHERS)
+            first = np.uint64(sums[i] & (len(dithers) - width - 1))
             factor = factors[i]
             squares = np.int64(0)
             for j in range(width):
@@ -125,4 +130,6 @@ _VECTOR = types.float64[::1]
 _MATRIX = types.float64[:, ::1]
 for _cells in types.float32[:, ::1], _MATRIX:
     for _integers in types.int16[:, ::1], _MATRIX:
-        _sweep.compile((_cells, _VECTOR, _MATRIX, types.float64, _MATRIX, _VECTOR, _integers, _VECTOR))
+        _sweep.compile(
+            (_cells, _VECTOR, _MATRIX, types.UniTuple(types.float64, 2), _MATRIX, _VECTOR, _integers, _VECTOR)
+        )

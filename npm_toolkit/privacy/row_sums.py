@@ -14,7 +14,6 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.data.devices import add_at
 from npm_toolkit.data.matrix.blocks import Block, DenseBlock, SparseBlock
 from npm_toolkit.data.scaling import Columns, Scaling
 from npm_toolkit.privacy import integers
@@ -304,7 +303,7 @@ def weights(row_counts: Tensor) -> Tensor:
 
 def binned(bins: Tensor, n_bins: int, values: Tensor, unit: float) -> Total:
     """Return the sum in each bin, times `unit`, given a bin and one or more integers for each row."""
-    exact = add_at(values.new_zeros(n_bins, *values.shape[1:], dtype=torch.long), bins, values.long())
+    exact = values.new_zeros(n_bins, *values.shape[1:], dtype=torch.long).index_add_(0, bins, values.long())
     return Total(exact, len(bins), partial(torch.mul, other=unit))
 
 
@@ -324,7 +323,9 @@ def histogram(
     d = len(scaling.centre)
     width = 2 * n_bins + 2
     places = bins.add_(width * torch.arange(d, device=z.device)[columns])
-    return add_at(z.new_zeros(d * width), places.flatten(), weights.expand_as(z).flatten()).view(d, width)
+    return (
+        z.new_zeros(d * width).index_add_(0, places.flatten(), weights.expand_as(z).flatten()).view(d, width)
+    )
 
 
 def circle(scaling: Scaling, values: Tensor, columns: Columns, weights: Tensor) -> Tensor:
@@ -339,4 +340,6 @@ def circle(scaling: Scaling, values: Tensor, columns: Columns, weights: Tensor) 
     parts = (part.mul_(POINT_STEPS).trunc_().mul_(weights) for part in (real, imaginary))
     if isinstance(columns, slice):
         return torch.stack([part.sum(dim=0) for part in parts], dim=1)
-    return torch.stack([add_at(z.new_zeros(len(scaling.centre)), columns, part) for part in parts], dim=1)
+    return torch.stack(
+        [z.new_zeros(len(scaling.centre)).index_add_(0, columns, part) for part in parts], dim=1
+    )

@@ -244,9 +244,9 @@ def _parts(
     else:
         height = max(_DENSE_PART_BYTES // (8 * n_columns), 1)
         if device.type == "cuda":
-            height = max(
-                height, min(n_rows // _GPU_PARTS + 1, total_bytes(device) // (8 * _GPU_PARTS**2 * n_columns))
-            )
+            most = total_bytes(device) // (8 * _GPU_PARTS**2 * n_columns)
+            # Products of bytes want each block's height to be a multiple of 8.
+            height = 64 * (max(height, min(n_rows // _GPU_PARTS, most)) // 64 + 1)
         starts = list(range(0, max(n_rows, 1), height))
         # A matrix that fits is moved to the GPU once, in its own type. A larger one crosses on every pass.
         if matrix.itemsize <= 8 and may_stay(matrix.nbytes, device):
