@@ -24,8 +24,8 @@ MOST_COARSE_STEPS = 2**11
 MOST_ROWS = 2**17
 # Smaller cells count as 0, so that the reciprocal of a row's largest cell is finite.
 TINY = 1e-280
-# The number of different dithers, a power of two. Each row takes one, by its own exact squared length.
-DITHERS = 4096
+# The number of different dithers, a prime. A row takes one by the sum of its digits times their columns.
+DITHERS = 4093
 _CARRY_BITS = 32
 # This many products of two bytes add up to at most 2³⁰.
 _INT32_RUN = 2**16
@@ -115,6 +115,7 @@ def rounded(block: DenseBlock, grid: Grid) -> tuple[Tensor, Tensor]:
         )
     gains, aims, limits = plan.expand(block.height, 3).T
     offsets = torch.from_numpy(dithers(block.width)).to(block.device).unfold(0, block.width, 1)
+    columns = torch.arange(1, block.width + 1, dtype=torch.float64, device=block.device)[:, None] % DITHERS
     found = torch.empty_like(limits)
     height = max(batch_bytes(block.device, MOST_ROWS * 8) // (16 * block.width), 1)
     for start in range(0, block.height, height):
@@ -122,8 +123,9 @@ def rounded(block: DenseBlock, grid: Grid) -> tuple[Tensor, Tensor]:
         digits, units, squares = _digits(block.run(run).dense())
         found[run] = units * root(squares)
         factors = (units * gains[run]).minimum(aims[run] / root(squares))
+        own = product(digits.T, columns, block.width)[:, 0] % DITHERS
         exact = digits.mul_(torch.where(squares > 0, factors, 0)[:, None])
-        cells = offsets[squares.long() % DITHERS].add_(exact).floor_()
+        cells = offsets[own].add_(exact).floor_()
         # Rounding toward 0 cannot lengthen a row. The last check makes the bound hold without that argument.
         (over,) = (_squares(cells) > limits[run]).nonzero(as_tuple=True)
         shorter = exact[over].trunc_()
@@ -232,7 +234,7 @@ def multiplies_int8(device: torch.device) -> bool:
         torch.from_numpy(np.random.default_rng(0).choice(values, shape)).to(device)
         for values, shape in zip(extremes, [(256, 256), (_INT32_RUN, 24)], strict=True)
     )
-    pairs = (square, square), (square.T, square), (square, square[:, :8].contiguous()), (tall, tall)
+    pairs = (square, square), (square.T, square), (square.T, square.T), (square, square[:8].T), (tall, tall)
     try:
         return all(torch.equal(_int8_product(*pair).double(), _float64_product(*pair)) for pair in pairs)
     except RuntimeError:

@@ -69,6 +69,8 @@ def _sweep(
     unit_bits = units.view(np.int64)
     sums = np.empty(height, np.int64)
     factors = np.empty(height)
+    n_dithers = max(len(dithers) - width, 1)
+    columns = (np.arange(1, padded + 1) % n_dithers).astype(np.int32)
     for top in range(0, len(cells), height):
         count = min(height, len(cells) - top)
         for i in range(count):
@@ -114,7 +116,10 @@ def _sweep(
         for i in range(count if len(plan) else 0):
             target = np.uint64(top + i)
             limit = plan[min(top + i, len(plan) - 1), 2]
-            first = np.uint64(sums[i] & (len(dithers) - width - 1))
+            mixed = np.int64(0)
+            for j in range(padded):
+                mixed += np.int64(np.int32(rows[i, j])) * np.int64(columns[j])
+            first = np.uint64(mixed % n_dithers)
             factor = factors[i]
             squares = np.int64(0)
             for j in range(width):

@@ -253,12 +253,12 @@ class _SparseDigits:
         self.matrix = block.matrix
         self.sizes = torch.from_numpy(np.diff(self.matrix.indptr))
         self.centre = None if block.centre is None else (block.centre.cpu() / grid.step).round()
-        values = torch.from_numpy(self.matrix.data)
+        values = torch.from_numpy(self.matrix.data).nan_to_num()
         peaks = torch.segment_reduce(values.abs(), "max", lengths=self.sizes, initial=TINY, unsafe=True)
         units = peaks / integers.digit_range(block.width)
         self.digits = self.spread(units.reciprocal()).mul_(values).round_()
         self.units = (units / grid.step).clamp(max=1 / SHORTEST)
-        self.lengths = root(self.squares(self.digits, self.units, 1.0).clamp(min=0))
+        self.lengths = root(self.squares(self.digits, self.units, 1.0).nan_to_num().clamp(min=0))
 
     def spread(self, by_row: Tensor) -> Tensor:
         return torch.from_numpy(by_row.numpy().repeat(self.sizes.numpy()))

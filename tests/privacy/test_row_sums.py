@@ -213,7 +213,7 @@ def test_no_person_moves_a_query_past_its_sensitivity(kind, delta, device):
     "stored",
     [
         np.array,
-        pytest.param(sparse.csr_array, marks=pytest.mark.xfail(strict=True, reason="Its length is NaN")),
+        sparse.csr_array,
     ],
 )
 def test_a_cell_that_its_scaling_overflows_keeps_the_sensitivity(stored, device):
@@ -253,7 +253,6 @@ def test_rounding_stays_under_the_noise_and_vanishes_as_the_budget_grows(device)
     assert errors[-1] < errors[0] / 1000
 
 
-@pytest.mark.xfail(strict=True, reason="All of these rows take one dither")
 @pytest.mark.parametrize("values", [(-1, 1), (0, 1), (0, 1, 2)])
 def test_rounding_stays_under_the_noise_for_cells_of_few_values(values, device):
     error, noise = rounding_error(np.random.default_rng(0).choice(values, (20_000, 128)), 10, device)
