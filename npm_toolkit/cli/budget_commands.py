@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from decimal import ROUND_CEILING, Context
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -22,12 +21,6 @@ LedgerFile = Annotated[Path, typer.Argument(metavar="FILE", help="The ledger's f
 _EPSILONS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 _DELTA = 1e-6
 _SHARES_SHOWN = 10
-
-
-class Format(StrEnum):
-    text = "text"
-    markdown = "markdown"
-    json = "json"
 
 
 @ledger.command()
@@ -96,19 +89,21 @@ def split(
 @ledger.command()
 def show(
     file: LedgerFile,
-    form: Annotated[Format | None, typer.Option("--format", help="The default is text.")] = None,
+    form: Annotated[
+        Literal["text", "markdown", "json"] | None, typer.Option("--format", help="The default is text.")
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """Report each release, the total, what is left, and what the guarantee means."""
     from npm_toolkit.storage.ledger import Ledger
 
-    if json and form not in (None, Format.json):
+    if json and form not in (None, "json"):
         raise ValueError(f"--json and --format {form} ask for different things. Pass one of them.")
     report = Ledger.open(file).report()
-    if json or form is Format.json:
+    if json or form == "json":
         print(as_json(report.to_dict()))
     else:
-        print_text(report.to_markdown() if form is Format.markdown else report)
+        print_text(report.to_markdown() if form == "markdown" else report)
 
 
 def plan(

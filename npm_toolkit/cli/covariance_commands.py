@@ -9,7 +9,7 @@ from npm_toolkit.cli import options
 from npm_toolkit.cli.console import as_json, print_rows, print_text
 from npm_toolkit.cli.model_commands import describe, print_model
 from npm_toolkit.cli.outputs import MODEL, check_outputs, prepare
-from npm_toolkit.cli.pca_folder import FILES, Varimax, how_many, publish
+from npm_toolkit.cli.pca_folder import FILES, Components, Folder, Varimax, how_many, publish
 from npm_toolkit.storage.folder import verify_folder
 
 if TYPE_CHECKING:
@@ -22,13 +22,8 @@ def combine(
         list[Path],
         typer.Argument(metavar="DIR...", help="Folders from pca or combine, or saved files such as models."),
     ],
-    components: Annotated[
-        str | None,
-        typer.Option("--components", "-k", help="How many, a share such as 0.9, or auto.", metavar="K"),
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="A folder for the tables, pictures and receipt.", metavar="DIR")
-    ] = None,
+    components: Components = None,
+    out: Folder = None,
     model_file: Annotated[
         Path | None, typer.Option("--model", help="Join models from complete --implicit, and save that here.")
     ] = None,

@@ -10,7 +10,7 @@ from npm_toolkit.cli import options
 from npm_toolkit.cli.console import as_json, on_terminal, print_rows, print_text, say
 from npm_toolkit.cli.data_files import input_files, read_matrix_or_graph
 from npm_toolkit.cli.outputs import MODEL, check_outputs, labelled, prepare, stated
-from npm_toolkit.cli.pca_folder import FILES, Varimax, how_many, publish
+from npm_toolkit.cli.pca_folder import FILES, Components, Folder, Varimax, how_many, publish
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.reading.layout import Layout
 
@@ -139,13 +139,8 @@ def pca(
             "--schema", help="The columns, with any public bounds and levels. If new, it gets a template."
         ),
     ] = None,
-    components: Annotated[
-        str | None,
-        typer.Option("--components", "-k", help="How many, a share such as 0.9, or auto.", metavar="K"),
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="A folder for the tables, pictures and receipt.", metavar="DIR")
-    ] = None,
+    components: Components = None,
+    out: Folder = None,
     standardize: Annotated[
         bool, typer.Option("--standardize", help="Give every column the same variance first.")
     ] = False,

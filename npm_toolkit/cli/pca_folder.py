@@ -26,6 +26,13 @@ FILES = (
 # The correlations grow with the square of the columns, and the intervals' bootstrap with the cube.
 _MOST_COLUMNS = 500
 
+Components = Annotated[
+    str | None,
+    typer.Option("--components", "-k", help="How many, a share such as 0.9, or auto.", metavar="K"),
+]
+Folder = Annotated[
+    Path | None, typer.Option(help="A folder for the tables, pictures and receipt.", metavar="DIR")
+]
 Varimax = Annotated[bool, typer.Option("--varimax", help="Rotate the components to few large loadings.")]
 
 

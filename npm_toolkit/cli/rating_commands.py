@@ -122,8 +122,8 @@ def complete(
     catalogue = list(read_id_list(items, "item", layout.encoding).categories) if items else None
     settings: dict[str, Any] = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}
     settings |= {"max_items_per_user": max_items_per_user} if max_items_per_user else {}
-    settings |= {} if account is None else {"ledger": account}
-    settings |= {"allow_unusable": True} if allow_unusable else {}
+    if epsilon is not None:
+        settings |= {"epsilon": epsilon, "delta": delta, "ledger": account, "allow_unusable": allow_unusable}
     # Scores are for the curator alone.
     test_layout = replace(layout, private=False)
     if implicit:
@@ -137,7 +137,7 @@ def complete(
         else:
             if catalogue is None and layout.wide:
                 catalogue = list(log.rows["item"].cat.categories)
-            ranker = fit_privately(log, catalogue, scheduler, epsilon=epsilon, delta=delta, **settings)
+            ranker = fit_privately(log, catalogue, scheduler, **settings)
         _save(ranker, model_file, plot)
         own = ranker.fold_in(log.rows, **reading, device=device) if ranker.receipt and test else ranker
         _report(ranker, None if hits is None else score_events(own, hits, options.LIST_LENGTH), json)
@@ -147,7 +147,7 @@ def complete(
     ratings = file.ratings
     grid = file.grid
     held_out = read_ratings(test, test_layout).ratings if test else None
-    if epsilon is None or delta is None:
+    if epsilon is None:
         model = nt.complete(ratings, method=method, standardize=standardize, **settings)
     else:
         if catalogue is None and grid:
@@ -160,9 +160,7 @@ def complete(
         named = under_own_name(ratings, file.roles)
         settings["columns"] = tuple(named.columns)
         with on_cluster(named, scheduler) as (data, _):
-            model = nt.private_complete(
-                data, rating_range=rating_range, epsilon=epsilon, delta=delta, items=catalogue, **settings
-            )
+            model = nt.private_complete(data, rating_range=rating_range, items=catalogue, **settings)
     _save(model, model_file, plot)
 
     personal = model.fold_in(ratings, device=device) if model.receipt and (test or filled) else model

@@ -69,11 +69,7 @@ def read_events(path: Path, layout: Layout, time: str | None = None) -> tuple[pd
         )
     for column in roles.positions[2:] if layout.columns else roles.positions[1:]:
         is_value = column not in roles.positions[:2]
-        if (
-            says_time(table.name(column))
-            or _all_match(table, column, DATE_OR_TIME)
-            or (is_value and _holds_times(table, column))
-        ):
+        if _holds_times(table, column, unix=is_value):
             raise ValueError(
                 f"{path}: column {table.label(column)} holds times, not {'counts' if is_value else 'items'}. "
                 f"If the user and the item are right, pass --columns {table.argument(roles.positions[:2])}."
@@ -232,11 +228,11 @@ def _is_plausible(table: Table, columns: list[int]) -> bool:
     )
 
 
-def _holds_times(table: Table, column: int) -> bool:
+def _holds_times(table: Table, column: int, unix: bool = True) -> bool:
     return (
         says_time(table.name(column))
         or _all_match(table, column, DATE_OR_TIME)
-        or _all_match(table, column, _UNIX_TIME)
+        or (unix and _all_match(table, column, _UNIX_TIME))
     )
 
 
