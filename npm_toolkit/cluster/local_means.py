@@ -11,7 +11,8 @@ from npm_toolkit.cluster.subspace_fits import held_out_fit
 from npm_toolkit.data.devices import add_at
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.linalg.subspaces import unit_rows
-from npm_toolkit.privacy.codes import Codes, landmark_codes
+from npm_toolkit.privacy.clipping import normalized
+from npm_toolkit.privacy.codes import NEAREST, Codes, elastic_net
 from npm_toolkit.tensors import without_autocast
 
 # A point's neighbours are settled by its strong directions, and the weak ones add mostly noise.
@@ -86,3 +87,10 @@ def _point_graph(codes: Codes, representatives: Tensor) -> sp.csr_array:
     rows, places = np.nonzero((weights > 0) & (columns != np.arange(n_points)[:, None]))
     edges = sp.csr_array((weights[rows, places], (rows, columns[rows, places])), (n_points, n_points))
     return edges + edges.T
+
+
+def landmark_codes(points: Tensor, landmarks: Tensor) -> Codes:
+    """Return each unit point's code on unit landmarks, scaled to length 1. This is not for a private sum."""
+    nearest = (points @ landmarks.T).topk(min(NEAREST, len(landmarks)), dim=1)
+    codes = elastic_net(nearest.values, nearest.indices, landmarks @ landmarks.T)
+    return Codes(normalized(codes.weights, 1.0), codes.columns)

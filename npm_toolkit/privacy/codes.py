@@ -1,7 +1,7 @@
 """Compress points, and write each as a short, non-negative combination of landmarks.
 
-Everything here treats each row by itself. All but `landmark_codes` may run inside a query: its products are
-exact, a tie goes to the lower index, and the rest is arithmetic cell by cell.
+Everything here treats each row by itself, and may run inside a query: its products are exact, a tie goes to
+the lower index, and the rest is arithmetic cell by cell.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +12,6 @@ from torch import Tensor
 from npm_toolkit.data.devices import add_at
 from npm_toolkit.data.matrix.blocks import Block, DenseBlock
 from npm_toolkit.data.scaling import Scaling
-from npm_toolkit.privacy.clipping import normalized
 from npm_toolkit.privacy.integers import FINE_STEPS, Grid, product, rounded
 from npm_toolkit.privacy.row_sums import DenseRows, IntegerRows, Operand, directions, integer_rows
 
@@ -82,15 +81,8 @@ class Codes:
         return total.view(n_landmarks, n_landmarks)
 
 
-def landmark_codes(points: Tensor, landmarks: Tensor) -> Codes:
-    """Return each unit point's code on unit landmarks, scaled to length 1. This is not for a private sum."""
-    nearest = (points @ landmarks.T).topk(min(NEAREST, len(landmarks)), dim=1)
-    codes = _elastic_net(nearest.values, nearest.indices, landmarks @ landmarks.T)
-    return Codes(normalized(codes.weights, 1.0), codes.columns)
-
-
 def exact_codes(points: IntegerRows, landmarks: Tensor) -> Codes:
-    """Return the same codes, not scaled, from exact products."""
+    """Return each unit point's code on unit landmarks, from exact products."""
     # The scores leave room in their last bits for the landmark's number, so no two are equal.
     room = 2 ** len(landmarks).bit_length()
     operand = Operand.of(landmarks.T, points.grid, 2**51 / (FINE_STEPS * room))
@@ -99,10 +91,10 @@ def exact_codes(points: IntegerRows, landmarks: Tensor) -> Codes:
     nearest = scores.topk(min(NEAREST, len(landmarks)), dim=1)
     correlations = nearest.values * operand.scales[nearest.indices] * points.units[:, None]
     overlaps = product(operand.integers, operand.integers, len(operand.integers))
-    return _elastic_net(correlations, nearest.indices, overlaps * operand.scales.outer(operand.scales))
+    return elastic_net(correlations, nearest.indices, overlaps * operand.scales.outer(operand.scales))
 
 
-def _elastic_net(correlations: Tensor, nearest: Tensor, overlaps: Tensor) -> Codes:
+def elastic_net(correlations: Tensor, nearest: Tensor, overlaps: Tensor) -> Codes:
     """Minimize ½‖x − cL‖² + λ‖c‖₁ + ½λ‖c‖² over c ≥ 0 on each point's `nearest`, by coordinate descent."""
     # The points run along the last dimension, where torch is fast.
     correlations = correlations.T.contiguous()

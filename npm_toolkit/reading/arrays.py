@@ -11,7 +11,7 @@ import scipy.io
 import scipy.sparse
 
 from npm_toolkit.data.limits import check_side, require_host_memory
-from npm_toolkit.data.matrix.sparse_checks import check_sparse
+from npm_toolkit.data.matrix.sparse_checks import checked_sparse
 from npm_toolkit.storage.archive import check_ratio, declared_shapes, unpacked_bytes
 
 # Larger arrays belong in a .npy file, which is streamed.
@@ -72,9 +72,7 @@ def _load_sparse(path: Path, archive: Any) -> Any:
         matrix = scipy.sparse.load_npz(path)
     except KeyError as error:
         raise ValueError(f"The sparse matrix is damaged: {error.args[0]}. Save it again.") from None
-    if matrix.ndim == 2:
-        check_sparse(matrix)
-    return matrix
+    return checked_sparse(matrix) if matrix.ndim == 2 else matrix
 
 
 def _read_market(path: Path) -> Any:

@@ -16,9 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from npm_toolkit.data.cells import MISSING, to_levels
-from npm_toolkit.data.matrix.parquet_files import with_columns
 from npm_toolkit.reading.layout import Layout
-from npm_toolkit.reading.matrices import refuse_several_rows
+from npm_toolkit.reading.matrices import refuse_several_rows, with_columns
 from npm_toolkit.reading.outline import Header
 from npm_toolkit.reading.sources import read_table
 from npm_toolkit.reading.spelling import from_cell, is_number, is_word, shown

@@ -8,10 +8,11 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.dataset as ds
 import scipy.sparse
 
 from npm_toolkit.data.cells import holds_numbers, to_ids
-from npm_toolkit.data.matrix.parquet_files import files_of, read_file, with_columns
+from npm_toolkit.data.matrix.parquet_files import files_of, read_file
 from npm_toolkit.data.names import is_id_name, possible_ids, refuse_repeated_people
 from npm_toolkit.data.ratings.ids import TEXT
 from npm_toolkit.data.schema import Schema
@@ -83,6 +84,12 @@ def read_matrix(
         values = read_numbers(table, columns.data, advice, allow_missing=allow_missing)
     table.report(f"{len(table):,} rows of {len(columns.data):,} numbers")
     return Matrix(values, row_ids, columns.names, people)
+
+
+def with_columns(data: ds.FileSystemDataset, names: Iterable[str]) -> ds.FileSystemDataset:
+    """Return the same rows, in the same order, with only these columns."""
+    schema = pa.schema(map(data.schema.field, names))
+    return ds.FileSystemDataset(list(data.get_fragments()), schema, data.format, data.filesystem)
 
 
 def to_frame(table: pa.Table, texts: Collection[str] = ()) -> pd.DataFrame:

@@ -17,7 +17,7 @@ import scipy.sparse
 import npm_toolkit
 from npm_toolkit.data import limits
 from npm_toolkit.data.limits import require_host_memory
-from npm_toolkit.data.matrix.sparse_checks import check_sparse
+from npm_toolkit.data.matrix.sparse_checks import checked_sparse
 from npm_toolkit.data.ratings.ids import Ids
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.linalg.trace import Trace
@@ -98,8 +98,7 @@ class Archive:
         columns = self.array(f"{name}_items", None)
         offsets = self.array(f"{name}_offsets", shape[0] + 1)
         matrix = scipy.sparse.csr_array((np.ones(len(columns), dtype=bool), columns, offsets), shape=shape)
-        check_sparse(matrix)
-        return matrix
+        return checked_sparse(matrix)
 
     def write(self, path: PathLike) -> None:
         header = np.frombuffer(json.dumps(self.header).encode(), dtype=np.uint8)

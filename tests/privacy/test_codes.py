@@ -3,7 +3,7 @@ import torch
 from sklearn.linear_model import ElasticNet
 from sklearn.preprocessing import normalize
 
-from npm_toolkit.privacy.codes import landmark_codes
+from npm_toolkit.cluster.local_means import landmark_codes
 
 
 def test_codes_are_those_of_a_reference_elastic_net():

@@ -23,7 +23,7 @@ from npm_toolkit.data.limits import LEAST_USABLE, check_side, require_host_memor
 from npm_toolkit.data.matrix import parquet
 from npm_toolkit.data.matrix.blocks import as_tensor
 from npm_toolkit.data.matrix.passes import Part, Rows, Stored
-from npm_toolkit.data.matrix.sparse_checks import check_sparse
+from npm_toolkit.data.matrix.sparse_checks import checked_sparse
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
@@ -41,9 +41,9 @@ _SPARSE_ROW_BYTES = 64
 _SPARSE_COLUMN_BYTES = 192
 
 
-def as_rows(matrix: Any, device: Device = None, schema: Schema | None = None) -> Rows:
+def as_rows(matrix: Any, device: Device = None) -> Rows:
     """Check a matrix, in one pass, and return its rows."""
-    rows = open_rows(matrix, device, schema)
+    rows = open_rows(matrix, device)
     rows.survey()
     return rows
 
@@ -131,14 +131,9 @@ def as_matrix(matrix: Any) -> Stored:
         _check_form(matrix.shape, "c" if matrix.is_complex() else "f")
         if matrix.layout == torch.strided:
             return matrix
-        _check_sparse_size(*matrix.shape)
-        check_sparse(matrix)
-        cells = matrix.cpu().double().to_sparse_coo().coalesce()
-        matrix = sparse.coo_array((cells.values().numpy(), tuple(cells.indices().numpy())), shape=cells.shape)
+        return _canonical(matrix)
     if sparse.issparse(matrix):
         _check_form(matrix.shape, matrix.dtype.kind)
-        _check_sparse_size(*matrix.shape)
-        check_sparse(matrix)
         return _canonical(matrix)
     if np.ma.is_masked(matrix):
         raise ValueError('The matrix has masked cells. Fill them, or pass missing="mean" to PrivatePCA.')
@@ -209,15 +204,14 @@ def _check_form(shape: tuple[int, ...], kind: str) -> None:
     check_side(shape[1], "columns")
 
 
-def _check_sparse_size(n_rows: int, n_columns: int) -> None:
+def _canonical(matrix: Any) -> sparse.csr_array:
+    """Sum repeated coordinates, without which a row's norm would be understated."""
+    n_rows, n_columns = matrix.shape
     check_side(n_rows, "rows")
     need = n_rows * _SPARSE_ROW_BYTES + n_columns * _SPARSE_COLUMN_BYTES
     what = f"A sparse matrix of {n_rows:,} × {n_columns:,}"
     require_host_memory(need, what, "Drop the rows and columns that are not in use.")
-
-
-def _canonical(matrix: Any) -> sparse.csr_array:
-    """Sum repeated coordinates, without which a row's norm would be understated."""
+    matrix = checked_sparse(matrix)
     # A new wrapper, so that no stale flag on the caller's matrix is trusted.
     csr = sparse.csr_array(matrix)
     if not csr.has_canonical_format:
@@ -299,20 +293,16 @@ def _dask_rows(data: Any, schema: Schema, device: torch.device, person: str | No
         width = int(data.shape[1])
         pieces = data.to_delayed().ravel()
         heights = data.chunks[0]
-    part_of = dask.delayed(
-        partial(_chunk_part if person is None else _people_part, schema, device), pure=False
-    )
+    part_of = dask.delayed(partial(_chunk_part, schema, device, person is not None), pure=False)
     parts = list(map(part_of, pieces, accumulate(heights, initial=0)))
     return Rows(Executor(parts, device, distributed=True), int(sum(heights)), width)
 
 
-def _chunk_part(schema: Schema, device: torch.device, chunk: Any, first_row: int) -> Part:
+def _chunk_part(schema: Schema, device: torch.device, has_ids: bool, chunk: Any, first_row: int) -> Part:
+    counts = None
+    if has_ids:
+        # Each person's rows are counted in the very partition that is summed, however often it is computed.
+        counts = row_counts(chunk.iloc[:, -1].factorize()[0])
+        chunk = chunk.iloc[:, :-1].to_numpy()
     matrix = as_matrix(schema.stored(chunk) if isinstance(chunk, pd.DataFrame) else chunk)
-    return Part(matrix, range(matrix.shape[0]), first_row, device, schema.allows_missing)
-
-
-def _people_part(schema: Schema, device: torch.device, partition: pd.DataFrame, first_row: int) -> Part:
-    """Count each person's rows in the very partition that is summed, however often it is computed."""
-    counts = row_counts(partition.iloc[:, -1].factorize()[0])
-    matrix = partition.iloc[:, :-1].to_numpy()
-    return Part(matrix, range(len(matrix)), first_row, device, schema.allows_missing, counts)
+    return Part(matrix, range(matrix.shape[0]), first_row, device, schema.allows_missing, counts)

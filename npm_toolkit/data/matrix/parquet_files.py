@@ -47,12 +47,6 @@ def open_parquet(path: Path) -> ds.FileSystemDataset:
         raise ValueError(f"Cannot read {path}: {error}") from None
 
 
-def with_columns(data: ds.FileSystemDataset, names: Iterable[str]) -> ds.FileSystemDataset:
-    """Return the same rows, in the same order, with only these columns."""
-    schema = pa.schema(map(data.schema.field, names))
-    return ds.FileSystemDataset(list(data.get_fragments()), schema, data.format, data.filesystem)
-
-
 def files_of(data: ds.FileSystemDataset, names: Sequence[Any]) -> Iterator[tuple[Any, pa.Schema]]:
     """Yield each file that has rows, with these columns as it stores them or as its folders give them."""
     for file in data.get_fragments():

@@ -10,7 +10,7 @@ import scipy.sparse
 from npm_toolkit.data.cells import to_numbers
 from npm_toolkit.data.checks import is_tensor
 from npm_toolkit.data.frames import as_frame
-from npm_toolkit.data.matrix.sparse_checks import check_sparse
+from npm_toolkit.data.matrix.sparse_checks import checked_sparse
 from npm_toolkit.data.ratings.ids import Ids, encode
 
 # Sums of ratings this large still fit a float64.
@@ -97,15 +97,9 @@ class RatingFormat:
 
 def _matrix_cells(matrix: Any) -> tuple[Any, Any, Any]:
     """Return the row, the column and the value of each cell that is stored and not missing."""
-    if scipy.sparse.issparse(matrix):
-        check_sparse(matrix)
-        cells = matrix.tocoo()
+    if scipy.sparse.issparse(matrix) or (is_tensor(matrix) and str(matrix.layout) != "torch.strided"):
+        cells = checked_sparse(matrix).tocoo()
         return cells.row, cells.col, cells.data
-    if is_tensor(matrix) and str(matrix.layout) != "torch.strided":
-        check_sparse(matrix.detach())
-        cells = matrix.detach().cpu().to_sparse_coo()
-        users, items = cells._indices().numpy()
-        return users, items, cells._values()
     dense = _as_numbers(matrix)
     users, items = np.nonzero(~np.isnan(dense))
     return users, items, dense[users, items]

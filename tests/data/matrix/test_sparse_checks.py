@@ -55,3 +55,29 @@ def test_a_vast_shape_is_refused_before_anything_is_allocated(monkeypatch, use, 
     monkeypatch.setattr("npm_toolkit.data.limits.host_memory", lambda: (8 * 10**9, 8 * 10**9))
     with pytest.raises((ValueError, MemoryError), match=cause):
         use(sparse.coo_array(([1.0, 2], ([0, 1], [0, 1])), shape=(side, side)))
+
+
+@pytest.mark.parametrize("read", [as_matrix, as_ratings])
+def test_damaged_lists_diagonals_and_offsets_are_refused(read):
+    wide, vast, uneven = (sparse.lil_array(DENSE) for _ in range(3))
+    vast.rows[0][-1] = 10**12
+    wide.rows[0][-1] = 10**6
+    uneven.rows[0].pop()
+    diagonals = sparse.dia_array(DENSE)
+    diagonals.offsets = diagonals.offsets[:-1]
+    # SciPy's own check passes these offsets.
+    falling = sparse.csr_array(DENSE)
+    falling.indptr[-1] = 0
+    for matrix in wide, vast, uneven, diagonals, falling:
+        with pytest.raises(ValueError, match="damaged"):
+            read(matrix)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
+def test_a_sparse_tensor_of_any_layout_keeps_its_cells(layout, dtype):
+    block = (2, 3) if layout.startswith("b") else None
+    tensor = torch.tensor(DENSE).to(dtype)
+    tensor = tensor.to_sparse(layout=getattr(torch, f"sparse_{layout}"), blocksize=block)
+    np.testing.assert_array_equal(as_matrix(tensor).toarray(), DENSE)
+    np.testing.assert_array_equal(as_ratings(tensor).values, DENSE.ravel())
