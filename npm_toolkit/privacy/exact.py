@@ -1,13 +1,15 @@
 """Round value + scale·Z to a grid exactly as real arithmetic would. The argument is in docs/noise.md.
 
 Z is a random sign times the magnitude M whose tail probability is a uniform U. Only the first bits of U are
-drawn. Floating point gives the answer when those bits make it certain, and `invert` gives it otherwise.
+drawn. Three ways to find M are tried in turn, until the rounding is certain: a table, the library's function,
+and `invert`.
 """
 
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,9 @@ RandomBytes = Callable[[int], bytes]
 
 # Assumed, and tested: `Law.magnitude` is off by at most this times 1 + its result, for u in [2⁻⁶⁴, 1].
 LIBRARY_ERROR = 2.0**-47
+# The first bits of U choose a piece of the table. With this many, it settles over 90 draws in 100.
+_TABLE_BITS = 16
+_PLACE_BITS = 64 - _TABLE_BITS
 
 # The lock guards this context's precision, and mpmath's cache of constants, which is not thread-safe.
 _CONTEXT = MPContext()
@@ -28,12 +33,42 @@ _LOCK = threading.Lock()
 class Law:
     """The law of M = |Z|: `tail(mp, m)` is P(M > m) in mpmath, and `magnitude` is its inverse in float64.
 
-    The fast path needs |dM / d log U| ≤ 1.26. That slope is 1 for Laplace noise, and for Gaussian noise it
-    is Mills' ratio, at most √(π/2).
+    M must be convex in U, as it is when its density falls, and have |dM / d log U| ≤ 1.26. That slope is 1
+    for Laplace noise, and for Gaussian noise it is Mills' ratio, at most √(π/2).
     """
 
     tail: Callable[[MPContext, Any], Any]
     magnitude: Callable[[np.ndarray], np.ndarray]
+
+    @cached_property
+    def _table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each piece of U's range: the start and slope of a line, and how far M can be from that line.
+
+        A convex function lies under its chord, by at most twice the gap at the middle. So the chord less that
+        gap is within the gap of it. The first piece has no chord, since M is unbounded there.
+        """
+        knots = self.magnitude(np.linspace(0, 1, 2 * 2**_TABLE_BITS + 1).clip(2.0**-64))
+        starts, middles, ends = knots[:-1:2], knots[1::2], knots[2::2]
+        gaps = (starts + ends) / 2 - middles
+        return starts - gaps, (ends - starts) / 2**_PLACE_BITS, np.r_[np.inf, gaps[1:]]
+
+    def from_table(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return M for each word, and a bound on its error that has room for `_nearest`'s arithmetic."""
+        pieces = (words >> _PLACE_BITS).view(np.int64)
+        starts, magnitudes, errors = (column.take(pieces, mode="clip") for column in self._table)
+        magnitudes *= (words & 2**_PLACE_BITS - 1).view(np.int64)
+        magnitudes += starts
+        # In units of LIBRARY_ERROR·(1 + M), with M < 12: 5 for the knots, and 1 each for the bits of U that
+        # are not drawn and for the arithmetic.
+        errors += 7 * 13 * LIBRARY_ERROR
+        return magnitudes, errors
+
+    def from_library(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the same, more slowly and with far less error."""
+        midpoints = (words | 1) * 2.0**-64
+        magnitudes = self.magnitude(midpoints)
+        # The library's error, as much again for the arithmetic, and the bits of U that are not drawn.
+        return magnitudes, 2 * LIBRARY_ERROR * (1 + magnitudes) + 2.0**-63 / midpoints
 
 
 LAWS = {
@@ -99,25 +134,10 @@ def add_rounded(
     spread = scale / step
     wholes = np.rint(positions)
     positions -= wholes
-    midpoints = (words | 1).astype(np.float64)
-    midpoints *= 2.0**-64
-    magnitudes = law.magnitude(midpoints)
-    noise = magnitudes * -spread
-    noise.view(np.uint64)[:] ^= words << 63  # Flips the sign where the last bit is set.
-    positions += noise
-    offsets = np.rint(positions)
-    positions -= offsets
-    misses = np.abs(positions, out=positions)
-
-    def slack(magnitude: Any, midpoint: Any) -> Any:
-        """How far the true position can be: the library's error, as much again for the arithmetic here, and
-        the effect of the bits of U that are not drawn."""
-        return (2 * LIBRARY_ERROR * spread) * (1 + magnitude) + (2.0**-63 * spread) / midpoint
-
-    # The widest slack clears nearly every value at once.
-    doubtful = (misses >= 0.5 - 2 * slack(magnitudes.max(), midpoints.min())).nonzero()[0]
+    offsets, doubtful = _nearest(positions, spread, words, law.from_table)
     if len(doubtful):
-        doubtful = doubtful[misses[doubtful] + slack(magnitudes[doubtful], midpoints[doubtful]) >= 0.5]
+        offsets[doubtful], left = _nearest(positions[doubtful], spread, words[doubtful], law.from_library)
+        doubtful = doubtful[left]
     for i in doubtful:
         sign = 2 * (int(words[i]) & 1) - 1
         uniform = Uniform(int(words[i]) >> 1, 63, more_bytes)
@@ -130,6 +150,24 @@ def add_rounded(
     wholes += 0.0
     wholes *= step
     return wholes
+
+
+def _nearest(
+    shifts: np.ndarray,
+    spread: float,
+    words: np.ndarray,
+    estimate: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Round shifts + spread·Z to integers. Also return the places that the error of M leaves in doubt."""
+    positions, errors = estimate(words)
+    positions *= -spread
+    positions.view(np.uint64)[:] ^= words << 63  # Flips the sign where the last bit is set.
+    positions += shifts
+    offsets = np.rint(positions)
+    positions -= offsets
+    errors *= spread
+    errors += np.abs(positions, out=positions)
+    return offsets, (errors >= 0.5).nonzero()[0]
 
 
 def _rounded_survival(law: Law, shift: Fraction, spread: Fraction) -> Callable[[MPContext, int], Any]:

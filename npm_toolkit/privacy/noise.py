@@ -14,7 +14,7 @@ from npm_toolkit.privacy.bingham import sample_bingham
 from npm_toolkit.privacy.exact import LAWS, RandomBytes, add_rounded
 
 # Small enough for the sampler's temporary arrays to stay in cache.
-_CHUNK = 2**14
+_CHUNK = 2**15
 # A finer grid sends more draws to the slow path: this one sends one or two in a million.
 _GRID_BITS = 24
 # In the floating-point draws, a uniform below 2⁻⁸ is replaced by 2⁻⁸ times a fresh one, so the tails never

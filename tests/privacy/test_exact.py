@@ -126,11 +126,18 @@ def test_bits_on_either_side_of_a_rounding_boundary(mechanism, near):
 @mechanisms
 @pytest.mark.parametrize("direction", [-1, 1])
 def test_a_library_that_is_as_wrong_as_allowed_changes_nothing(mechanism, direction, monkeypatch):
+    law = exact.LAWS[mechanism]
+
     def worst(u):
+        if (
+            u.size > 1
+        ):  # The table's knots are too many for the oracle. Ends and middles err in opposite ways.
+            near = law.magnitude(u)
+            return near + direction * (-1) ** np.arange(u.size) * (1 + near) * exact.LIBRARY_ERROR
         true = magnitude(mechanism, Decimal(u.item()))
         return np.array([float(true + direction * (1 + true) * Decimal(exact.LIBRARY_ERROR))])
 
-    monkeypatch.setitem(exact.LAWS, mechanism, exact.Law(exact.LAWS[mechanism].tail, worst))
+    monkeypatch.setitem(exact.LAWS, mechanism, exact.Law(law.tail, worst))
     for near in (0.01, 1, 4, 6):
         edge = boundary(0.1, mechanism, 1.9, 1, near)
         case = (0.1, mechanism, 1.9, 1, edge + direction * (edge >> 70))
@@ -203,6 +210,42 @@ def test_the_library_functions_are_well_within_the_stated_error(mechanism):
     for u, m in zip(map(Decimal, points), map(Decimal, found), strict=True):
         error = m + u.ln() if mechanism == "laplace" else (tail(mechanism, m) - u) / density(m)
         assert abs(error) / (1 + m) < exact.LIBRARY_ERROR / 8
+
+
+@mechanisms
+def test_the_table_is_within_its_bound_of_the_oracle(mechanism):
+    rng = np.random.default_rng(5)
+    pieces = [1, 2, 3, 2**15, 2**16 - 1, *(2 ** rng.uniform(0, 16, 25)).astype(int).tolist()]
+    # A line is farthest from the curve at the ends of its piece.
+    words = [piece << 48 | place for piece in pieces for place in (0, 1, 2**47, 2**48 - 2, 2**48 - 1)]
+    found, errors = exact.LAWS[mechanism].from_table(np.array(words, np.uint64))
+    root_half_pi()
+    getcontext().prec = 45
+    for word, m, error in zip(words, found, errors, strict=True):
+        for end in (word >> 1, (word >> 1) + 1):
+            assert abs(magnitude(mechanism, Decimal(end) / 2**63) - Decimal(m)) < error
+
+
+@mechanisms
+def test_every_piece_of_the_table_is_within_its_bound_of_the_library(mechanism):
+    places = np.linspace(0, 2**48 - 1, 9).astype(np.uint64)
+    words = (np.arange(2**16, dtype=np.uint64)[:, None] << 48 | places).ravel()
+    found, errors = exact.LAWS[mechanism].from_table(words)
+    assert (abs(found - exact.LAWS[mechanism].from_library(words)[0]) < errors).all()
+    assert np.isinf(errors[: len(places)]).all()
+
+
+@mechanisms
+def test_the_table_settles_most_draws_and_changes_none(mechanism, monkeypatch):
+    values = torch.from_numpy(np.random.default_rng(6).normal(size=500_000))
+    left, from_library = [], exact.Law.from_library
+    monkeypatch.setattr(
+        exact.Law, "from_library", lambda law, words: left.append(len(words)) or from_library(law, words)
+    )
+    with_table = Sampler(0).add(values, mechanism, 1.99)
+    assert 0 < sum(left) < 0.1 * len(values)
+    monkeypatch.setattr(exact.Law, "from_table", from_library)
+    assert torch.equal(Sampler(0).add(values, mechanism, 1.99), with_table)
 
 
 @mechanisms
