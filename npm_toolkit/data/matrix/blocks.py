@@ -18,7 +18,7 @@ from npm_toolkit.data.scaling import Columns, Scaling
 CellSum = Callable[[Tensor, Columns, Tensor], Tensor]
 
 # While a sparse product's dense side is this small, SciPy is fast enough, and nothing need be compiled.
-_CACHED_BYTES = 2**21
+_CACHED_BYTES = 2**22
 
 
 @dataclass
