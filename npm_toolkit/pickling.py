@@ -29,7 +29,7 @@ def read_trace(records: list[dict[str, Any]]) -> Trace:
 
 
 def plain_schema(schema: Schema) -> list[Any]:
-    return [schema.numeric, schema.levels, schema.allows_missing]
+    return [schema.numeric, schema.levels, schema.allows_missing, schema.unlisted_is_missing]
 
 
 # The attributes that hold internal classes, with the way to the archive's plain data and the way back.

@@ -377,7 +377,7 @@ def _by_landmarks(
         trace=trace + found.trace,
         receipt=receipt_of(rows, "The landmarks may be published. A row's label is for that row alone."),
         schema=rows.schema,
-        fill=like_input(subspace.mean, X) if rows.schema.allows_missing else None,
+        fill=like_input(subspace.mean, X) if rows.schema.may_be_missing else None,
         subspace_dims=like_input(found.mixture.dimensions, X) if found.mixture else None,
         quadratic_forms=like_input(found.mixture.forms, X) if found.mixture else None,
         profiles=profiles,

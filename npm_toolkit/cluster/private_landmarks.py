@@ -29,7 +29,8 @@ from npm_toolkit.progress import track
 from npm_toolkit.svd.lengths import AT_THE_BOUND, Lengths
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.svd.solver import resolve, solve
-from npm_toolkit.tables.preparation import Ranges, prepare
+from npm_toolkit.tables.bounds import Ranges
+from npm_toolkit.tables.preparation import prepare
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class LandmarkSettings:
     count_share: float = 0.003
     # The sub-budget within which the rows are centred. About a tenth of it is spent.
     centring_share: float = 0.28
+    # The error of that centre, over the rows' length.
+    centre_error: float = 0.06
     # The share of the PCA that compresses the rows.
     subspace_share: float = 0.15
     # The share of the mean, where an earlier SVD takes the place of that PCA.
@@ -124,7 +127,11 @@ def private_subspace(rows: ProtectedRows, request: Request, least: int) -> tuple
     request = resolve(rows, request)
     ranges = Ranges.of_ball(rows.n_columns, 1.0)
     prepared = prepare(
-        directions.sub_budget(SETTINGS.centring_share), ranges, standardize=False, method="power"
+        directions.sub_budget(SETTINGS.centring_share),
+        ranges,
+        standardize=False,
+        method="power",
+        goal=SETTINGS.centre_error,
     )
     centred = prepared.view(directions)
     found = solve(centred.sub_budget(SETTINGS.subspace_share), request)

@@ -21,16 +21,22 @@ _TEXT_ADVICE = "Drop it, encode it, or declare its levels in PrivatePCA's catego
 class Schema:
     """The `numeric` columns, or None for all as they come, and then a 0/1 column for each of the `levels`.
 
-    With `allows_missing`, a numeric cell may be missing.
+    With `allows_missing`, a numeric cell may be missing. With `unlisted_is_missing`, so is a category that
+    has several levels, in a row that matches none.
     """
 
     numeric: tuple[Hashable, ...] | None = None
     levels: Mapping[Hashable, tuple[str, ...]] = field(default_factory=dict)
     allows_missing: bool = False
+    unlisted_is_missing: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of archive format 2's release have another name for `allows_missing`."""
         vars(self).update({"allows_missing" if name == "holes" else name: state[name] for name in state})
+
+    @property
+    def may_be_missing(self) -> bool:
+        return self.allows_missing or (self.unlisted_is_missing and bool(self.levels))
 
     @property
     def columns(self) -> list[Hashable]:
@@ -44,7 +50,10 @@ class Schema:
     def joined(self, further: "Schema") -> "Schema":
         """Return the columns of both, which name theirs and share none. Any number may then be missing."""
         return Schema(
-            (*(self.numeric or ()), *(further.numeric or ())), {**self.levels, **further.levels}, True
+            (*(self.numeric or ()), *(further.numeric or ())),
+            {**self.levels, **further.levels},
+            True,
+            self.unlisted_is_missing,
         )
 
     def check(self, names: Sequence[Hashable]) -> None:
@@ -86,10 +95,9 @@ class Schema:
 
         stored = block.dense()
         first = len(self.numeric or ())
-        indicators = (
-            stored[:, first + at, None] == torch.arange(len(levels), device=stored.device)
-            for at, levels in enumerate(self.levels.values())
-        )
-        return DenseBlock(
-            block.rows, torch.cat([stored[:, :first], *(each.double() for each in indicators)], 1)
-        )
+        columns = [stored[:, :first]]
+        for codes, levels in zip(stored[:, first:].T[..., None], self.levels.values(), strict=True):
+            indicators = (codes == torch.arange(len(levels), device=stored.device)).double()
+            is_missing = (codes < 0) & (self.unlisted_is_missing and len(levels) > 1)
+            columns.append(indicators.masked_fill_(is_missing, torch.nan))
+        return DenseBlock(block.rows, torch.cat(columns, dim=1))

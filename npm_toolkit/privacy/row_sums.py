@@ -2,7 +2,7 @@
 
 Most are Σ a·bᵀ, for a row's own integers a and a second integer vector b of that row. Each of a person's
 t rows is checked against 1/t of the squared bounds, so together they add no more than a single row may.
-In `histogram` and `circle`, each of a row's cells adds a vector of length at most its weight.
+In `histogram`, `circle` and `parabola`, each of a row's cells adds a vector of length at most its weight.
 """
 
 from collections.abc import Callable
@@ -27,9 +27,10 @@ _SECOND_STEPS = {True: 2**9, False: 2**16}
 _CENTRE_BOUNDS = 2
 # Then this many of its terms a·bᵀ add up to less than 2⁵³.
 MOST_SPARSE_ROWS = 2**15
-# A person's weight in a count, and the radius of the circle. `MOST_ROWS` of their products fit a float64.
+# A person's weight in a count, and the radius of the circle. This many of their products fit a float64.
 WEIGHT_STEPS = 2**24
-POINT_STEPS = 2**12
+POINT_STEPS = 2**16
+MOST_CELL_ROWS = 2**13
 # About what a cell adds on average once the scaling is right, so that missing values mislead little.
 MISSING_POINT = 0.5
 # A shorter vector stays short, and a longer one counts as this long, as their squares would leave float64.
@@ -337,9 +338,22 @@ def circle(scaling: Scaling, values: Tensor, columns: Columns, weights: Tensor) 
     twice_cosine_squared = (z * z).add_(1).reciprocal_().mul_(2)
     imaginary = z.mul_(twice_cosine_squared).nan_to_num_(0.0)
     real = twice_cosine_squared.sub_(1).nan_to_num_(MISSING_POINT)
-    parts = (part.mul_(POINT_STEPS).trunc_().mul_(weights) for part in (real, imaginary))
+    return _added_points([real, imaginary], len(scaling.centre), columns, weights)
+
+
+def parabola(scaling: Scaling, values: Tensor, columns: Columns, weights: Tensor) -> Tensor:
+    """Add up (u, 1 − u², 0) for the scaled cells u, clamped to ±1, and (0, 0, 1) for a missing value.
+
+    Its squared length is 1 − u² + u⁴ ≤ 1, and its summed magnitude at most 1.25.
+    """
+    u = scaling(values, columns).clamp_(-1, 1)
+    parts = [u.nan_to_num(0.0), (1 - u * u).nan_to_num_(0.0), u.isnan().double()]
+    return _added_points(parts, len(scaling.centre), columns, weights)
+
+
+def _added_points(coordinates: list[Tensor], n_columns: int, columns: Columns, weights: Tensor) -> Tensor:
+    """Round each cell's point toward 0, in `POINT_STEPS`, and add up each column's."""
+    parts = (part.mul_(POINT_STEPS).trunc_().mul_(weights) for part in coordinates)
     if isinstance(columns, slice):
         return torch.stack([part.sum(dim=0) for part in parts], dim=1)
-    return torch.stack(
-        [z.new_zeros(len(scaling.centre)).index_add_(0, columns, part) for part in parts], dim=1
-    )
+    return torch.stack([part.new_zeros(n_columns).index_add_(0, columns, part) for part in parts], dim=1)

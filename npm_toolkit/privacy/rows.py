@@ -100,6 +100,9 @@ class ProtectedRows(Handle[Row]):
             import_module("npm_toolkit.privacy.kernels")
         # The rounded rows, once a query that is repeated has kept them.
         self._kept: list[Executor] = []
+        # The sums of `moments`, if a histogram of lengths has taken them ahead, by whether they are diagonal.
+        self._ahead: dict[bool, Totals] = {}
+        self._has_all_rows = True
         self._n_people = round(float(extent.people))
         if not allow_unusable:
             refuse_unusable(rows, self.schema, self._n_people)
@@ -140,6 +143,17 @@ class ProtectedRows(Handle[Row]):
         """Return a view with each cell mapped by a public `scaling`, and each row clipped to `radius`."""
         return self._of(self._rows.scaled(self._scaling(scaling)), radius)
 
+    def complete(self) -> Self:
+        """Return a view of the rows in which no cell is missing. They keep their weights."""
+        rows = self._rows.unfilled().mapped(lambda block: block.complete())
+        return self._of(rows)._view(_has_all_rows=False)
+
+    def marked(self, columns: np.ndarray) -> Self:
+        """Return a view with one more column for each of these, which is 1 where that cell is missing."""
+        places = torch.arange(self.n_columns, device=self.device)[columns]
+        rows = self._rows.unfilled().mapped(lambda block: block.marked(places), self.n_columns + len(places))
+        return self._of(replace(rows, allows_missing=self._rows.allows_missing))
+
     def filled(self, values: Tensor) -> Self:
         """Return a view in which each missing value is its column's entry of `values`."""
         return self._of(self._rows.filled(self._public(values, self.n_columns)))
@@ -160,7 +174,9 @@ class ProtectedRows(Handle[Row]):
         room = steps / float(
             integers.aim(torch.tensor([steps**2], dtype=torch.float64, device="cpu"), self.n_columns)
         )
-        return self._view(_grid=Grid(room * self.unit.max_norm, steps, self._grid.compiled), _kept=[])
+        return self._view(
+            _grid=Grid(room * self.unit.max_norm, steps, self._grid.compiled), _kept=[], _ahead={}
+        )
 
     def directions(self) -> Self:
         """Return a view of the rows scaled to length 1."""
@@ -175,18 +191,30 @@ class ProtectedRows(Handle[Row]):
     def count(self, share: float) -> Noisy:
         """The number of people."""
         count = torch.tensor(self._n_people, dtype=torch.float64, device=self.device)
+        if not self._has_all_rows:
+            count = self._rows.sum(
+                lambda block: _counted(block.row_counts, block.row_counts[:0], block.row_counts)
+            ).value()[0]
         return self._budget.release(Sensitive(count, l2=1, l1=1), share, "row count")
 
-    def length_histogram(self, edges: Tensor, share: float) -> Noisy:
-        """How many rows have a length up to each edge and above the one before; the last takes the rest."""
+    def length_histogram(self, edges: Tensor, share: float, ahead: bool | None = None) -> Noisy:
+        """How many rows have a length up to each edge and above the one before; the last takes the rest.
+
+        `ahead` is the `diagonal` of a call of `moments` that may follow. This pass then takes its sums too.
+        """
         inner = self._public(edges, None)[:-1].contiguous()
         grid = self._grid
-
-        def term(block: Block) -> Total:
-            bins = torch.bucketize(row_sums.row_lengths(block, grid), inner)
-            return binned(bins, len(edges), weights(block.row_counts), 1 / WEIGHT_STEPS)
-
-        return self._budget.release(Sensitive(self._rows.sum(term).value(), l2=1, l1=1), share, "radius")
+        if ahead is None:
+            total = self._rows.sum(
+                lambda block: _counted(row_sums.row_lengths(block, grid), inner, block.row_counts)
+            )
+        else:
+            total, *sums = self._sum(
+                lambda rows: Totals([_counted(rows.lengths, inner, rows.row_counts), *_moments(ahead, rows)]),
+                min_rows=1 if ahead else self._gram_rows,
+            )
+            self._ahead[ahead] = Totals(sums)
+        return self._budget.release(Sensitive(total.value(), l2=1, l1=1), share, "radius")
 
     def cell_histogram(
         self, scaling: Scaling, n_columns: int, n_bins: int, per_octave: int, share: float
@@ -204,6 +232,12 @@ class ProtectedRows(Handle[Row]):
         query = Sensitive(value, l2=math.sqrt(len(value)), l1=math.sqrt(2) * len(value))
         return self._budget.release(query, share, "locations and scales")
 
+    def cell_moments(self, scaling: Scaling, n_columns: int, share: float) -> Noisy:
+        """For each of the first columns, Σ u, Σ (1 − u²) and the missing cells: see `row_sums.parabola`."""
+        value = self._cell_sum(partial(row_sums.parabola, self._scaling(scaling)))[:n_columns] / POINT_STEPS
+        query = Sensitive(value, l2=math.sqrt(len(value)), l1=1.25 * len(value))
+        return self._budget.release(query, share, "columns' moments")
+
     def total(self, share: float, name: str = "mean") -> Noisy:
         """Σ x. A term has length at most B, and so summed magnitude at most B√d."""
         total = self._sum(lambda rows: rows.sums(torch.ones_like(rows.lengths)[:, None]))
@@ -219,11 +253,8 @@ class ProtectedRows(Handle[Row]):
         Both weigh the unclipped row by f², so that the first can centre the second. With `diagonal`, only the
         diagonal of `gram` is released. Its term has no negative entry, and adds up to at most B².
         """
-
-        def term(rows: IntegerRows) -> Totals:
-            return Totals([rows.sums(rows.shrink), rows.column_squares() if diagonal else rows.gram()])
-
-        first, second = self._sum(term, min_rows=1 if diagonal else self._gram_rows)
+        min_rows = 1 if diagonal else self._gram_rows
+        first, second = self._ahead.pop(diagonal, None) or self._sum(partial(_moments, diagonal), min_rows)
         total = self._release_total(first.value(), mean_share, "mean")
         if not diagonal:
             return total, self._release_gram(second.value(), share)
@@ -473,7 +504,7 @@ class ProtectedRows(Handle[Row]):
             exact = block.cell_sum(function, weights(block.row_counts))
             return Total(exact.long(), block.height, partial(torch.mul, other=1 / WEIGHT_STEPS))
 
-        return self._rows.unfilled().sum(term).value()
+        return self._rows.unfilled().at_most(row_sums.MOST_CELL_ROWS).sum(term).value()
 
     def _sum(self, term: Callable[[Any], Any], min_rows: int = 1, keep: bool = False) -> Any:
         """Add up `term` of the rounded rows. With `keep`, they are rounded once if there is room for them."""
@@ -502,3 +533,11 @@ class ProtectedRows(Handle[Row]):
     @property
     def _square(self) -> float:
         return self._grid.bound**2
+
+
+def _counted(lengths: Tensor, edges: Tensor, row_counts: Tensor) -> Total:
+    return binned(torch.bucketize(lengths, edges), len(edges) + 1, weights(row_counts), 1 / WEIGHT_STEPS)
+
+
+def _moments(diagonal: bool, rows: IntegerRows) -> Totals:
+    return Totals([rows.sums(rows.shrink), rows.column_squares() if diagonal else rows.gram()])

@@ -5,80 +5,20 @@ with the model's own eigenvectors. This is post-processing, so its noise may com
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from npm_toolkit.data.randomness import gaussian
-from npm_toolkit.linalg.shrinkage import denoised_spectrum
-from npm_toolkit.privacy.receipt import Noisy
 
 _MOST_REPLICATES = 8
-# A larger job varies less from run to run and costs more, so all replicates together get this many columns.
-_TOTAL_COLUMNS = 600
-# Likewise, those of an iteration get this many vectors.
+# A larger job varies less from run to run and costs more, so all replicates together get this many vectors.
 _TOTAL_VECTORS = 100
 # Directions past the found ones that a simulated iteration keeps. Weaker ones hardly matter.
 _TAIL = 100
 # A floor on relative eigenvalues, whose logarithms are fitted.
 _LEAST_SIZE = 1e-6
-# A random unit vector has d·Σv⁴ near 3, and shrinkage raises that a little. Far above, it is truly localized.
-_LOCALIZED = 30
-# Across a gap of this many standard deviations, two eigenvectors mix by about a thousandth.
-_WIDE_GAP = 20.0
-
-
-def bootstrap_covariance(
-    released: Noisy, spectrum: Tensor, axes: Tensor, k: int, estimator: Callable[[Tensor], Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Judge the k vectors that `estimator` finds in a released covariance.
-
-    Parameters
-    ----------
-    released : Noisy
-    spectrum : tensor of shape (d,)
-        The eigenvalues of the release, largest first.
-    axes : tensor of shape (d, d)
-        The best guess at the true eigenvectors.
-    k : int
-    estimator : callable
-        From a noisy matrix to its k vectors.
-
-    Returns
-    -------
-    alignment : tensor of shape (k,)
-    bias, errors : tensors of shape (k,)
-        Of the Rayleigh quotients. The vectors are chosen for being large in the noise too, so the release
-        overstates them.
-    """
-    scale = released.scale
-    d = len(spectrum)
-    values = denoised_spectrum(spectrum, scale / math.sqrt(2))
-    # A vector that shrinkage localized on a few rows met little noise, so its Rayleigh quotient says more.
-    found = axes[:, :k]
-    spread = (_LOCALIZED / (d * found.pow(4).sum(dim=0))).clamp(max=1)
-    gain = (1 - spread) * ((found * (released.value @ found)).sum(dim=0) - values[:k]).clamp(min=0)
-    values[:k] += gain
-    model = axes * values @ axes.T
-    rng = np.random.default_rng(0)
-    runs = []
-    # Where every gap is far wider than the noise, all replicates come out alike.
-    settled = (-values[: k + 1].diff() > _WIDE_GAP * scale).all()
-    for _ in range(1 if settled else min(1 + _TOTAL_COLUMNS // d, _MOST_REPLICATES)):
-        noise = gaussian(rng, (d, d), axes.device)
-        noise = (noise + noise.T).mul_(scale / 2)
-        vectors = estimator(model + noise)
-        overlaps = (found.T @ vectors).square()
-        along_each = ((basis * (noise @ basis)).sum(dim=0) for basis in (vectors, found))
-        runs.append(torch.stack([overlaps.sum(dim=0), overlaps.diagonal(), *along_each]))
-    alignment, own, excess, control = torch.stack(runs).mean(dim=0)
-    # The noise along a true vector has mean 0, and serves as a control variate.
-    bias = excess - own * control
-    errors = scale * (1 + (1 - own**2).clamp(min=0) / len(runs)).sqrt()
-    # The gain is a guess, so an interval of two standard errors takes back half of it.
-    return alignment, bias, errors.hypot(gain / 4)
 
 
 def bootstrap_iteration(

@@ -11,7 +11,6 @@ NeurIPS 2019.
 
 import math
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -19,14 +18,15 @@ from torch import Tensor
 
 from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.randomness import gaussian
-from npm_toolkit.linalg.loop import Iterate, Trace, Tracer, power_iterations
+from npm_toolkit.linalg.loop import Trace, Tracer
 from npm_toolkit.linalg.pooling import Pool
 from npm_toolkit.linalg.shrinkage import Estimate, blend_with_diagonal, shrink_rows
 from npm_toolkit.linalg.subspaces import orthonormalize
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.progress import track
-from npm_toolkit.svd.bootstrap import bootstrap_covariance, bootstrap_iteration
+from npm_toolkit.svd.bootstrap import bootstrap_iteration
+from npm_toolkit.svd.covariance import ReleasedMatrix, decreasing_eigenpairs
 from npm_toolkit.svd.schedule import SETTINGS as SCHEDULE
 from npm_toolkit.svd.schedule import Reading, Schedule
 from npm_toolkit.svd.solution import Request, Solution, half_noise_size, reconcile
@@ -50,8 +50,6 @@ class RowSettings:
     unbiased_snr: float = 4.0
     # Rescaling favours directions of many rows over those of a few long rows, by about this part.
     rescaling_distortion: float = 0.25
-    # Each step on a released covariance shrinks the noise further. After this many, little changes.
-    denoising_steps: int = 4
     # The exponential mechanism errs as a noisy iteration does once it has settled, after about this many.
     settled_steps: int = 15
 
@@ -163,7 +161,7 @@ def power(rows: ProtectedRows, request: Request) -> Solution:
     core = rows.projected_gram(basis, rows.remaining)
     n_noisy = width * (width + 1) / 2
     blended = blend_with_diagonal(core, estimate.signal_norms, n_noisy) if request.refine else core.value
-    values, rotation = _decreasing_eigenpairs(blended)
+    values, rotation = decreasing_eigenpairs(blended)
     vectors = basis @ rotation[:, :k]
 
     squared_cosines = rotation.square().T @ estimate.squared_cosines(request.refine)
@@ -180,37 +178,14 @@ def covariance(rows: ProtectedRows, request: Request) -> Solution:
     """Release XᵀX once, and find its eigenvectors by post-processing."""
     k = request.k
     d = rows.n_columns
-    released = rows.gram(rows.remaining)
-    spectrum, axes = _decreasing_eigenpairs(released.value)
-    iterates = denoised_iterates(released, axes, request)
-    vectors = iterates[-1].basis[:, :k]
-
-    def estimator(replicate: Tensor) -> Tensor:
-        # A start needs few digits, and this is most of the bootstrap's time.
-        start = _decreasing_eigenpairs((replicate / replicate.norm()).float())[1].double()
-        return denoised_iterates(Noisy(replicate, released.scale), start, request)[-1].basis[:, :k]
-
-    axes[:, :k] = vectors
-    alignment, bias, errors = bootstrap_covariance(released, spectrum, orthonormalize(axes), k, estimator)
-    values = (vectors * (released.value @ vectors)).sum(dim=0) - bias
-    # An eigenvector is half noise where its Rayleigh quotient is σ√d / 2. Shrinkage can do better.
-    floor = released.scale * (math.sqrt(d) / 2 + 1)
-    noisy = (values < floor) & (alignment < 0.5 + k / d)
-    trace = tuple(iterate.record("covariance") for iterate in iterates)
-    return _solution(_Eigenpairs(vectors, values, errors, noisy, alignment), floor, trace)
-
-
-def denoised_iterates(released: Noisy, axes: Tensor, request: Request) -> list[Iterate]:
-    """Iterate on a released covariance from its leading eigenvectors, shrinking rows at each step."""
-    start = axes[:, : request.k + 5]
+    matrix, scale = rows.gram(rows.remaining)
     # Averaging the noise with its transpose halved its variance off the diagonal.
-    variances = start.new_full(start.shape[1:], released.scale**2 / 2)
-
-    def step(iterate: Iterate) -> Noisy:
-        image = released.value @ iterate.basis
-        return Noisy(shrink_rows(image, variances).block if request.refine else image, released.scale)
-
-    return list(islice(power_iterations(step, start), SETTINGS.denoising_steps))
+    found = ReleasedMatrix.of(matrix, scale / math.sqrt(2)).eigenvectors(k, refine=request.refine)
+    # An eigenvector is half noise where its Rayleigh quotient is σ√d / 2. Shrinkage can do better.
+    floor = scale * (math.sqrt(d) / 2 + 1)
+    noisy = (found.quotients < floor) & (found.alignment < 0.5 + k / d)
+    pairs = _Eigenpairs(found.vectors, found.quotients, found.quotient_errors, noisy, found.alignment)
+    return _solution(pairs, floor, found.trace)
 
 
 def exponential(rows: ProtectedRows, request: Request) -> Solution:
@@ -242,11 +217,6 @@ def exponential(rows: ProtectedRows, request: Request) -> Solution:
     found = _Eigenpairs(vectors, values.value, torch.full_like(sizes, values.scale), noisy, alignment)
     # A draw is half noise where its Rayleigh quotient is temperature·d / 2. Shrinkage can do better.
     return _solution(found, max(temperature * d / 2, values.scale), tracer.trace)
-
-
-def _decreasing_eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    values, vectors = torch.linalg.eigh(matrix)
-    return values.flip(0), vectors.flip(1)
 
 
 def _signal_values(values: Noisy, squared_cosines: Tensor) -> Tensor:

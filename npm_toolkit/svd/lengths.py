@@ -31,8 +31,6 @@ class LengthSettings:
     signal_per_bin: float = 7
     # The variance that clipping removes is restored with about this relative error.
     restoring_error: float = 0.15
-    # Rows that are this many times as long as usual belong to a heavy tail.
-    heavy_tail: float = 3.5
     # The share of the budget that an SVD spends to report how much was clipped.
     report_share: float = 0.003
     # From this fraction on, clipping is likely to have changed the components and not only their sizes.
@@ -49,6 +47,8 @@ SETTINGS = LengthSettings()
 # Errors of variances take the fourth power of a value, which must fit a float64. So a limit beyond this, such
 # as the largest float, counts as none, and a range that is narrower than its inverse is refused.
 NO_LIMIT = 1e50
+# The people who are taken to hide beyond the last bin that stands out, in standard deviations of its noise.
+HIDDEN = 0.3
 # An edge lies this far above a bound, so that rows of just that length count as whole.
 AT_THE_BOUND = 1.001
 # A fitted histogram spans this many octaves.
@@ -67,7 +67,8 @@ class Lengths:
     """A typical length for each bin, and the fraction of the people who are estimated to be in it.
 
     `error` is the standard error of the logarithm of the mean squared length. `count` is the number of people
-    that were seen, where it was not known before.
+    that were seen, where it was not known before. `unseen` is the fraction of the people that the noise
+    hides.
     """
 
     lengths: np.ndarray
@@ -75,6 +76,7 @@ class Lengths:
     step: float
     error: float = 0.0
     count: float = 0.0
+    unseen: float = 0.0
 
     @classmethod
     def seen(cls, rows: ProtectedRows, top: float, octaves: int, share: float) -> "Lengths":
@@ -85,7 +87,14 @@ class Lengths:
 
     @classmethod
     def fitted(
-        cls, rows: ProtectedRows, n: float, share: float, longest: float, guess: float, prior_width: float
+        cls,
+        rows: ProtectedRows,
+        n: float,
+        share: float,
+        longest: float,
+        guess: float,
+        prior_width: float,
+        ahead: bool | None = None,
     ) -> "Lengths":
         """Release a histogram of `n` people, and fill the bins that are lost in the noise from a model.
 
@@ -97,7 +106,7 @@ class Lengths:
         )
         # A random offset keeps the bins' width from biasing rows that all have one length.
         top = min(16 * longest, guess * 2 ** (_OCTAVES / 2)) * 2 ** rows.rng.random()
-        lengths, counts, noise = _released(rows, top, _OCTAVES, per_octave, share)
+        lengths, counts, noise = _released(rows, top, _OCTAVES, per_octave, share, ahead)
         clear = significant(counts, noise, 1 / per_octave, rows.pure)
         # The lowest bin holds the rows that lie at the centre, which no model describes.
         n_others = max(n - clear[0], noise)
@@ -114,7 +123,13 @@ class Lengths:
         unseen = weights @ (lengths**2 * (clear == 0)) / (weights @ lengths**2)
         error = min(error, 2 * unseen) if clear.any() else error
         # Rows that share one bin may lie anywhere in it.
-        return cls(lengths, weights, 1 / per_octave, math.hypot(error, 0.4 * weights.max() / per_octave))
+        return cls(
+            lengths,
+            weights,
+            1 / per_octave,
+            math.hypot(error, 0.4 * weights.max() / per_octave),
+            unseen=HIDDEN * noise / n,
+        )
 
     def quantile(self, fraction: float) -> float:
         """Return the length that this `fraction` of the rows stay under, apart from those at the centre."""
@@ -124,12 +139,6 @@ class Lengths:
     def mean_square(self, radius: float = math.inf) -> float:
         """Return the mean squared length after clipping to `radius`."""
         return float(self.weights @ np.minimum(self.lengths, radius) ** 2)
-
-    @property
-    def tail_doubt(self) -> float:
-        """The fraction of the mean square in a heavy tail's last octave. As much again may lie beyond."""
-        start = max(self.quantile(1 - 1e-9) / 2, SETTINGS.heavy_tail * math.sqrt(self.mean_square()))
-        return float(self.weights @ (self.lengths**2 * (self.lengths > start))) / self.mean_square()
 
     def mean_weight(self, radius: float) -> float:
         """Return the mean of the squared factor by which clipping to `radius` shrinks a row."""
@@ -229,11 +238,11 @@ def warn_if_clipped(fraction: float, remedy: str) -> None:
 
 
 def _released(
-    rows: ProtectedRows, top: float, octaves: int, per_octave: int, share: float
+    rows: ProtectedRows, top: float, octaves: int, per_octave: int, share: float, ahead: bool | None = None
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Return each bin's middle, its noisy count, and the noise."""
     edges = top * 2 ** (np.arange(-octaves * per_octave, 1) / per_octave)
-    counts, noise = rows.length_histogram(torch.from_numpy(edges).to(rows.device), share)
+    counts, noise = rows.length_histogram(torch.from_numpy(edges).to(rows.device), share, ahead)
     return edges / 2 ** (0.5 / per_octave), counts.cpu().numpy(), noise
 
 

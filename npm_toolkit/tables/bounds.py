@@ -18,6 +18,9 @@ from npm_toolkit.svd.lengths import NO_LIMIT, check_sizes
 
 Bounds: TypeAlias = tuple[ArrayLike | None, ArrayLike | None] | Mapping[Any, Sequence[float | None] | None]
 
+# A category with more levels takes minutes, and noise swamps most of them.
+_MOST_LEVELS = 2000
+
 
 @dataclass(frozen=True, eq=False)
 class Ranges:
@@ -54,6 +57,16 @@ class Ranges:
         """The point in the ranges that is nearest to the origin. Loose bounds are loose about it."""
         return np.clip(0.0, self.low, self.high)
 
+    def with_flags(self, count: int) -> "Ranges":
+        """Return the ranges with this many more columns from 0 to 1."""
+        shifts = None if self.log_shifts is None else np.r_[self.log_shifts, np.full(count, np.nan)]
+        return replace(
+            self,
+            low=np.r_[self.low, np.zeros(count)],
+            high=np.r_[self.high, np.ones(count)],
+            log_shifts=shifts,
+        )
+
     def reach(self, centre: np.ndarray) -> np.ndarray:
         """Return how far each column's values can lie from `centre`."""
         return np.minimum(np.maximum(self.high - centre, centre - self.low), self.max_norm + abs(centre))
@@ -80,12 +93,17 @@ def declared_schema(
 ) -> Schema:
     """A mapping of bounds selects its columns. Otherwise every column that is no category is a number."""
     levels = checked_levels(categories)
+    if crowded := [name for name in levels if len(levels[name]) > _MOST_LEVELS]:
+        raise ValueError(
+            f"The category {crowded[0]!r} has {len(levels[crowded[0]]):,} levels, and the limit is "
+            f"{_MOST_LEVELS:,}, as each becomes a column. Merge the rare levels, or leave the category out."
+        )
     if (by_name := _by_name(bounds)) is not None:
         if both := [name for name in by_name if name in levels]:
             raise ValueError(f"Column {both[0]!r} is in both bounds and categories. Keep it in one.")
         if names is None and not all(isinstance(name, int | np.integer) for name in by_name):
             raise ValueError("bounds names the columns, so pass a data frame or Parquet data.")
-        return Schema(tuple(by_name), levels, allows_missing)
+        return Schema(tuple(by_name), levels, allows_missing, True)
     if names is None and levels:
         raise ValueError(
             "With categories and an array, pass bounds as a mapping from position to range, or to None."
@@ -94,7 +112,10 @@ def declared_schema(
         return Schema(allows_missing=allows_missing)
     person = groups if isinstance(groups, str) else None
     return Schema(
-        without_ids(name for name in names if name not in levels and name != person), levels, allows_missing
+        without_ids(name for name in names if name not in levels and name != person),
+        levels,
+        allows_missing,
+        True,
     )
 
 

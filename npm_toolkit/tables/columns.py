@@ -5,7 +5,8 @@
    The mean of those points has an angle that tells the location, and a length that tells the scale. A
    particle filter (Gordon, Salmond and Smith, 1993) keeps a posterior for each column.
    The next m and w come from it.
-3. With enough people, a second histogram about m shows the tails, which step 2 is blind to.
+3. With enough people, histograms about m show the tails, which step 2 is blind to.
+4. Each column gets a range to be clamped to, which reaches well beyond the values that were seen.
 
 Every choice here is post-processing of earlier releases. The model only steers: if it fits badly, accuracy
 suffers and privacy does not.
@@ -23,7 +24,7 @@ from scipy.special import ndtri, softmax
 
 from npm_toolkit.privacy.row_sums import MISSING_POINT
 from npm_toolkit.privacy.rows import ProtectedRows
-from npm_toolkit.svd.lengths import significant
+from npm_toolkit.svd.lengths import HIDDEN, significant
 from npm_toolkit.tables.bounds import Ranges
 
 
@@ -34,21 +35,26 @@ class ColumnSettings:
     # Without bounds there are more octaves in which noise can pass for data.
     unbounded_search_share: float = 0.22
     # The share for all rounds of sums on the circle together.
-    circle_share: float = 0.2
-    rounds: int = 4
+    circle_share: float = 0.14
+    rounds: int = 3
+    # Further rounds follow while a column's scale still collapses, as a year's does, and this much is left.
+    most_rounds: int = 12
+    least_left: float = 0.55
     # The share for the histogram of tails.
-    tails_share: float = 0.1
+    tails_share: float = 0.08
     # The error of the model in a mean point on the circle. No release is made more exact than that.
     misfit: float = 0.04
     # The relative error of the model in a bin of magnitudes.
     bin_misfit: float = 0.15
     # The tails are released if a bin's noise would be under this fraction of the people.
     tails_noise: float = 0.02
-    # From one bin of an unseen tail to the next, the count falls by this factor at least.
-    slowest_decay: float = 0.75
-    # That factor itself falls by this one at each bin.
-    steepening: float = 0.97
-    # With this fraction of a column at the anchor, its other values are too few to measure.
+    # Without a histogram, the values are taken to reach this many deviations from their mean.
+    deviations: float = 2.0
+    # A range reaches this many times as far as the values that were seen.
+    margin: float = 1.7
+    # A declared bound is used instead if it is at most this many times as far.
+    near_bound: float = 2.0
+    # With this fraction of a column at the anchor, its other values are too few to locate.
     rare_spike: float = 0.9
     particles: int = 384
 
@@ -67,9 +73,10 @@ _ABOVE = 3
 _BATCH = 256
 # The usual shape of a column's histogram of magnitudes.
 _MATCHED_FILTER = (0.4, 1, 1, 0.4)
-# The histogram of tails has this many bins on each side, this many octaves apart.
+# The histogram of tails has this many bins on each side, two to an octave, from this many octaves under the
+# scale.
 _TAIL_BINS = 96
-_TAIL_STEP = 0.5
+_INNER_OCTAVES = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,34 +85,28 @@ class Columns:
 
     Attributes
     ----------
-    location, scale, present : arrays of shape (d,)
-        The mean, the standard deviation, and the fraction of the cells that is not missing.
-    location_error, scale_error : arrays of shape (d,)
-        Standard errors: of the location in units of the scale, and of the scale's logarithm.
-    rare_size : array of shape (d,)
-        Where nearly all values are at the anchor, the likely size of the others, and otherwise 0.
-    tail_sizes, tail_weights : arrays of shape (d, bins)
-        Distances from the location in units of the scale, and the fraction of the people seen at each.
+    location, scale : arrays of shape (d,)
+        The mean and the standard deviation.
+    scale_error : array of shape (d,)
+        The standard error of the scale's logarithm.
+    low, high : arrays of shape (d,)
+        The range to clamp to.
+    reach : array of shape (d,)
+        How far from the location values were seen.
+    lost : array of bool
+        Where the values that differ from the anchor were not located.
+    unseen : float
+        The fraction of the people who may lie beyond the range.
     """
 
     location: np.ndarray
     scale: np.ndarray
-    present: np.ndarray
-    location_error: np.ndarray
     scale_error: np.ndarray
-    rare_size: np.ndarray
-    tail_sizes: np.ndarray
-    tail_weights: np.ndarray
-
-    def tail_variances(self, clip: np.ndarray, radius: float, length: float) -> tuple[np.ndarray, np.ndarray]:
-        """Return the variance that each histogram keeps and loses when cells, and then rows, are clipped.
-
-        `length` is that of a usual row.
-        """
-        squares = self.tail_sizes**2
-        clipped = np.minimum(squares, clip[:, None] ** 2)
-        kept = clipped * np.minimum(radius**2 / (clipped + length**2), 1)
-        return (self.tail_weights * kept).sum(axis=1), (self.tail_weights * (squares - kept)).sum(axis=1)
+    low: np.ndarray
+    high: np.ndarray
+    reach: np.ndarray
+    lost: np.ndarray
+    unseen: float
 
 
 @dataclass
@@ -153,14 +154,12 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     d = ranges.n_numeric
     anchor = ranges.anchor
     particles, present = _search(rows, ranges, n)
-    is_rare = np.median(particles.spike, axis=1) > SETTINGS.rare_spike
-    rare_size = is_rare * np.median(np.hypot(particles.mean, particles.deviation), axis=1)
     l1_factor = np.sqrt(2 * d) if rows.pure else 1
     share = rows.share_for(
         l1_factor * np.sqrt(d), n * SETTINGS.misfit / 2, SETTINGS.circle_share / SETTINGS.rounds
     )
-    for _ in range(SETTINGS.rounds):
-        mean, scale, mean_error, _ = particles.summary()
+    mean, scale, mean_error, scale_error = particles.summary()
+    for done in range(1, SETTINGS.most_rounds + 1):
         width = 2 * np.hypot(scale, mean_error)
         scaling = ranges.scaling(anchor + _padded(mean, anchor), _padded(width, anchor + 1), rows.device)
         sums, noise = rows.circle_sums(scaling, d, share)
@@ -168,14 +167,51 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
         variance = (noise / (n * present)) ** 2 + SETTINGS.misfit**2
         misses = abs(particles.expected_point(mean, width) - point[:, None]) ** 2
         particles.update(-misses / (2 * variance[:, None]), rows.rng)
+        mean, scale, mean_error, scale_error = particles.summary()
+        # All of a column's points are in one place if it is far narrower than the width.
+        is_narrow = (abs(point) > 1 - 2 * SETTINGS.misfit) & (np.median(particles.spike, axis=1) == 0)
+        particles.deviation[is_narrow] *= 4 ** -rows.rng.random(SETTINGS.particles)
+        if done >= SETTINGS.rounds and not (is_narrow.any() and rows.remaining - share > SETTINGS.least_left):
+            break
 
-    mean, scale, mean_error, scale_error = particles.summary()
     location = np.clip(anchor[:d] + mean, ranges.low[:d], ranges.high[:d])
-    nothing = np.zeros((d, 0))
-    found = Columns(location, scale, present, mean_error / scale, scale_error, rare_size, nothing, nothing)
-    if rows.noise_scale(d if rows.pure else np.sqrt(d), SETTINGS.tails_share) > SETTINGS.tails_noise * n:
-        return found
-    return _with_tails(rows, ranges, n, found)
+    ends = particles.mean + np.multiply.outer([-1, 1], SETTINGS.deviations * particles.deviation)
+    ends = np.stack([np.quantile(ends[0], 0.3, axis=1), np.quantile(ends[1], 0.7, axis=1)])
+    spike = np.median(particles.spike, axis=1)
+    ends = anchor[:d] + np.where(spike > 0, np.stack([ends[0].clip(max=0), ends[1].clip(min=0)]), ends)
+    lost = spike > SETTINGS.rare_spike
+    sensitivity = d if rows.pure else np.sqrt(d)
+    # A single person shows if the noise is a tenth of one.
+    share = rows.share_for(sensitivity, 0.1, SETTINGS.tails_share)
+    noise = rows.noise_scale(sensitivity, share)
+    for _ in range(SETTINGS.rounds if noise < SETTINGS.tails_noise * n else 0):
+        before = scale
+        location, scale, seen = _with_tails(rows, ranges, location, scale, share)
+        scale_error = np.minimum(scale_error, SETTINGS.bin_misfit)
+        is_seen = np.isfinite(seen).all(axis=0) & (seen[1] - seen[0] > before / 2 ** (_INNER_OCTAVES - 2))
+        ends = np.where(
+            is_seen,
+            np.where(lost, np.stack([np.minimum(ends[0], seen[0]), np.maximum(ends[1], seen[1])]), seen),
+            ends,
+        )
+        is_settled = abs(np.log2(scale / before)) < _INNER_OCTAVES / 2
+        if is_settled.all() or rows.remaining - share < SETTINGS.least_left + SETTINGS.circle_share:
+            break
+    reach = np.maximum(abs(ends - location), scale / 2)
+    room = abs(np.stack([ranges.low[:d], ranges.high[:d]]) - location)
+    widths = np.where(
+        (room < SETTINGS.near_bound * SETTINGS.margin * reach) | (lost & np.isfinite(room)),
+        room,
+        SETTINGS.margin * reach,
+    )
+    low, high = (
+        np.where(width == gap, bound[:d], location + sign * width)
+        for width, gap, bound, sign in zip(widths, room, (ranges.low, ranges.high), (-1, 1), strict=True)
+    )
+    lost &= noise > (1 - SETTINGS.rare_spike) * SETTINGS.tails_noise * n
+    return Columns(
+        location, scale, scale_error, low, high, np.minimum(reach, room).max(axis=0), lost, HIDDEN * noise / n
+    )
 
 
 def _search(rows: ProtectedRows, ranges: Ranges, n: float) -> tuple[_Particles, np.ndarray]:
@@ -292,53 +328,36 @@ def _shapes() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.transpose(parameters), np.array(templates), np.array(log_weights)
 
 
-def _with_tails(rows: ProtectedRows, ranges: Ranges, n: float, found: Columns) -> Columns:
-    """Release a histogram about each location, and take the mean and the scale from it where it is clear."""
-    d = len(found.location)
+def _with_tails(
+    rows: ProtectedRows, ranges: Ranges, location: np.ndarray, scale: np.ndarray, share: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Release a histogram about each location. Return the mean, the scale and the ends of what stands out."""
+    d = len(location)
     anchor = ranges.anchor
-    unit = found.scale * 2 ** (_TAIL_BINS * _TAIL_STEP - 5 + rows.rng.uniform(0, _TAIL_STEP))
-    centre = np.r_[found.location, anchor[d:]]
-    scaling = ranges.scaling(centre, _padded(unit, anchor + 1), rows.device)
-    counts, noise = rows.cell_histogram(scaling, d, _TAIL_BINS, round(1 / _TAIL_STEP), SETTINGS.tails_share)
-    sides = _by_sign(counts[:, :-1].cpu().numpy())
-    clear = significant(sides, noise, _TAIL_STEP, rows.pure)
-    weights = (clear + _extrapolated(clear, sides, noise)) / (n * found.present[:, None, None])
-    sizes = unit[:, None, None] * 2 ** (_TAIL_STEP * (np.arange(_TAIL_BINS) + 0.5 - _TAIL_BINS))
-    reach = np.stack([found.location - ranges.low[:d], ranges.high[:d] - found.location], axis=1)[..., None]
-    weights *= sizes < reach * 2**_TAIL_STEP
-    sizes = np.minimum(sizes, reach) * [[-1], [1]]
-    sizes, weights = sizes.reshape(d, -1), weights.reshape(d, -1)
-    shift = (weights * sizes).sum(axis=1)
-    variance = (weights * sizes**2).sum(axis=1) - shift**2
-    # Bins that are lost in the noise only lower this variance, so it is believed if it is the larger one.
-    scale = np.sqrt(np.maximum(variance, (found.scale / 2) ** 2))
-    location = np.clip(found.location + shift, ranges.low[:d], ranges.high[:d])
-    sizes = abs(sizes - shift[:, None]) / scale[:, None]
-    return Columns(
-        location, scale, found.present, np.full(d, 0.1), np.full(d, 0.15), found.rare_size, sizes, weights
+    unit = scale * 2 ** (_TAIL_BINS / 2 - _INNER_OCTAVES)
+    scaling = ranges.scaling(np.r_[location, anchor[d:]], _padded(unit, anchor + 1), rows.device)
+    released, noise = rows.cell_histogram(scaling, d, _TAIL_BINS, 2, share)
+    counts = released[:, :-1].cpu().numpy()
+    inner = unit[:, None, None] * 2 ** ((np.arange(_TAIL_BINS) - _TAIL_BINS) / 2)
+    room = np.stack([location - ranges.low[:d], ranges.high[:d] - location], axis=1)[..., None]
+    clear = (significant(_by_sign(counts), noise, 1 / 2, rows.pure) * (inner <= room)).reshape(d, -1)
+    sizes, outer = (
+        (np.minimum(inner * 2**part, room) * [[-1], [1]]).reshape(d, -1) for part in (1 / 4, 1 / 2)
     )
-
-
-def _extrapolated(clear: np.ndarray, counts: np.ndarray, noise: float) -> np.ndarray:
-    """Continue each falling tail into the bins that are lost in the noise, as far as its last person.
-
-    Skewed columns, such as costs, have most of their variance there. The tail steepens as a log-normal does.
-    """
-    places = np.arange(clear.shape[-1])
-    last = np.where(clear > 0, places, 0).max(axis=-1, keepdims=True)
-    end = np.take_along_axis(clear, (last - np.arange(4)).clip(0), axis=-1)
-    height = end[..., :1]
-    ratio = end[..., :2].sum(axis=-1, keepdims=True) / end[..., 2:].sum(axis=-1, keepdims=True).clip(noise)
-    falling = (end > 0).all(axis=-1, keepdims=True) & (ratio < 1)
-    slowest = np.sqrt(falling * ratio).clip(max=SETTINGS.slowest_decay)
-    steps = (places - last).clip(0)
-    tails = np.stack(
-        [(part * slowest * SETTINGS.steepening**steps) ** steps for part in np.linspace(0.1, 1.1, 6)]
+    total = np.maximum(clear.sum(axis=1) + counts[:, _TAIL_BINS].clip(min=0), noise)
+    shift = (clear * sizes).sum(axis=1) / total
+    variance = (clear * sizes**2).sum(axis=1) / total - shift**2 + (shift / 8) ** 2
+    ends = np.where(clear > 0, outer, 0)
+    # Bins that are lost in the noise only lower the variance, so a scale falls little unless most people
+    # show.
+    at_centre = counts[:, _TAIL_BINS] > total / 2
+    least = np.where(at_centre, np.maximum(scale / 2**_INNER_OCTAVES, abs(location) * 1e-12), scale / 2)
+    moved = np.clip(location + shift, ranges.low[:d], ranges.high[:d])
+    return (
+        moved,
+        np.sqrt(np.maximum(variance, least**2)),
+        location + np.stack([ends.min(axis=1), ends.max(axis=1)]),
     )
-    tails *= height * (steps > 0)
-    chances = softmax(-np.square(tails - counts).sum(axis=-1, keepdims=True) / (2 * noise**2), axis=0)
-    tail = (chances * tails).sum(axis=0)
-    return tail * (tail > 0.5)
 
 
 def _resampled(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Join the moments of several releases. This is post-processing."""
+"""Combine the moments of several releases. This is post-processing.
+
+Noise is independent between releases, and averages out. Clipping errs the same way in each, and does not.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,56 +10,69 @@ import numpy as np
 
 from npm_toolkit.tables.moments import Moments
 
-# Where a release could not measure a column, its mean is kept within this many deviations of the others'.
+# Where a release did not find a column, its mean is taken to be within this many deviations of the others'.
 _PLAUSIBLE = 3.0
 
 
-def pooled(releases: Sequence[Moments], same_people: bool) -> Moments:
+def combined(releases: Sequence[Moments], same_people: bool) -> Moments:
     """Return the moments of all the people together, or the best average of several views of the same."""
     counts = np.array([each.count for each in releases])
     releases = _plausible(releases, counts)
+    d = len(releases[0].mean)
     # A release's noise is judged in the same units as the others'.
-    scale = np.sqrt(counts @ [each.variance for each in releases] / counts.sum())
-    precisions = np.array([np.median(each.noise / scale) ** -4 for each in releases])
+    variance = counts @ [each.variance for each in releases] / counts.sum()
+    precisions = np.array([np.median(each.noise.diagonal() / variance) ** -2 for each in releases])
     weights = precisions / precisions.sum() if same_people else counts / counts.sum()
 
     def stacked(name: str) -> np.ndarray:
         return np.array([getattr(each, name) for each in releases])
 
-    def in_quadrature(errors: np.ndarray, by: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(errors * by, axis=0)
-
     present = weights @ stacked("present")
     by_column = weights[:, None] * stacked("present") / present
-    mean = (by_column * stacked("mean")).sum(axis=0)
-    matrix = np.tensordot(weights, stacked("matrix"), 1)
-    within = by_column * stacked("variance")
-    variance = within.sum(axis=0)
+
+    def average(values: np.ndarray) -> np.ndarray:
+        return (by_column * values).sum(axis=0)
+
+    mean = average(stacked("mean"))
+    pairs, matrix, shifts, squared_noise = np.zeros((4, d, d))
+    for weight, each in zip(weights, releases, strict=True):
+        both = weight * (1 if each.pairs is None else each.pairs)
+        # The law of total covariance, among the people who have both values.
+        offsets = (each.mean - mean)[:, None] * (not same_people) + (
+            0 if each.pairs is None else each.pair_shifts
+        )
+        pairs += both
+        matrix += both * (each.matrix + offsets * offsets.T)
+        shifts += both * offsets
+        squared_noise += (both * each.noise) ** 2
+    shifts /= pairs
+    matrix = matrix / pairs - shifts * shifts.T
+    within = average(stacked("variance"))
     if not same_people:
-        # The law of total covariance. A missing value is at the mean, and so does not move with its site.
-        offsets = stacked("mean") - mean
-        variance = variance + (by_column * offsets**2).sum(axis=0)
-        moved = offsets * stacked("present")
-        between = (moved.T * weights) @ moved
-        np.fill_diagonal(between, present * (by_column * offsets**2).sum(axis=0))
-        matrix += between
-    # Clipping errs the same way in every release, so its errors do not average out.
-    distortion = (within * stacked("distortion").clip(max=0.9)).sum(axis=0) / variance
-    unmeasured = (within * stacked("unmeasured")).sum(axis=0) > variance / 2
+        # The noise in the releases' means is no spread between them.
+        spread = average((stacked("mean") - mean) ** 2)
+        matrix[range(d), range(d)] -= np.minimum(
+            average((1 - by_column) * stacked("mean_noise") ** 2), spread
+        )
+        within += (spread - average((1 - by_column) * stacked("mean_noise") ** 2)).clip(min=0)
+    is_complete = all(each.pairs is None for each in releases)
     return Moments(
         count=float(weights @ counts if same_people else counts.sum()),
         mean=mean,
-        variance=variance,
+        variance=within,
         present=present,
-        mean_error=in_quadrature(stacked("mean_error"), by_column),
-        scale_error=in_quadrature(stacked("scale_error"), within / variance),
-        distortion=np.where(unmeasured, 1.0, distortion),
+        mean_noise=np.linalg.norm(by_column * stacked("mean_noise"), axis=0),
+        mean_bias=average(stacked("mean_bias")),
+        removed=average(stacked("removed")),
+        unseen=average(stacked("unseen")),
+        unmeasured=average(stacked("unmeasured")) > 1 / 2,
         total_error=float(weights @ stacked("total_error")),
         n_levels=releases[0].n_levels,
         standardized=all(each.standardized for each in releases),
         matrix=matrix,
-        noise=np.sqrt(in_quadrature(stacked("noise") ** 2, weights[:, None])),
-        shift=in_quadrature(stacked("shift"), weights[:, None]),
+        noise=np.sqrt(squared_noise) / pairs,
+        pairs=None if is_complete else pairs,
+        pair_shifts=None if is_complete else shifts,
     )
 
 
@@ -81,11 +97,13 @@ def _plausible(releases: Sequence[Moments], counts: np.ndarray) -> list[Moments]
             replace(
                 each,
                 mean=np.where(doubted, near, each.mean),
+                mean_noise=np.where(doubted, 0, each.mean_noise),
+                mean_bias=np.where(doubted, _PLAUSIBLE * spread, each.mean_bias),
                 variance=each.variance * factors**2,
-                mean_error=each.mean_error * factors,
+                removed=each.removed * factors**2,
+                unseen=np.where(doubted, spread**2, each.unseen * factors**2),
                 matrix=each.matrix * np.outer(factors, factors),
-                noise=each.noise * factors,
-                shift=each.shift * factors,
+                noise=each.noise * np.outer(factors, factors),
             )
         )
     return kept

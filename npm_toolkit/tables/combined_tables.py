@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from npm_toolkit.storage.public_receipt import combined_receipt
-from npm_toolkit.tables.combined_moments import pooled
+from npm_toolkit.tables.combined_moments import combined
 from npm_toolkit.tables.covariance import PrivateCovariance
 from npm_toolkit.tables.pca import PrivatePCA
 
@@ -42,7 +42,7 @@ def joined_tables(
                 )
     joined = copy.copy(first)
     joined.receipt_ = combined_receipt([each.receipt_ for each in releases], same_people=same_people)
-    moments = pooled([each._released for each in releases], same_people)
+    moments = combined([each._released for each in releases], same_people)
     joined.set_params(epsilon=joined.receipt_.epsilon, delta=joined.receipt_.delta)
     joined.set_params(standardize=moments.standardized, ledger=None, random_state=None)
     joined._sources = sources

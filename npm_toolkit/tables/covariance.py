@@ -1,7 +1,7 @@
 """One private release of a table's mean and covariance, from which many analyses follow."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -14,21 +14,19 @@ from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.svd.solver import resolve
 from npm_toolkit.tables.bounds import Bounds
+from npm_toolkit.tables.description import described, described_by
 from npm_toolkit.tables.moments import Moments
 from npm_toolkit.tables.regression import Regression
 from npm_toolkit.tables.spectrum import Spectrum
 from npm_toolkit.tables.table_estimator import TableEstimator
 from npm_toolkit.types import GroupIds, Matrix
 
-if TYPE_CHECKING:
-    from npm_toolkit.tables.pca import PrivatePCA
-
 
 class PrivateCovariance(TableEstimator):
     """A table's means and covariances, released once so that each person is protected.
 
-    `correlation`, `pca` and `regression` are post-processing: they need no data, spend no budget, and work on
-    a loaded file. A missing value counts as its column's mean in all of them.
+    `describe`, `correlation`, `pca` and `regression` are post-processing: they need no data, spend no budget,
+    and work on a loaded file.
 
     Parameters
     ----------
@@ -77,7 +75,7 @@ class PrivateCovariance(TableEstimator):
         categories: Mapping[Any, Iterable[Any]] | None = None,
         log: Iterable[Any] | None = None,
         standardize: bool = True,
-        missing: Literal["mean"] | None = None,
+        missing: Literal["pairwise", "mean", "drop"] | None = None,
         allow_unusable: bool = False,
         ledger: Ledger | None = None,
         random_state: Seed = None,
@@ -115,6 +113,37 @@ class PrivateCovariance(TableEstimator):
         self._warn_of_preparation(prepared)
         return self
 
+    def describe(self, by: Hashable | None = None, *, sampling: bool = True) -> pd.DataFrame:
+        """Return each column's mean with a 95% interval, its deviation, and the share that is missing.
+
+        Parameters
+        ----------
+        by : a category's name, optional
+            Describe the people at each of its levels. The deviation is then the pooled one within the levels.
+        sampling : bool
+            True gives intervals for the population that the people sample, and False for this table alone.
+
+        Returns
+        -------
+        DataFrame
+            ``missing``, ``mean``, ``low``, ``high`` and ``std``, indexed by column, or by level and column. A
+            level's mean is its share among those who answered. A column that was not found has no limits but
+            its bounds.
+        """
+        check_is_fitted(self)
+        limits = np.array(self._limits)
+        if by is None:
+            return described(self._released, limits, sampling).set_axis(self._labels())
+        if len(levels := self.schema_.levels.get(by, ())) < 2:
+            shown = ", ".join(repr(name) for name, each in self.schema_.levels.items() if len(each) > 1)
+            raise ValueError(
+                f"by must name a category with two or more levels ({shown or 'none'}), not {by!r}."
+            )
+        places = self._places()[by]
+        frames = described_by(self._released, places, limits, sampling)
+        others = [frame.set_axis(self._labels()).drop(self._labels()[places]) for frame in frames]
+        return pd.concat(others, keys=levels, names=[by, "column"])
+
     def correlation(self) -> pd.DataFrame:
         """Return the correlations of the columns.
 
@@ -133,16 +162,16 @@ class PrivateCovariance(TableEstimator):
         self,
         n_components: int | float | Literal["auto"] = "auto",
         *,
-        standardize: bool = False,
+        standardize: bool | None = None,
         rotation: Literal["varimax"] | None = None,
         whiten: bool = False,
-    ) -> "PrivatePCA":
+    ) -> "npm_toolkit.PrivatePCA":
         """Return principal components of the release.
 
         Parameters
         ----------
         n_components, standardize, rotation, whiten
-            As in `PrivatePCA`.
+            As in `PrivatePCA`. By default the columns are standardized if the release's were.
 
         Returns
         -------
@@ -150,12 +179,13 @@ class PrivateCovariance(TableEstimator):
             Fitted, with this release's receipt.
         """
         check_is_fitted(self)
+        standardize = self.standardize if standardize is None else standardize
         pca = self._shared_with(npm_toolkit.PrivatePCA, n_components=n_components, standardize=standardize)
         pca.set_params(rotation=rotation, whiten=whiten, method="covariance")
         return pca._analysed(None)  # noqa: SLF001
 
     def regression(self, target: Hashable, columns: Iterable[Hashable] | None = None) -> Regression:
-        """Regress one column on others. A category as the target gives linear discriminant analysis.
+        """Regress one column on others. A category as the target gives differences in its shares.
 
         Parameters
         ----------

@@ -14,7 +14,7 @@ from npm_toolkit.data.checks import check_choice, check_count, check_positive
 from npm_toolkit.pickling import Pickled
 from npm_toolkit.privacy.accounting import MAX_EPSILON, MIN_EPSILON, check_budget
 from npm_toolkit.svd.by_row import automatic
-from npm_toolkit.tables.analyze_gauss import pca_method
+from npm_toolkit.tables.measurements import pca_method
 from npm_toolkit.tables.simulation import Simulation
 from npm_toolkit.types import Array
 

@@ -1,50 +1,46 @@
-"""A released mean and covariance, and a model of how far each entry may be from the table's own."""
+"""A table's estimated means and covariances, and the one model of their errors.
+
+An estimated covariance is off by a sum of independent symmetric matrices:
+
+1. Privacy noise, whose standard deviation in each entry is known.
+2. What clipping removed. Its size in each column is measured, and it is restored with the correlations of
+   what was kept. The true removed part is taken to vary about that as a Wishart matrix does.
+3. On request, sampling error, which is a Wishart matrix too.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
+import torch
 
+from npm_toolkit.svd.covariance import symmetric_noise
 
-@dataclass(frozen=True)
-class ErrorSettings:
-    """The model of what clipping does to a covariance, and the size of its parametric bootstrap."""
-
-    # A column's covariances move together by this fraction of its distortion.
-    joint_error: float = 0.3
-    # Each also moves by itself, by this fraction of the distortion times a usual correlation.
-    own_error: float = 0.5
-    # An eigenvalue moves by this fraction of the distortion of its columns.
-    eigenvalue_error: float = 0.35
-    # A column that was not measured may have correlations of this size, whatever the others show.
-    unseen_correlation: float = 0.4
-    # A column whose noise is larger than a correlation of this size is shrunk beside the others.
-    usual_correlation: float = 0.15
-    # A large matrix varies less between replicates and costs more, so together they have this many entries.
-    bootstrap_entries: int = 50_000
-    most_replicates: int = 100
-    # Intervals are asked for by name, and get this many entries, within these numbers of replicates.
-    interval_entries: int = 4_000_000
-    interval_replicates: tuple[int, int] = (12, 300)
-
-
-SETTINGS = ErrorSettings()
+# A 95% interval reaches this many standard errors to either side.
+Z_95 = 1.96
+# The removed part has this many degrees of freedom, and one more for each column.
+_FREEDOM = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Marginals:
-    """Each column by itself, in its own units. All arrays have shape (d,).
+    """Each column by itself, over the people who have it and in its own units. Arrays have shape (d,).
 
     Attributes
     ----------
     count : float
         The number of people.
     mean, variance, present
-        Over the values that are present, and the fraction of the cells that those are.
-    mean_error, scale_error
-        The standard errors of the mean, and of the logarithm of the standard deviation.
-    distortion
-        The fraction of the variance that clipping moved or removed. It is 1 where the scale was not found.
+        `present` is the fraction of the people who have a value.
+    mean_noise, mean_bias
+        The standard deviation of the mean's noise, and the likely size of what clipping took from it. The
+        second is infinite where the values were not found.
+    removed, unseen
+        The variance that clipping removed and that was restored, and that which too few people may hold to
+        show in any release.
+    unmeasured : array of bool
+        Where the scale was not found.
     total_error : float
         The standard error of the logarithm of a factor that all variances share.
     n_levels : tuple of int
@@ -57,9 +53,11 @@ class Marginals:
     mean: np.ndarray
     variance: np.ndarray
     present: np.ndarray
-    mean_error: np.ndarray
-    scale_error: np.ndarray
-    distortion: np.ndarray
+    mean_noise: np.ndarray
+    mean_bias: np.ndarray
+    removed: np.ndarray
+    unseen: np.ndarray
+    unmeasured: np.ndarray
     total_error: float
     n_levels: tuple[int, ...]
     standardized: bool
@@ -69,8 +67,13 @@ class Marginals:
         return np.arange(len(self.mean)) >= len(self.mean) - sum(self.n_levels)
 
     @property
-    def unmeasured(self) -> np.ndarray:
-        return self.distortion >= 1
+    def freedom(self) -> int:
+        return _FREEDOM + len(self.mean)
+
+    def mean_error(self, sampling: bool) -> np.ndarray:
+        """Return each mean's standard error, about the table or else about the people that it samples."""
+        error = np.hypot(self.mean_noise, self.mean_bias)
+        return np.hypot(error, np.sqrt(self.variance / (self.count * self.present))) if sampling else error
 
     def units(self, standardize: bool) -> np.ndarray:
         """Return what each column is divided by: its standard deviation, or a level's root frequency.
@@ -84,72 +87,99 @@ class Marginals:
 
 @dataclass(frozen=True, eq=False)
 class Moments(Marginals):
-    """A released covariance, with missing values at their column's mean.
+    """Each covariance over the people who have both values. Matrices have shape (d, d).
 
     Attributes
     ----------
-    matrix : array of shape (d, d)
+    matrix
         In the columns' own units. It is nearly unbiased, and so need not be positive semidefinite.
-    noise : array of shape (d,)
-        The privacy noise in entry (i, j) has the standard deviation noise[i] × noise[j].
-    shift : array of shape (d,)
-        From the centre that the second moments were taken about to the mean.
+    noise
+        The standard deviation of the privacy noise in each entry, and on the diagonal 1/√2 of it.
+    pairs, pair_shifts : matrices, or None if no value is missing
+        The fraction of the people who have both values, and how far column i's mean is from `mean` among
+        them.
     """
 
     matrix: np.ndarray
     noise: np.ndarray
-    shift: np.ndarray
+    pairs: np.ndarray | None = None
+    pair_shifts: np.ndarray | None = None
 
-    @property
-    def is_noisy(self) -> np.ndarray:
-        """Which entries hold noise. If standardized, those within a category follow from its frequencies."""
-        variables = np.repeat(np.arange(len(self.n_levels) + 1), [(~self.is_level).sum(), *self.n_levels])
-        within = np.equal.outer(variables, variables) & self.is_level & self.standardized
-        np.fill_diagonal(within, False)
-        return ~within
+    @classmethod
+    def stored(cls, state: dict[str, Any]) -> "Moments":
+        """Return stored moments. Format 3 held a covariance of filled values, and relative errors."""
+        if "distortion" in state:
+            variance = state["matrix"].diagonal().clip(min=state["variance"] * state["present"])
+            state = state | {
+                "mean_noise": state["mean_error"],
+                "mean_bias": np.where(
+                    state["distortion"] < 1, state["distortion"] * np.sqrt(variance), np.inf
+                ),
+                "removed": state["distortion"] * variance,
+                "unseen": 2 * state["scale_error"].clip(max=1) * variance,
+                "unmeasured": state["distortion"] >= 1,
+                "noise": np.outer(state["noise"], state["noise"]),
+            }
+        return cls(**{field.name: state.get(field.name) for field in fields(cls)})  # type: ignore[arg-type]
 
-    def errors(self, standardize: bool, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        """Return the error model in the units of an analysis, if `truth` were the table's own matrix.
+    def errors(self, truth: np.ndarray, units: np.ndarray, sampling: bool) -> "Errors":
+        """Return the model of errors in these `units`, if `truth` were the table's own matrix in them."""
+        variance = self.variance / units**2
+        removed = np.sqrt(self.removed / self.variance)
+        unseen = np.where(self.unmeasured, variance, self.unseen / units**2)
+        spreads = [(truth * np.outer(removed, removed) + np.diag(unseen)) / math.sqrt(self.freedom)]
+        noise = self.noise / np.outer(units, units)
+        if sampling:
+            spreads.append(truth / math.sqrt(self.count))
+            if self.pairs is not None:
+                noise = np.sqrt(noise**2 + np.outer(variance, variance) * (1 / self.pairs - 1) / self.count)
+        return Errors(noise, spreads)
 
-        It has three independent parts: the standard deviation of each entry, the relative error of each
-        column, which multiplies its row and column, and the relative error of the whole.
-        """
-        d = len(truth)
-        noise = self.noise / self.units(standardize)
-        spreads = np.sqrt(np.maximum(truth.diagonal(), noise**2))
-        correlations = np.triu(truth / np.outer(spreads, spreads), 1)
-        usual = math.sqrt(np.square(correlations).sum() / max(d * (d - 1) / 2, 1))
-        own = (
-            SETTINGS.own_error
-            * self.distortion
-            * np.where(self.unmeasured, max(usual, SETTINGS.unseen_correlation), usual)
-        )
-        deviations = np.sqrt(
-            np.outer(noise**2, noise**2) + np.add.outer(own**2, own**2) * np.outer(spreads, spreads) ** 2
-        )
-        deviations *= self.is_noisy
-        np.fill_diagonal(deviations, 0 if standardize else math.sqrt(2) * noise**2)
-        joint = SETTINGS.joint_error * self.distortion
-        if standardize:
-            return deviations, np.hypot(joint, np.minimum(self.scale_error, 0.5)), 0.0
-        return deviations, np.where(self.unmeasured, 1.0, joint), self.total_error
 
-    def simulated(self, standardize: bool, truth: np.ndarray, count: int) -> np.ndarray:
-        """Return `count` matrices that could have been released, if `truth` were the table's own."""
-        d = len(truth)
-        # This noise protects nothing, so a fixed seed keeps the estimates from changing between calls.
+@dataclass(frozen=True, eq=False)
+class Errors:
+    """The error E of a covariance: independent `noise`, plus √M·G·√M for each M of the `spreads`.
+
+    Each G is symmetric and Gaussian, which is how a Wishart matrix varies.
+    """
+
+    noise: np.ndarray
+    spreads: list[np.ndarray]
+
+    def variance(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """Return the variance of aᵀEb for each column a of `left`, and the same column b of `right`."""
+        squares = self.noise**2
+        total = _forms(squares, left**2, right**2) + _forms(squares, left * right, left * right)
+        for spread in self.spreads:
+            total += (
+                _forms(spread, left, left) * _forms(spread, right, right) + _forms(spread, left, right) ** 2
+            )
+        return total
+
+    def drawn(self, count: int) -> np.ndarray:
+        """Return `count` errors. They protect nothing, so a fixed seed keeps estimates from changing."""
         rng = np.random.default_rng(0)
-        deviations, by_column, overall = self.errors(standardize, truth)
-        factors = np.exp(rng.normal(size=(count, d)) * by_column + rng.normal(size=(count, 1)) * overall / 2)
-        halves = rng.standard_normal((count, d, d), dtype=np.float32) * (
-            deviations / np.sqrt(2 + 2 * np.eye(d))
-        )
-        # The shift that centred the matrix is noisy, and so is the weight with which it was taken off.
-        shift = self.shift / self.units(standardize)
-        missed = rng.normal(size=(count, d)) * self.mean_error / self.units(standardize)
-        misweighed = rng.normal(size=(count, 1)) * self.total_error / 2 * shift
-        halves += (missed + misweighed)[:, :, None] * (shift + missed / 2)[:, None, :]
-        matrices = truth * factors[:, :, None] * factors[:, None, :] + halves + halves.mT
-        if standardize:
-            matrices[:, range(d), range(d)] = truth.diagonal()
-        return matrices
+        d = len(self.noise)
+        errors = symmetric_noise(rng, count, d) * torch.from_numpy(self.noise)
+        for spread in self.spreads:
+            sizes = np.sqrt(spread.diagonal().clip(min=np.finfo(float).tiny))
+            # A matrix that is far under the noise is not worth two products of its size.
+            if (np.outer(sizes, sizes) > self.noise / d**0.25).any():
+                root = torch.linalg.cholesky_ex(
+                    torch.from_numpy(spread / sizes / sizes[:, None] + np.eye(d) / 1e4)
+                )
+                factor = root.L.nan_to_num().float()
+                errors += (factor @ symmetric_noise(rng, count, d) @ factor.T) * torch.from_numpy(
+                    np.outer(sizes, sizes)
+                )
+        return errors.numpy()
+
+    def of_columns(self, places: list[int]) -> "Errors":
+        cells = np.ix_(places, places)
+        return Errors(self.noise[cells], [spread[cells] for spread in self.spreads])
+
+
+def _forms(matrix: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return (left * (torch.from_numpy(matrix) @ torch.from_numpy(np.ascontiguousarray(right))).numpy()).sum(
+        axis=0
+    )

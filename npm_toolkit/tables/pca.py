@@ -1,5 +1,6 @@
 """Private principal component analysis as a scikit-learn transformer."""
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
@@ -23,12 +24,13 @@ from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.svd.private import Method, warn_if_mostly_noise
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.svd.solver import resolve, solve
-from npm_toolkit.tables.analyze_gauss import pca_method, release_marginals
 from npm_toolkit.tables.bounds import Bounds
 from npm_toolkit.tables.covariance import PrivateCovariance
-from npm_toolkit.tables.moments import Marginals
+from npm_toolkit.tables.estimation import estimate_marginals, recentred
+from npm_toolkit.tables.measurements import measure, pca_method
+from npm_toolkit.tables.moments import Z_95, Marginals
 from npm_toolkit.tables.preparation import prepare
-from npm_toolkit.tables.spectrum import Z_95, Components, Spectrum, iterated_components
+from npm_toolkit.tables.spectrum import Components, Spectrum, iterated_components
 from npm_toolkit.tables.table_estimator import TableEstimator
 from npm_toolkit.tensors import array_like_input, like_input, to_numpy
 from npm_toolkit.types import Array, GroupIds, Matrix, Table
@@ -60,15 +62,18 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
     max_norm : float, optional
         Instead of `bounds`: a bound on the length of a row, before centring.
     categories : mapping, optional
-        From column to its public levels. Each level becomes a 0/1 column. Any other value is none of them.
+        From column to its public levels. Each level becomes a 0/1 column. Any other value counts as missing,
+        unless there is just one level.
     log : list, optional
         Columns to take the logarithm of: log x if the lower bound is above 0, and otherwise log(1 + x − low),
         where low is 0 by default. `mean_` and `scale_` are those of the logarithm.
     standardize : bool
         Bring each column to variance 1, and each category to at most 1 in any direction, as factor analysis
         of mixed data does. Use this, and not a scaler in a pipeline, which would leak.
-    missing : {None, "mean"}
-        With "mean", a missing value counts as its column's mean.
+    missing : {None, "pairwise", "mean", "drop"}
+        With "pairwise" and "mean", each covariance is estimated from the people who have both values.
+        `transform` then fills a cell with its conditional mean, or with its column's mean. "drop" leaves
+        incomplete rows out of the fit, and fills as "pairwise" does. None refuses a missing number.
     rotation : {None, "varimax"}
         Turn the components within their span, so that each has few large loadings. They stay orthonormal, and
         their coordinates become correlated. This and "auto" take the covariance method.
@@ -147,7 +152,7 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
         categories: Mapping[Any, Iterable[Any]] | None = None,
         log: Iterable[Any] | None = None,
         standardize: bool = False,
-        missing: Literal["mean"] | None = None,
+        missing: Literal["pairwise", "mean", "drop"] | None = None,
         rotation: Literal["varimax"] | None = None,
         whiten: bool = False,
         method: Method = "auto",
@@ -206,8 +211,12 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
             prepared = self._release_moments(X, rows, ranges)
             self._analysed(X)
         else:
-            prepared = prepare(rows, ranges, standardize=self.standardize, method=method)
-            marginals, prepared = release_marginals(rows, prepared)
+            measured = measure(rows, prepare(rows, ranges, standardize=self.standardize, method=method))
+            marginals = estimate_marginals(measured)
+            prepared = recentred(measured.prepared, marginals)
+            if self.standardize:
+                guess = math.sqrt((marginals.variance / prepared.scale**2).sum())
+                prepared = prepared.with_lengths(rows, guess, 0.5).with_best_radius(rows)
             found = iterated_components(solve(prepared.view(rows), request), prepared, marginals)
             if fraction := _fraction(self.n_components):
                 found = found.first(
@@ -284,11 +293,16 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
         labels = [f"PC{number}" for number in range(1, self.n_components_ + 1)]
         return pd.DataFrame(to_numpy(self.components_).T, self._labels(), labels)
 
-    def loading_intervals(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Give a 95% interval for each loading of the table's exact components, taken with the nearer sign.
+    def loading_intervals(self, sampling: bool = True) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Give a 95% interval for each loading of the exact components, taken with the nearer sign.
 
-        They come from a parametric bootstrap of the release, and are wide where components mix. They leave
-        out sampling error. Without a released covariance they follow from the alignments, and are rougher.
+        They come from a parametric bootstrap of the release, and are wide where components mix. Without a
+        released covariance they follow from the alignments, are rougher, and leave out sampling error.
+
+        Parameters
+        ----------
+        sampling : bool
+            True gives intervals for the population that the people sample, and False for this table alone.
 
         Returns
         -------
@@ -299,7 +313,7 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
         vectors = loadings.to_numpy()
         if self._moments is not None:
             spectrum = Spectrum.of(self._released, self._analysis[0])
-            errors = spectrum.loading_errors(vectors, self._analysis[1])
+            errors = spectrum.loading_errors(vectors, self._analysis[1], sampling)
         elif self.component_alignment_ is not None:
             errors = _errors_from_alignment(
                 vectors, *map(to_numpy, (self.alignment_, self.component_alignment_))

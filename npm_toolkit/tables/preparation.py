@@ -1,16 +1,15 @@
 """Prepare rows for a PCA: release their number, a centre, the columns' scales if asked, and a radius.
 
 1. The people are counted. If they are many, the steps below read a random sample of them.
-2. To standardize, `columns.py` locates each numeric column, and each category's levels are counted.
+2. To standardize, `columns.py` locates each numeric column, and `cells.py` measures every column by itself.
 3. A histogram of the rows' distances from the centre gives a radius. While the centre is poor beside it, the
    mean of the rows clipped to that radius gives a better centre, and the histogram is released again.
 
-The centre need only be near the mean where a covariance follows, which takes the rest of its error off.
+The centre need only be near the mean, since the second moments that follow take the rest of its error off.
 """
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -18,32 +17,29 @@ from npm_toolkit.linalg.shrinkage import shrink_rows
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.svd.lengths import Lengths, on_fitting_grid
 from npm_toolkit.tables.bounds import Ranges
-from npm_toolkit.tables.columns import Columns, locate_columns
+from npm_toolkit.tables.cells import Cells, levels, measure_cells, present_numbers
+from npm_toolkit.tables.columns import locate_columns
 
 
 @dataclass(frozen=True)
 class PreparationSettings:
     """Each release takes the share that brings its relative error down to a goal, but at most `…_share`."""
 
-    # A large table is prepared from a sample of this many people for each unit of noise in a cell's sum.
+    # A large table is prepared from a sample of this many people for each unit of noise in a release: in a
+    # histogram of lengths or, to standardize, in a cell's sum.
     sample_signal: float = 2500
-    least_sample: float = 50_000
+    # A sample has at least this many people, and five times as many to standardize.
+    least_sample: float = 10_000
     # A sample of more than this fraction would save too little time.
     largest_sample: float = 0.4
-    # A sample is kept in memory, so it has at most 1 GB of float64 cells.
-    sample_cells: float = 2**27
-    # A sample will do if less of the variance than this is in doubt at the end of its tail.
-    sample_doubt: float = 0.03
-    # The preparation is repeated on all people only if this share of the budget is left.
-    left_to_repeat: float = 0.75
     # A relative error of the covariance that is not worth clipping for.
     negligible_noise: float = 5e-4
     # The radius grows by at most this factor for that, so that the noise still vanishes as ε grows.
     most_widening: float = 4.0
     count_share: float = 0.02
-    # For the frequencies of the levels, or of missing values.
-    levels_share: float = 0.04
-    levels_error: float = 0.001
+    # The most that the fractions of missing values take without standardizing, and the error that is enough.
+    present_share: float = 0.04
+    present_error: float = 0.001
     lengths_share: float = 0.03
     # The goal for the count and for a bin of lengths, for each column: with many, the covariance needs more.
     error_per_column: float = 4e-5
@@ -56,10 +52,10 @@ class PreparationSettings:
     least_left: float = 0.3
     # The error of the centre, over the rows' length, that a covariance can still take off.
     rough_centre: float = 0.35
-    # The error that may be left for the other mechanisms.
-    fine_centre: float = 0.06
-    # With few people, standardized cells are clipped here. The limit widens as the noise falls.
-    least_clip: float = 2.3
+    # A heavy tail lowers its column's weight, until its cells are at most this many times √d.
+    longest_cell: float = 1.0
+    # The error of the location that the columns' search gives, in units of their scale.
+    location_error: float = 0.2
     # What a distortion by clipping counts beside noise of the same size, times the root of the columns.
     harm: float = 1.0
     # Standardizing undoes most of that distortion.
@@ -73,7 +69,9 @@ SETTINGS = PreparationSettings()
 
 @dataclass(frozen=True, eq=False)
 class Preparation:
-    """A row becomes (x − `centre`) / `scale`, with cells within ±`clip`, and is clipped to `radius`.
+    """A row is clamped to `low` and `high`, becomes (x − `centre`) / `scale`, and is clipped to `radius`.
+
+    For a covariance, each of the `marked` columns adds one that says where its cell is missing.
 
     Attributes
     ----------
@@ -85,12 +83,14 @@ class Preparation:
         The length of the centre's error, over the root mean square of the rows' lengths.
     lengths : Lengths
         Those of the prepared rows, before they are clipped.
-    columns : Columns or None
-        The estimates for the numeric columns, if they were standardized.
+    cells : Cells or None
+        What was measured of each column by itself, if they were standardized.
     method : str
         The mechanism that the rows are prepared for.
-    level_error : float
-        The standard error of a level's frequency in `centre`, if the levels were counted.
+    sampled : bool
+        Whether all this is from a sample, and not from everybody.
+    mark_size : float
+        What a missing cell's mark is scaled to, or 0 while there are no marks.
     """
 
     ranges: Ranges
@@ -99,32 +99,69 @@ class Preparation:
     present: np.ndarray
     centre: np.ndarray
     scale: np.ndarray
-    clip: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
     centre_error: float
     lengths: Lengths
     radius: float
-    columns: Columns | None
-    standardized: bool
+    cells: Cells | None
     method: str
-    level_error: float = math.inf
+    sampled: bool
+    mark_size: float = 0.0
+
+    @property
+    def standardized(self) -> bool:
+        return self.cells is not None
+
+    @property
+    def mark_of(self) -> np.ndarray:
+        """The number of each column's mark, or −1. A category's levels share one."""
+        sizes = [1] * self.ranges.n_numeric + list(self.ranges.n_levels)
+        has_mark = (self.present[np.cumsum(sizes) - 1] < 1) & (self.mark_size > 0)
+        return np.repeat(np.where(has_mark, has_mark.cumsum() - 1, -1), sizes)
+
+    @property
+    def marked(self) -> np.ndarray:
+        marks, columns = np.unique(self.mark_of, return_index=True)
+        return columns[marks >= 0]
+
+    @property
+    def mark_scale(self) -> np.ndarray:
+        return np.full(len(self.marked), 1 / (self.mark_size or math.inf))
+
+    def scaled(self, rows: ProtectedRows, radius: float) -> ProtectedRows:
+        marked = self.marked
+        ranges = replace(self.ranges, low=self.low, high=self.high).with_flags(len(marked))
+        centre = np.r_[self.centre, 1 - self.present[marked]]
+        scaling = ranges.scaling(centre, np.r_[self.scale, self.mark_scale], rows.device)
+        return (rows.marked(marked) if marked.size else rows).scaled(scaling, radius)
 
     def view(self, rows: ProtectedRows) -> ProtectedRows:
-        """Return the prepared rows."""
-        scaling = self.ranges.scaling(self.centre, self.scale, rows.device, self.clip)
-        return on_fitting_grid(rows.scaled(scaling, self.radius), self.lengths, self.count)
+        """Return the prepared rows. Equal rows round alike, so a table with intervals keeps a fine grid."""
+        view = self.scaled(rows, self.radius)
+        return (
+            view
+            if self.standardized and self.method == "covariance"
+            else on_fitting_grid(view, self.lengths, self.count)
+        )
 
     @property
     def longest(self) -> float:
-        return min(self.ranges.longest(self.centre, self.scale), float(np.linalg.norm(self.clip)))
+        cells = replace(self.ranges, low=self.low, high=self.high).longest(self.centre, self.scale)
+        return math.hypot(cells, *1 / self.mark_scale)
 
-    def measured(self, rows: ProtectedRows, guess: float, prior_width: float) -> "Preparation":
+    def measured(
+        self, view: ProtectedRows, guess: float, prior_width: float, ahead: bool | None = None
+    ) -> "Preparation":
         """Release the histogram of lengths. Its median is likely within `prior_width` octaves of `guess`."""
-        share = rows.share_for(
-            1, self.count * SETTINGS.error_per_column * rows.n_columns, SETTINGS.lengths_share
+        share = view.share_for(
+            1, self.count * SETTINGS.error_per_column * view.n_columns, SETTINGS.lengths_share
         )
-        view = rows.scaled(self.ranges.scaling(self.centre, self.scale, rows.device, self.clip), guess)
-        lengths = Lengths.fitted(view, self.count, share, self.longest or 1.0, guess, prior_width)
+        lengths = Lengths.fitted(view, self.count, share, self.longest or 1.0, guess, prior_width, ahead)
         return replace(self, lengths=lengths, radius=lengths.quantile(SETTINGS.covered))
+
+    def with_lengths(self, rows: ProtectedRows, guess: float, prior_width: float) -> "Preparation":
+        return self.measured(self.scaled(rows, guess), guess, prior_width)
 
     def with_best_radius(self, rows: ProtectedRows) -> "Preparation":
         """Choose the radius for the mechanism, which takes the rest of the budget."""
@@ -141,36 +178,27 @@ class Preparation:
         return replace(self, radius=min(radius, self.longest or radius))
 
 
-def prepare(rows: ProtectedRows, ranges: Ranges, *, standardize: bool, method: str) -> Preparation:
-    """Spend part of the budget on a centre, scales and a radius."""
-    count, count_error = _count(rows)
-    on_people = partial(_prepared, ranges, count, count_error, standardize, method)
-    enough = SETTINGS.sample_signal * rows.noise_scale(rows.n_columns ** (1 if rows.pure else 0.5))
-    chance = math.ceil(2**16 * max(enough, SETTINGS.least_sample) / count) / 2**16
-    fits = chance * count * rows.n_columns <= SETTINGS.sample_cells
-    if rows.can_sample and fits and chance <= SETTINGS.largest_sample:
-        prepared = on_people(rows.sample(chance), chance)
-        # A sample misses rare values and the end of a heavy tail. If it shows either, all people are read.
-        has_rare = prepared.columns is not None and prepared.columns.rare_size.any()
-        is_enough = not has_rare and prepared.lengths.tail_doubt < SETTINGS.sample_doubt
-        if is_enough or rows.remaining < SETTINGS.left_to_repeat:
-            return prepared.with_best_radius(rows)
-    return on_people(rows, 1.0).with_best_radius(rows)
-
-
-def _prepared(
+def prepare(
+    rows: ProtectedRows,
     ranges: Ranges,
-    count: float,
-    count_error: float,
+    *,
     standardize: bool,
     method: str,
-    rows: ProtectedRows,
-    chance: float,
+    goal: float = SETTINGS.rough_centre,
 ) -> Preparation:
-    """Prepare from `rows`, which hold each of `count` people with this `chance`."""
+    """Spend part of the budget on a centre with the error `goal`, on scales and on a radius."""
+    count, count_error = _count(rows)
     d = rows.n_columns
-    n = count * chance
-    signal = count / (d * rows.noise_scale(d if rows.pure else 1))
+    l1_factor = math.sqrt(d) if rows.pure else 1
+    for_cells = SETTINGS.sample_signal * l1_factor * math.sqrt(d)
+    for_centre = max(SETTINGS.sample_signal, l1_factor * math.sqrt(d / SETTINGS.mean_share) * 10 / goal)
+    enough = max(
+        rows.noise_scale(for_cells if standardize else for_centre),
+        SETTINGS.least_sample * (5 if standardize else 1),
+    )
+    chance = math.ceil(2**16 * enough / count) / 2**16
+    sampled = rows.can_sample and chance <= SETTINGS.largest_sample
+    people, n = (rows.sample(chance), count * chance) if sampled else (rows, count)
     # Where there are more people than the sample, its size is off by chance too.
     sampling_error = math.sqrt(1 / n - 1 / count)
     ones = np.ones(d)
@@ -181,18 +209,28 @@ def _prepared(
         present=ones,
         centre=ranges.anchor,
         scale=ones,
-        clip=math.inf * ones,
+        low=ranges.low,
+        high=ranges.high,
         centre_error=1.0,
         lengths=Lengths(ones, ones, 1),
         radius=1.0,
-        columns=None,
-        standardized=standardize,
+        cells=None,
         method=method,
+        sampled=sampled,
     )
-    clip = SETTINGS.least_clip * max(math.sqrt(signal / 25), 1)
-    prepared = _standardized(rows, start, clip) if standardize else _placed(rows, start)
+    prepared = _standardized(people, start) if standardize else _centred(people, start, goal)
+    centre_error = math.hypot(prepared.centre_error, sampling_error)
+    return replace(
+        prepared, count=count, count_error=count_error, centre_error=centre_error
+    ).with_best_radius(rows)
+
+
+def _centred(rows: ProtectedRows, start: Preparation, goal: float) -> Preparation:
+    """Move the centre in rounds, for as long as that pays."""
+    d = rows.n_columns
+    n = start.count
     l1_factor = math.sqrt(d) if rows.pure else 1
-    goal = SETTINGS.rough_centre if method == "covariance" else SETTINGS.fine_centre
+    prepared = _placed(rows, replace(start, present=_present(rows, start)))
     for _ in range(SETTINGS.mean_rounds):
         share = rows.share_for(l1_factor, n * goal / 3 / math.sqrt(d), SETTINGS.mean_share)
         noise = math.sqrt(d) * rows.noise_scale(l1_factor, share) / n
@@ -201,13 +239,24 @@ def _prepared(
         if prepared.centre_error < goal or error > 0.7 * prepared.centre_error or left < SETTINGS.least_left:
             break
         prepared = _recentred(rows, prepared, share)
-    return replace(
-        prepared,
-        count=count,
-        count_error=count_error,
-        centre_error=math.hypot(prepared.centre_error, sampling_error),
-        level_error=math.hypot(prepared.level_error, sampling_error),
+    if prepared.method != "covariance" or (prepared.present == 1).all():
+        return prepared
+    # A mark is as large as a usual cell.
+    usual = prepared.lengths.quantile(0.5)
+    return replace(prepared, mark_size=usual / math.sqrt(d)).with_lengths(rows, usual, 1)
+
+
+def _present(rows: ProtectedRows, start: Preparation) -> np.ndarray:
+    ranges = start.ranges
+    present = start.present.copy()
+    share = rows.share_for(
+        math.sqrt(rows.n_columns), start.count * SETTINGS.present_error, SETTINGS.present_share
     )
+    if rows.schema.allows_missing and ranges.n_numeric:
+        present[: ranges.n_numeric] = present_numbers(rows, ranges, start.count, share)
+    if max(ranges.n_levels, default=0) > 1:
+        present[ranges.n_numeric :] = levels(rows, ranges, start.count, start.count_error, share / 2).present
+    return present
 
 
 def _count(rows: ProtectedRows) -> tuple[float, float]:
@@ -228,19 +277,9 @@ def _count(rows: ProtectedRows) -> tuple[float, float]:
 def _placed(rows: ProtectedRows, start: Preparation) -> Preparation:
     """Start from the anchor or from the middle of the bounds, whichever the rows lie nearer to."""
     ranges = start.ranges
-    d = ranges.n_numeric
-    if rows.schema.allows_missing and d:
-        # A histogram with one bin on each side, for the sake of its bin of missing values.
-        share = rows.share_for(math.sqrt(d), start.count * SETTINGS.levels_error, SETTINGS.levels_share)
-        counts, noise = rows.cell_histogram(
-            ranges.scaling(start.centre, start.scale, rows.device), d, 0, 1, share
-        )
-        missing = counts[:, -1].cpu().numpy()
-        present = np.clip(1 - missing * (missing > 2 * noise) / start.count, 0.05, 1)
-        start = replace(start, present=np.r_[present, start.present[d:]])
     if not math.isfinite(longest := start.longest or 1.0):
-        return start.measured(rows, 16 * math.sqrt(rows.n_columns), 8)
-    first = start.measured(rows, longest / 4, 4)
+        return start.with_lengths(rows, 16 * math.sqrt(rows.n_columns), 8)
+    first = start.with_lengths(rows, longest / 4, 4)
     if not np.isfinite([ranges.low, ranges.high]).all():
         return first
     middle = (ranges.low + ranges.high) / 2
@@ -250,48 +289,60 @@ def _placed(rows: ProtectedRows, start: Preparation) -> Preparation:
         or not (middle - start.centre).any()
     ):
         return first
-    second = replace(start, centre=middle).measured(rows, longest / 2, 2)
+    second = replace(start, centre=middle).with_lengths(rows, longest / 2, 2)
     return min(first, second, key=lambda each: each.lengths.mean_square())
 
 
-def _standardized(rows: ProtectedRows, start: Preparation, limit: float) -> Preparation:
+def _standardized(rows: ProtectedRows, start: Preparation) -> Preparation:
+    """Measure each column by itself."""
     ranges, n = start.ranges, start.count
     d = ranges.n_numeric
-    centre, scale, clip, present = (
-        part.copy() for part in (start.centre, start.scale, start.clip, start.present)
-    )
-    columns = None
-    error = 0.0
-    if d:
-        columns = locate_columns(rows, ranges, n)
-        centre[:d] = columns.location
-        scale[:d] = columns.scale
-        present[:d] = columns.present
-        error = float(np.sqrt(np.mean(np.minimum(columns.location_error, 1) ** 2)))
-        clip[:d] = limit
-    if ranges.n_levels:
-        centre[d:], level_error = _level_shares(rows, ranges, n)
-        start = replace(start, level_error=level_error)
-        least = np.clip(2 * level_error, 1 / max(n, 2), 0.5)
-        # A covariance can weigh a category again afterwards, so its many levels need not lengthen the rows.
+    columns = locate_columns(rows, ranges, n) if d else None
+    cells = measure_cells(rows, ranges, columns, n, start.count_error)
+    centre = np.clip(cells.mean, ranges.low, ranges.high)
+    scale = np.sqrt(cells.variance)
+    reach = np.maximum(centre, 1 - centre)
+    low, high = ranges.low.copy(), ranges.high.copy()
+    if columns is not None:
+        # Both estimates of the location count, by their errors.
+        trust = 1 / (1 + (cells.mean_noise[:d] / (SETTINGS.location_error * columns.scale)) ** 2)
+        centre[:d] = columns.location + trust * (centre[:d] - columns.location)
+        reach[:d] = columns.reach
+        # A sample misses the ends of the tails, so only its radius is taken, which everybody then corrects.
+        if not start.sampled:
+            low[:d], high[:d] = columns.low, columns.high
+    if start.method == "covariance":
+        # A covariance weighs its columns again afterwards, so that a column may count for less here.
         freedom = np.maximum(np.repeat(ranges.n_levels, ranges.n_levels) - 1, 1)
-        damping = np.sqrt(freedom) if start.method == "covariance" else 1
-        scale[d:] = np.sqrt(np.maximum(centre[d:], least) * damping)
-    found = replace(start, centre=centre, scale=scale, clip=clip, present=present, columns=columns)
-    guess = math.sqrt(d + (centre * (1 - centre) / scale**2)[d:].sum()) or 1.0
-    return replace(found, centre_error=error).measured(rows, guess, 0.5)
-
-
-def _level_shares(rows: ProtectedRows, ranges: Ranges, n: float) -> tuple[np.ndarray, float]:
-    """Release the fraction of the people at each level. Return those, and their standard error."""
-    d = ranges.n_numeric
-    # The numeric columns are clamped to one value, so that only the categories lengthen a row.
-    clip = np.where(np.arange(rows.n_columns) < d, 0.0, np.inf)
-    scaling = ranges.scaling(ranges.anchor, np.ones(rows.n_columns), rows.device, clip)
-    radius = math.sqrt(len(ranges.n_levels))
-    share = rows.share_for(radius, n * SETTINGS.levels_error, SETTINGS.levels_share)
-    counts, noise = rows.scaled(scaling, radius).total(share, "levels")
-    return np.clip(counts[d:].cpu().numpy() / n, 0, 1), noise / n
+        scale[d:] = np.sqrt(np.maximum(centre, cells.variance)[d:] * freedom)
+        scale = np.maximum(scale, reach / (SETTINGS.longest_cell * math.sqrt(d + len(ranges.n_levels) + 4)))
+    else:
+        scale[d:] = np.sqrt(np.maximum(centre, cells.variance)[d:])
+    if start.sampled:
+        # A sample's means and variances differ from everybody's, by more than can be told from the sample.
+        nothing = np.zeros(len(scale))
+        cells = replace(
+            cells,
+            mean_noise=np.hypot(cells.mean_noise, reach / math.sqrt(n) * 10),
+            mean_bias=nothing,
+            variance_error=np.hypot(cells.variance_error, cells.variance),
+            unseen=nothing,
+        )
+    scale = np.where(scale > 0, scale, 1.0)
+    error = math.sqrt(np.mean(np.minimum(cells.mean_noise / scale, SETTINGS.location_error) ** 2))
+    mark_size = float(start.method == "covariance")
+    found = replace(
+        start,
+        present=cells.present,
+        centre=centre,
+        scale=scale,
+        low=low,
+        high=high,
+        cells=cells,
+        mark_size=mark_size,
+    )
+    guess = math.sqrt((cells.present * cells.variance / scale**2).sum()) or 1.0
+    return replace(found, centre_error=error).with_lengths(rows, guess, 0.5)
 
 
 def _recentred(rows: ProtectedRows, prepared: Preparation, share: float) -> Preparation:
@@ -300,13 +351,10 @@ def _recentred(rows: ProtectedRows, prepared: Preparation, share: float) -> Prep
     shrunk = shrink_rows(total[:, None], total.new_full((1,), noise**2)).block[:, 0]
     step = shrunk.cpu().numpy() / (prepared.count * prepared.present)
     ranges = prepared.ranges
-    if prepared.standardized:
-        # The levels were counted, with no bias from clipping.
-        step[ranges.n_numeric :] = 0
     centre = np.clip(prepared.centre + prepared.scale * step, ranges.low, ranges.high)
     error = math.sqrt(len(step)) * noise / prepared.count
     left = math.sqrt(max(prepared.lengths.mean_square() - step @ step, error**2, prepared.radius**2 / 100))
-    moved = replace(prepared, centre=centre).measured(rows, left, 2)
+    moved = replace(prepared, centre=centre).with_lengths(rows, left, 2)
     # The step is also off by the count's error, and by what clipping took from it.
     shortfall = math.hypot(prepared.count_error, 1 - math.sqrt(prepared.lengths.mean_weight(prepared.radius)))
     error = math.hypot(error, shortfall * float(np.linalg.norm(step)))

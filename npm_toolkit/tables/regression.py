@@ -1,102 +1,105 @@
 """Linear regression and discriminant analysis from a released covariance. All of it is post-processing."""
 
 import copy
+import warnings
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from npm_toolkit.data.frames import column_names
-from npm_toolkit.data.schema import Schema
+from npm_toolkit.notices import UnmeasuredColumnWarning
 from npm_toolkit.pickling import Pickled
-from npm_toolkit.tables.spectrum import Z_95, Spectrum
+from npm_toolkit.tables.description import widening
+from npm_toolkit.tables.moments import Z_95, Moments
+from npm_toolkit.tables.spectrum import Spectrum
+from npm_toolkit.tables.table_estimator import TableEstimator
 from npm_toolkit.tensors import like_input
 from npm_toolkit.types import Matrix
 
-if TYPE_CHECKING:
-    from npm_toolkit.tables.covariance import PrivateCovariance
-
 # ruff: noqa: SLF001
-
-
-@dataclass(frozen=True)
-class RegressionSettings:
-    # A predictor's ridge is this many times the length of the error in its row of correlations.
-    ridge: float = 0.7
-    # A predictor with no effect gets 1 + 1 / this times the ridge of a usual one.
-    evenness: float = 0.5
-    # The ridge for a predictor whose variance lay mostly beyond the clipping grows with this factor.
-    tail_ridge: float = 2.0
-    # Clipping moves a column's scale by about this fraction of its distortion.
-    scale_error: float = 0.5
-    # Levels whose frequencies add up to this are taken to be all that there are.
-    exhaustive: float = 0.95
-
-
-SETTINGS = RegressionSettings()
 
 
 class Regression(Pickled):
     """A linear model from `PrivateCovariance.regression`. It may be published with the release.
 
-    It estimates least squares on the table, with a ridge that the known noise sets. The intervals cover
-    privacy noise, clipping and the ridge. They are about this table, and leave out sampling error.
+    It estimates least squares on the table. The coefficients are shrunk as far as the known noise asks, and
+    their intervals come from the estimate that is not shrunk.
 
     Attributes
     ----------
     target
         The column that is predicted. If the release took its logarithm, so does the model.
     column_names_ : list
-        The predictors. Where a category's levels cover everyone, the first is the reference and is left out.
+        The predictors. A category's first level is its reference, and has no term.
+    left_out_ : list
+        Those of them that are constant, as far as the noise shows. Their coefficient is 0, with no limits.
     coef_, intercept_
         In the columns' own units. With a category as the target, there is a row for each of `classes_`: its
-        discriminant function, whose softmax gives the class probabilities.
+        linear discriminant function, by which `predict` chooses. Those are scores, and not log-odds.
     classes_ : array or None
     receipt_ : Receipt
         That of the release.
 
     References
     ----------
-    Wang. Revisiting differentially private linear regression: optimal and adaptive prediction and estimation
-    in unbounded domain. UAI 2018.
+    Fieller. Some problems in interval estimation. Journal of the Royal Statistical Society B, 1954.
     """
 
-    def __init__(
-        self, release: "PrivateCovariance", target: Hashable, columns: Iterable[Hashable] | None
-    ) -> None:
+    def __init__(self, release: TableEstimator, target: Hashable, columns: Iterable[Hashable] | None) -> None:
         places = release._places()
         names = _predictors(list(places), target, columns)
         moments = release._released
         levels = release.schema_.levels
-        used = []
-        for name in names:
-            exhaustive = name in levels and moments.mean[places[name]].sum() > SETTINGS.exhaustive
-            used += places[name][1:] if exhaustive and len(places[name]) > 1 else places[name]
+        used = [at for name in names for at in places[name][len(places[name]) > 1 :]]
         self.target = target
         self.column_names_ = [release.column_names_[at] for at in used]
         self.classes_ = np.array(levels[target], dtype=object) if target in levels else None
         self.receipt_ = release.receipt_
         if self.classes_ is not None and len(self.classes_) < 2:
             raise ValueError(f"The category {target!r} has one level. Declare two or more to predict it.")
-        fit = _least_squares if self.classes_ is None else _discriminants
-        coef, intercept, errors = fit(Spectrum.of(moments, standardize=True), used, places[target])
+        varies = ~(moments.unmeasured | (moments.noise.diagonal() > moments.variance / Z_95))[used]
+        self.left_out_ = [name for name, kept in zip(self.column_names_, varies, strict=True) if not kept]
+        if self.left_out_:
+            message = (
+                f"These predictors are left out, as they are constant or were not measured: {self.left_out_}."
+            )
+            warnings.warn(message, UnmeasuredColumnWarning, stacklevel=3)
+        fit = _LeastSquares(moments, np.array(used)[varies].tolist(), places[target])
+        shape = len(places[target]), len(used)
+        self._tables = {}
+        for sampling in False, True:
+            table = self._tables[sampling] = np.multiply.outer([0, -np.inf, np.inf], np.ones(shape))
+            table[..., varies] = fit.intervals(sampling)
+        coef = table[0].copy()
+        intercept = moments.mean[places[target]] - coef @ moments.mean[used]
+        if self.classes_ is not None:
+            coef[:, varies], intercept = fit.discriminants()
         single = 0 if self.classes_ is None else slice(None)
         self.coef_ = coef[single]
         self.intercept_ = intercept[single]
-        self._errors = errors[single]
 
         # New rows need the predictors alone, which a narrowed copy of the release reads.
-        self._reader = copy.copy(release)
+        self._reader: Any = copy.copy(release)
         self._read = [at for name in places if name in names for at in places[name]]
         self._used = used
         numeric = tuple(name for name in places if name in names and name not in levels)
         categories = {name: levels[name] for name in levels if name in names}
-        self._reader.schema_ = Schema(numeric, categories, release.schema_.allows_missing)
+        self._reader.schema_ = replace(release.schema_, numeric=numeric, levels=categories)
         if release._logs:
             shifts, least = np.array(release._logs)[:, self._read].tolist()
             self._reader._logs = shifts, least
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A model of version 0.3 kept one standard error for each coefficient."""
+        super().__setstate__(state)
+        if (errors := vars(self).pop("_errors", None)) is not None:
+            self._tables = dict.fromkeys(
+                (False, True), self.coef_ + np.multiply.outer([0, -Z_95, Z_95], errors)
+            )
+            self.left_out_ = []
 
     def __repr__(self) -> str:
         return f"<Regression of {self.target!r} on {len(self._used)} columns; {self.receipt_.headline}>"
@@ -124,14 +127,22 @@ class Regression(Pickled):
         weights = np.zeros((len(reader.location_), np.size(self.intercept_)))
         weights[self._used] = np.atleast_2d(self.coef_).T
         mean = reader.location_[self._read]
-        scores = reader._times(X, mean, np.ones_like(mean), weights[self._read])
+        scores = reader._times(X, mean, np.ones_like(mean), weights[self._read], self._read)
         scores += scores.new_tensor(self.intercept_ + reader.location_ @ weights)
         if self.classes_ is None:
             return like_input(scores[:, 0], X)
         return self.classes_[scores.argmax(dim=1).cpu().numpy()]
 
-    def summary(self) -> pd.DataFrame:
-        """Return the coefficients with 95% intervals.
+    def summary(self, sampling: bool = True) -> pd.DataFrame:
+        """Return the coefficients with 95% intervals, which are unbounded where the noise hides a direction.
+
+        With a category as the target, a coefficient is the difference that one unit of its predictor makes to
+        a class's share. That is least squares on the class's 0/1 column.
+
+        Parameters
+        ----------
+        sampling : bool
+            True gives intervals for the population that the people sample, and False for this table alone.
 
         Returns
         -------
@@ -141,9 +152,7 @@ class Regression(Pickled):
         index = pd.Index(self.column_names_, name="column", tupleize_cols=False)
         if self.classes_ is not None:
             index = pd.MultiIndex.from_product([self.classes_, index], names=["class", "column"])
-        coef = self.coef_.ravel()
-        reach = Z_95 * self._errors.ravel()
-        return pd.DataFrame({"coef": coef, "low": coef - reach, "high": coef + reach}, index)
+        return pd.DataFrame(self._tables[bool(sampling)].reshape(3, -1).T, index, ["coef", "low", "high"])
 
 
 def _predictors(names: list[Hashable], target: Hashable, columns: Any) -> list[Hashable]:
@@ -159,71 +168,66 @@ def _predictors(names: list[Hashable], target: Hashable, columns: Any) -> list[H
     return chosen
 
 
-def _least_squares(spectrum: Spectrum, used: list[int], target: list[int]) -> tuple[np.ndarray, ...]:
-    """Return the coefficients, the intercept and the coefficients' standard errors, with one row."""
-    moments = spectrum.moments
-    units = moments.units(standardize=True)
-    weights, errors = _ridge(spectrum, used, target, explained=0.0)
-    errors = np.hypot(
-        errors, weights * np.hypot(_scale_errors(spectrum)[used], _scale_errors(spectrum)[target])
-    )
-    to_own_units = units[target] / units[used]
-    coef = weights * to_own_units
-    return coef, moments.mean[target] - coef @ moments.mean[used], errors * to_own_units
+class _LeastSquares:
+    """The regression of the `targets` on the `used` columns, in standard units."""
 
+    def __init__(self, moments: Moments, used: list[int], targets: list[int]) -> None:
+        self.moments = moments
+        self.used = used
+        self.targets = targets
+        self.units = np.sqrt(moments.variance)
+        self.matrix = moments.matrix / np.outer(self.units, self.units)
+        self.truth = Spectrum.of(moments, moments.standardized).in_own_units() / np.outer(
+            self.units, self.units
+        )
+        self.to_own_units = np.outer(self.units[targets], 1 / self.units[used])
 
-def _discriminants(spectrum: Spectrum, used: list[int], target: list[int]) -> tuple[np.ndarray, ...]:
-    """Return the same with a row for each class c: W⁻¹(μ_c − μ), where W is the covariance within classes.
+    def intervals(self, sampling: bool) -> np.ndarray:
+        """Return the coefficients and their limits, each with a row for each target.
 
-    A level's unit is the root of its frequency p, so its covariances b are √p·(μ_c − μ), and W lacks Σ bbᵀ.
-    """
-    moments = spectrum.moments
-    units = moments.units(standardize=True)
-    weights, errors = _ridge(spectrum, used, target, explained=1.0)
-    errors = np.hypot(errors, weights * _scale_errors(spectrum)[used])
-    to_own_units = 1 / np.outer(units[target], units[used])
-    coef = weights * to_own_units
-    offsets = spectrum.denoised[np.ix_(target, used)] * units[used] / units[target, None]
-    intercept = 2 * np.log(units[target]) - (coef * (moments.mean[used] + offsets / 2)).sum(axis=1)
-    return coef, intercept, errors * to_own_units
+        An error E of the matrix moves coefficient j by aᵀEb, where a is row j of the predictors' inverse and
+        b holds the residual's weights. It also moves the divisor, that inverse's diagonal, by aᵀEa.
+        """
+        k = len(self.used)
+        square, cross = self._parts(self.matrix)
+        values, axes = np.linalg.eigh(square)
+        # A direction that noise has made negative counts as nearly 0, and so unbounds the terms along it.
+        inverse = axes / values.clip(min=np.finfo(float).eps) @ axes.T
+        plain = inverse @ cross
+        shrunk = self._shrunk(square, cross)
+        rows = np.r_[inverse, np.zeros((len(self.targets), k))]
+        places = self.used + self.targets
+        errors, for_table = (
+            self.moments.errors(self.truth, self.units, each).of_columns(places) for each in (sampling, False)
+        )
+        growth = widening(np.sqrt(for_table.variance(rows, rows).clip(min=0)) / inverse.diagonal())
+        residuals = np.r_[-plain, np.eye(len(self.targets))].T[..., None]
+        reach = Z_95 * np.sqrt([errors.variance(rows, residual).clip(min=0) for residual in residuals])
+        reach = np.where(
+            np.isinf(growth) | self.moments.unmeasured[self.targets, None],
+            np.inf,
+            reach * growth.clip(max=1e150),
+        )
+        limits = np.minimum(plain.T - reach, shrunk.T), np.maximum(plain.T + reach, shrunk.T)
+        return np.stack([shrunk.T, *limits]) * self.to_own_units
 
+    def discriminants(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each class's W⁻¹(μ_c − μ) and its intercept, for the covariance W within the classes."""
+        mean = self.moments.mean
+        shares = np.maximum(mean[self.targets], self.moments.variance[self.targets])
+        square, cross = self._parts(self.truth)
+        offsets = cross * self.units[self.targets] / shares
+        coef = self._shrunk(square - offsets * shares @ offsets.T, offsets).T / self.units[self.used]
+        centres = mean[self.used] + offsets.T * self.units[self.used] / 2
+        return coef, np.log(shares) - (coef * centres).sum(axis=1)
 
-def _ridge(
-    spectrum: Spectrum, used: list[int], target: list[int], explained: float
-) -> tuple[np.ndarray, ...]:
-    """Solve (R − `explained`·BBᵀ + Λ)β = B, for the predictors' correlations R and theirs with the target, B.
+    def _parts(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return matrix[np.ix_(self.used, self.used)], matrix[np.ix_(self.used, self.targets)]
 
-    Returns βᵀ and its standard errors: from a parametric bootstrap, and from what the ridge Λ may hide.
-    """
-    truth = spectrum.denoised
-    deviations = spectrum.moments.errors(True, truth)[0]
-    lengths = np.linalg.norm(deviations[np.ix_(used, used + target)], axis=1)
-    # A column that lost more to clipping than the others has values far beyond those that the slope is from.
-    lost = (spectrum.moments.distortion - spectrum.moments.distortion.min())[used]
-    for_tails = SETTINGS.tail_ridge * lost**2 / (1 - spectrum.moments.distortion[used]).clip(min=0.01)
-
-    def solve(matrices: np.ndarray, ridge: np.ndarray, right: np.ndarray | None = None) -> np.ndarray:
-        cross = matrices[..., used, :][..., target]
-        left = matrices[..., used, :][..., used] - explained * cross @ cross.mT
-        # Noise can make the matrix indefinite, so its negative eigenvalues are dropped.
-        values, axes = np.linalg.eigh(left)
-        left = axes * values.clip(min=0)[..., None, :] @ axes.mT
-        return np.linalg.solve(left + ridge, cross if right is None else right)
-
-    # Strong predictors are shrunk less than weak ones, as in the adaptive ridge.
-    sizes = np.square(solve(truth, np.diag(SETTINGS.ridge * lengths + for_tails))).sum(axis=1)
-    relief = (1 + SETTINGS.evenness) / (sizes / (sizes.mean() or 1.0) + SETTINGS.evenness)
-    ridge = np.diag(SETTINGS.ridge * lengths * relief + for_tails)
-    weights = solve(truth, ridge)
-    variance = solve(spectrum.simulated(spectrum.n_for_intervals), ridge).var(axis=0)
-    # The ridge takes (R + Λ)⁻¹Λβ off the true β, which is itself in doubt where that matters.
-    shrinkage = solve(truth, ridge, ridge)
-    variance += np.square(shrinkage @ weights)
-    hidden = np.mean(weights**2, axis=0)
-    variance += np.square(shrinkage).sum(axis=1, keepdims=True) * hidden
-    return weights.T, np.sqrt(variance).T
-
-
-def _scale_errors(spectrum: Spectrum) -> np.ndarray:
-    moments = spectrum.moments
-    return np.hypot(moments.scale_error, SETTINGS.scale_error * moments.distortion)
+    def _shrunk(self, square: np.ndarray, cross: np.ndarray) -> np.ndarray:
+        """Return the posterior mean of β in cross = square·β + noise, if ‖β‖² is about ½ beforehand."""
+        values, axes = np.linalg.eigh(square)
+        square = axes * values.clip(min=0) @ axes.T
+        noise = self._parts(self.moments.noise / np.outer(self.units, self.units))[0]
+        ridge = np.diag(2 * np.square(noise).sum(axis=1) + np.finfo(float).eps)
+        return square @ np.linalg.solve(square @ square + ridge, cross)

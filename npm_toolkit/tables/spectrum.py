@@ -1,8 +1,4 @@
-"""The principal components of released moments, with errors from a parametric bootstrap.
-
-The bootstrap takes the release, less its noise, for the table's own matrix. It releases that again many times
-under the error model of `Moments`, and sees how far the components move. All of it is post-processing.
-"""
+"""The principal components of estimated moments, with their errors. All of it is post-processing."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,16 +8,17 @@ import numpy as np
 import torch
 
 from npm_toolkit.linalg.loop import Trace
-from npm_toolkit.linalg.shrinkage import denoised_spectrum
 from npm_toolkit.linalg.subspaces import torch_product, varimax
-from npm_toolkit.privacy.receipt import Noisy
-from npm_toolkit.svd.by_row import denoised_iterates
-from npm_toolkit.svd.solution import Request, Solution, reconcile
-from npm_toolkit.tables.moments import SETTINGS, Marginals, Moments
+from npm_toolkit.svd.covariance import ReleasedMatrix, decreasing_eigenpairs
+from npm_toolkit.svd.solution import Solution, reconcile
+from npm_toolkit.tables.moments import Errors, Marginals, Moments
 from npm_toolkit.tables.preparation import Preparation
 
-# A 95% interval reaches this many standard errors to either side.
-Z_95 = 1.96
+# A column whose noise is larger than a correlation of this size is shrunk beside the others.
+_USUAL_CORRELATION = 0.15
+# Intervals are asked for by name, so their replicates get this many entries in all, within these counts.
+_INTERVAL_ENTRIES = 400_000
+_INTERVAL_REPLICATES = 12, 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,87 +67,105 @@ class Components:
 
 @dataclass(frozen=True, eq=False)
 class Spectrum:
-    """Released `moments` in the units of an analysis, and a best guess at the table's own eigenpairs.
-
-    `weights` shrinks the covariances of the noisier columns. `noise` is that of a typical entry of `matrix`,
-    or 0 if it has been taken out already.
-    """
+    """Estimated `moments` in the units of an analysis. `weights` shrinks the noisier columns' covariances."""
 
     moments: Moments
     standardize: bool
     weights: np.ndarray
-    matrix: np.ndarray
-    noise: float
-    values: np.ndarray
-    axes: np.ndarray
+    released: ReleasedMatrix
 
     @classmethod
     def of(cls, moments: Moments, standardize: bool) -> "Spectrum":
         # The noise is taken out in the units of the release, where it is about even.
         units = moments.units(moments.standardized)
-        noise = moments.noise / units
-        usual = np.median(noise if moments.is_level.all() else noise[~moments.is_level])
-        weights = np.ones(len(units))
+        noise = moments.noise / np.outer(units, units)
+        weights = np.ones_like(noise)
         if moments.standardized:
-            # A Wiener filter, relative to the usual column's.
-            ratios = (SETTINGS.usual_correlation**2 + usual**4) / (
-                SETTINGS.usual_correlation**2 + (usual * noise) ** 2
+            # A Wiener filter, relative to the usual entry's.
+            weights = np.minimum(
+                (_USUAL_CORRELATION**2 + np.median(noise) ** 2) / (_USUAL_CORRELATION**2 + noise**2), 1
             )
-            weights = np.sqrt(np.minimum(ratios, 1))
-        matrix = _shrunk(moments.matrix / np.outer(units, units), weights)
-        typical = math.sqrt(np.mean(np.outer(weights * noise, weights * noise) ** 2 * moments.is_noisy))
-        released, axes = _eigenpairs(matrix)
-        values = denoised_spectrum(torch.from_numpy(released), typical).numpy()
-        # Noise spreads eigenvalues, so denoising must not raise a large one, as it would beside many ties.
-        values = np.minimum(values, np.maximum(released, max(released.mean(), 0)))
-        found = cls(moments, standardize, weights, matrix, typical, values, axes)
+            np.fill_diagonal(weights, 1)
+        matrix = torch.from_numpy(weights * moments.matrix / np.outer(units, units))
+        found = cls(
+            moments,
+            moments.standardized,
+            weights,
+            ReleasedMatrix.of(matrix, math.sqrt(np.mean((weights * noise) ** 2))),
+        )
         if standardize == moments.standardized:
             return found
         units = moments.units(standardize)
-        matrix = found.in_own_units() / np.outer(units, units)
-        values, axes = _eigenpairs(matrix)
-        return cls(moments, standardize, weights, matrix, 0.0, np.maximum(values, 0), axes)
+        matrix = torch.from_numpy(found.in_own_units() / np.outer(units, units))
+        return cls(moments, standardize, weights, ReleasedMatrix.of(matrix, 0.0))
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.released.values.numpy()
+
+    @property
+    def total_variance(self) -> float:
+        return float(self.values.sum()) or 1.0
 
     @cached_property
     def denoised(self) -> np.ndarray:
-        """The matrix that the bootstrap takes for the truth. It is positive semidefinite."""
-        return torch_product(self.axes * self.values, self.axes.T)
+        """The best guess at the table's own matrix. It is positive semidefinite."""
+        axes = self.released.axes.numpy()
+        return torch_product(axes * self.values, axes.T)
 
     def in_own_units(self) -> np.ndarray:
         """Return `denoised` with each column's own variance, which is known better than its covariances."""
-        moments = self.moments
-        matrix = self.denoised.copy()
-        factors = np.sqrt(moments.variance * moments.present / np.maximum(matrix.diagonal(), self.noise))
-        matrix *= np.outer(factors, factors)
-        np.fill_diagonal(matrix, moments.variance * moments.present)
+        variance = self.moments.variance
+        factors = np.sqrt(variance / np.maximum(self.denoised.diagonal(), self.released.noise))
+        matrix = self.denoised * np.outer(factors, factors)
+        np.fill_diagonal(matrix, variance)
         return matrix
 
-    @property
-    def n_for_intervals(self) -> int:
-        return int(np.clip(SETTINGS.interval_entries // len(self.matrix) ** 2, *SETTINGS.interval_replicates))
+    @cached_property
+    def noise_floor(self) -> float:
+        """The length that the noise gives a random direction."""
+        units = self.moments.units(self.standardize)
+        return float(
+            np.linalg.norm(self.weights * self.moments.noise / np.outer(units, units), axis=1).mean()
+        )
+
+    def components(self, k: int) -> Components:
+        """Return the first `k` components."""
+
+        def errors(truth: torch.Tensor, count: int) -> torch.Tensor:
+            return torch.from_numpy(self._drawn(truth.numpy(), count, sampling=False))
+
+        found = self.released.eigenvectors(k, errors)
+        vectors, values, own = found.vectors.numpy(), self.values[:k], found.own_alignment.numpy()
+        # An error E moves an eigenvalue by vᵀEv. Mixing with other components adds to that, by up to their
+        # gap.
+        variance = (
+            self._errors(self.released.matrix.numpy(), sampling=False).variance(vectors, vectors).clip(min=0)
+        )
+        variance += (values * (0 if self.standardize else self.moments.total_error)) ** 2
+        variance += (1 - own) * (values - found.quotients.numpy()) ** 2
+        parts = vectors, values, np.sqrt(variance), found.alignment.numpy(), own
+        return Components(*parts, self.noise_floor, self.total_variance, found.trace).judged(self.moments)
 
     def n_significant(self) -> int:
         """Count the components that stand above privacy noise and sampling noise, by parallel analysis.
 
         Each eigenvalue is compared with the same one of independent columns, released alike (Horn, 1965).
         """
-        d = len(self.matrix)
-        n = self.moments.count
-        count = self.n_for_intervals
-        between = self.moments.is_noisy & ~np.eye(d, dtype=bool)
-        independent = np.where(between, 0, self.matrix)
-        spreads = np.sqrt(independent.diagonal().clip(min=0))
-        halves = np.random.default_rng(1).normal(size=(count, d, d)) * np.outer(spreads, spreads) * between
-        errors = self.moments.simulated(self.standardize, independent, count) - independent
-        sampled = independent + _shrunk(errors, self.weights) + (halves + halves.mT) / math.sqrt(2 * n)
+        matrix = self.released.matrix.numpy()
+        n_levels = self.moments.n_levels
+        n_numbers = len(matrix) - sum(n_levels)
+        variables = np.repeat(np.arange(n_numbers + len(n_levels)), [1] * n_numbers + list(n_levels))
+        independent = matrix * np.equal.outer(variables, variables)
+        sampled = independent + self._drawn(independent, self._n_replicates, sampling=True)
         # Gaussian errors lack the second-order term of the Marchenko–Pastur edge.
-        limits = np.quantile(np.linalg.eigvalsh(sampled), 0.95, axis=0) + np.sum(spreads**2) / n
-        clear = (np.linalg.eigvalsh(self.matrix) > limits)[::-1] & (self.values > self.noise_floor)
+        limits = np.quantile(np.linalg.eigvalsh(sampled), 0.95, axis=0) + matrix.trace() / self.moments.count
+        clear = (np.linalg.eigvalsh(matrix) > limits)[::-1] & (self.values > self.noise_floor)
         return int(clear.cumprod().sum())
 
-    def loading_errors(self, vectors: np.ndarray, rotated: bool) -> np.ndarray:
+    def loading_errors(self, vectors: np.ndarray, rotated: bool, sampling: bool) -> np.ndarray:
         """Return the standard error of each entry of the leading `vectors`, up to their signs."""
-        target, replicates = self._matched(vectors, self.n_for_intervals, rotated)
+        target, replicates = self._matched(vectors, rotated, sampling)
         return np.sqrt(np.mean((replicates - target) ** 2, axis=0) + (vectors - target) ** 2)
 
     def rotated(self, found: Components) -> Components:
@@ -160,91 +175,53 @@ class Spectrum:
         order = np.argsort(-found.variances @ squares)
         vectors = vectors[:, order]
         squares = squares[:, order]
-        target, replicates = self._matched(vectors, self.n_for_intervals, rotated=True)
-        cosines = _typical(np.square((replicates * target).sum(axis=1)))
+        target, replicates = self._matched(vectors, rotated=True, sampling=False)
         alignment = found.alignment @ squares
-        own = np.minimum(cosines, alignment)
-        variances = found.variances @ squares
+        own = np.minimum(np.square((replicates * target).sum(axis=1)).mean(axis=0), alignment)
         # A rotation that is in doubt mixes the variances.
         errors = np.hypot(found.variance_errors @ squares, np.sqrt(1 - own) * found.variances.std())
         return replace(
             found,
             vectors=vectors,
-            variances=variances,
+            variances=found.variances @ squares,
             variance_errors=errors,
             alignment=alignment,
             component_alignment=own,
         )
 
-    def _matched(self, vectors: np.ndarray, count: int, rotated: bool) -> tuple[np.ndarray, np.ndarray]:
+    @property
+    def _n_replicates(self) -> int:
+        return int(np.clip(_INTERVAL_ENTRIES // len(self.values) ** 2, *_INTERVAL_REPLICATES))
+
+    def _errors(self, truth: np.ndarray, sampling: bool) -> Errors:
+        errors = self.moments.errors(truth, self.moments.units(self.standardize), sampling)
+        return replace(errors, noise=errors.noise * self.weights)
+
+    def _drawn(self, truth: np.ndarray, count: int, sampling: bool) -> np.ndarray:
+        """Return errors that the matrix could have, if `truth` were the table's own."""
+        errors = self._errors(truth, sampling).drawn(count)
+        if not self.standardize:
+            return errors
+        # Standardizing turns the error of a variance into one of its row and column.
+        diagonal = truth.diagonal().clip(min=np.finfo(float).tiny)
+        relative = np.clip(errors.diagonal(axis1=1, axis2=2), -diagonal, diagonal) / diagonal
+        errors -= truth * (relative[:, :, None] + relative[:, None]) / 2
+        errors[:, range(len(truth)), range(len(truth))] = 0
+        return errors
+
+    def _matched(self, vectors: np.ndarray, rotated: bool, sampling: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the bootstrap's true components and their replicates, ordered and signed like `vectors`."""
         k = vectors.shape[1]
-        bases = np.concatenate([self.axes[None, :, :k], self.replicates(count)[1][..., :k]])
+        matrices = torch.from_numpy(self.denoised + self._drawn(self.denoised, self._n_replicates, sampling))
+        # A few digits will do, and this is most of the time.
+        found = decreasing_eigenpairs((matrices / self.total_variance).float())[1][..., :k]
+        bases = torch.cat([self.released.axes[None, :, :k], found]).numpy()
         if rotated:
             # The orthogonal Procrustes solution starts each at the optimum that corresponds to ours.
             left, _, right = np.linalg.svd(bases.mT @ vectors)
             bases = varimax(bases @ left @ right)
         bases = bases * np.where((bases * vectors).sum(axis=1, keepdims=True) < 0, -1, 1)
         return bases[0], bases[1:]
-
-    def simulated(self, count: int) -> np.ndarray:
-        """Return `count` matrices that could have been found, if `denoised` were the table's own."""
-        truth = self.denoised
-        return truth + _shrunk(self.moments.simulated(self.standardize, truth, count) - truth, self.weights)
-
-    def replicates(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the eigenvalues and eigenvectors of `simulated`, largest first."""
-        matrices = self.simulated(count)
-        size = abs(matrices).max() or 1.0
-        # A few digits will do, and this is most of the time.
-        values, vectors = _eigenpairs((matrices / size).astype(np.float32))
-        return size * values.astype(np.float64), vectors
-
-    def components(self, k: int) -> Components:
-        """Run the power method on the release, and bootstrap the errors of its first `k` vectors."""
-        d = len(self.matrix)
-        released = Noisy(torch.from_numpy(self.matrix), math.sqrt(2) * self.noise)
-        iterates = denoised_iterates(released, torch.from_numpy(self.axes), Request(k, refine=self.noise > 0))
-        values, vectors = self.replicates(
-            min(1 + SETTINGS.bootstrap_entries // d**2, SETTINGS.most_replicates)
-        )
-        overlaps = np.square(self.axes[:, :k].T @ vectors[..., :k])
-        own = _typical(overlaps.diagonal(axis1=1, axis2=2))
-        errors, floor = self._eigenvalue_errors(k)
-        # Where noise mixes a component with others, the bias that was taken off its value is in doubt too.
-        bias = values[:, :k].mean(axis=0) - self.values[:k]
-        found = Components(
-            iterates[-1].basis[:, :k].numpy(),
-            self.values[:k],
-            np.hypot(errors, (1 - own) * bias / 2),
-            _typical(overlaps.sum(axis=1)),
-            own,
-            floor,
-            self.total_variance,
-            tuple(iterate.record("covariance") for iterate in iterates),
-        )
-        return found.judged(self.moments)
-
-    @property
-    def total_variance(self) -> float:
-        return float(self.values.sum()) or 1.0
-
-    @property
-    def noise_floor(self) -> float:
-        return self._eigenvalue_errors(1)[1]
-
-    def _eigenvalue_errors(self, k: int) -> tuple[np.ndarray, float]:
-        """An error E moves an eigenvalue by vᵀEv, to first order. Also return ‖Ev‖ for a random v."""
-        deviations, by_column, overall = self.moments.errors(self.standardize, self.denoised)
-        squares = self.axes[:, :k] ** 2
-        # Standardizing fixes the diagonal, so that only the rest of an eigenvalue can move.
-        movable = squares * (self.values[:k] - self.standardize * self.matrix.diagonal()[:, None])
-        variance = 2 * (squares * (deviations**2 @ squares)).sum(axis=0)
-        variance += np.square(2 * movable * by_column[:, None]).sum(axis=0)
-        variance += np.square(SETTINGS.eigenvalue_error * self.moments.distortion @ abs(movable))
-        variance += np.square(overall * self.values[:k])
-        floor = np.linalg.norm(_shrunk(deviations, self.weights), axis=1).mean()
-        return np.sqrt(variance), float(floor)
 
 
 def iterated_components(solution: Solution, prepared: Preparation, marginals: Marginals) -> Components:
@@ -265,12 +242,15 @@ def iterated_components(solution: Solution, prepared: Preparation, marginals: Ma
     variances *= (1 + 2 * flattening * parts) / (1 + 2 * flattening * parts @ parts)
     # The centre's error adds up to this variance, in a direction that is not known.
     offset = prepared.centre_error**2 * lengths.mean_square()
-    turn = np.hypot(marginals.distortion / 2, prepared.standardized * marginals.scale_error) ** 2 @ vectors**2
-    relative = np.hypot(marginals.total_error, SETTINGS.eigenvalue_error * lengths.distortion(radius))
+    # As in the model of a covariance, the part of a component that was removed or unseen is a Wishart
+    # variance.
+    doubted = ((marginals.removed + marginals.unseen) / marginals.variance).clip(max=1) @ vectors**2
+    turn = doubted**2 * 2 / min(marginals.freedom, total / variances.mean() + 1 if variances.any() else 1)
+    relative = np.sqrt(marginals.total_error**2 + turn)
     errors = np.sqrt((noise * (2 * values + noise) / divisor) ** 2 + (relative * variances) ** 2 + offset**2)
     alignment = alignment / (1 + turn) * (1 - offset / np.maximum(variances, offset or 1.0))
     # Two components mix by about the error of an entry between them, over their gap.
-    spread = (errors**2 + turn * variances**2)[:, None] / 2
+    spread = errors[:, None] ** 2 / 2
     gaps = np.subtract.outer(variances, variances) ** 2
     mixing = np.divide(spread, gaps, out=np.ones_like(gaps), where=gaps > spread)
     np.fill_diagonal(mixing, 0)
@@ -280,19 +260,3 @@ def iterated_components(solution: Solution, prepared: Preparation, marginals: Ma
     return Components(vectors, variances, errors, alignment, own, floor, total, solution.trace).judged(
         marginals
     )
-
-
-def _typical(replicates: np.ndarray) -> np.ndarray:
-    """The median errs least on average. The mean keeps it from vouching for what often goes wrong."""
-    return np.minimum(np.median(replicates, axis=0), replicates.mean(axis=0) + 0.05)
-
-
-def _eigenpairs(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    values, vectors = torch.linalg.eigh(torch.from_numpy(matrices))
-    return values.flip(-1).numpy(), vectors.flip(-1).numpy()
-
-
-def _shrunk(matrices: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    factors = np.outer(weights, weights)
-    np.fill_diagonal(factors, 1)
-    return matrices * factors

@@ -19,6 +19,7 @@ from torch import Tensor
 from npm_toolkit.data.checks import check_choice
 from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import as_frame, column_names, require_one_order
+from npm_toolkit.data.matrix.blocks import Block
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.names import names_person
 from npm_toolkit.data.scaling import Scaling
@@ -30,14 +31,18 @@ from npm_toolkit.privacy.units import Row
 from npm_toolkit.storage.archive import SavedEstimator
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.svd.lengths import warn_if_clipped
-from npm_toolkit.tables.analyze_gauss import release_moments
 from npm_toolkit.tables.bounds import Ranges, declared_ranges, declared_schema
+from npm_toolkit.tables.estimation import estimate_moments
+from npm_toolkit.tables.filling import conditional, precision_of
+from npm_toolkit.tables.measurements import measure
 from npm_toolkit.tables.moments import Marginals, Moments
 from npm_toolkit.tables.preparation import Preparation, prepare
 from npm_toolkit.types import GroupIds, Matrix
 
 # Clipping that moves this fraction of the variance from long rows to short ones may change the components.
 _LARGE_DISTORTION = 0.25
+# Rows are made dense and filled in blocks of this many cells.
+_FILLED_CELLS = 2**20
 # What an estimator knows of the table and of its release, whichever analysis it shows.
 _OF_THE_TABLE = (
     "schema_",
@@ -73,7 +78,7 @@ class TableEstimator(SavedEstimator, BaseEstimator):
         """Check the arguments and the table. Nothing is spent yet."""
         if isinstance(y, str) or names_person(str(getattr(y, "name", ""))):
             raise TypeError("The second argument of fit is y, which is ignored. Name people with groups=.")
-        check_choice("missing", self.missing, (None, "mean"))
+        check_choice("missing", self.missing, (None, "pairwise", "mean", "drop"))
         names = column_names(X)
         if not isinstance(self.bounds, Mapping):
             require_one_order(X)
@@ -84,12 +89,14 @@ class TableEstimator(SavedEstimator, BaseEstimator):
         rows = ProtectedRows(
             self._checked(X), Row(1), parameters, self.device, groups, schema, self.allow_unusable
         )
-        return rows, declared_ranges(self.bounds, self.max_norm, self.log, schema, rows.n_columns)
+        ranges = declared_ranges(self.bounds, self.max_norm, self.log, schema, rows.n_columns)
+        return rows.complete() if self.missing == "drop" else rows, ranges
 
     def _release_moments(self, X: Matrix, rows: ProtectedRows, ranges: Ranges) -> Preparation:
         """Spend the whole budget on the preparation and the covariance, and keep them."""
-        prepared = prepare(rows, ranges, standardize=self.standardize, method="covariance")
-        moments = release_moments(rows, prepared)
+        measured = measure(rows, prepare(rows, ranges, standardize=self.standardize, method="covariance"))
+        moments = estimate_moments(measured)
+        prepared = measured.prepared
         self._keep_table(X, rows, prepared, moments)
         self._moments = dict(vars(moments))
         # A digest of released values, by which `combine` knows a release that it is given twice.
@@ -99,7 +106,7 @@ class TableEstimator(SavedEstimator, BaseEstimator):
     @property
     def _released(self) -> Moments:
         assert self._moments is not None
-        return Moments(**self._moments)
+        return Moments.stored(self._moments)
 
     def _shared_with(self, kind: type[Other], **settings: Any) -> Other:
         """Return an estimator of another kind, with this one's arguments and its release."""
@@ -166,8 +173,11 @@ class TableEstimator(SavedEstimator, BaseEstimator):
                 self.clipped_share_, "What would help: a larger epsilon, or log= (--log) for skewed columns."
             )
 
-    def _times(self, X: Matrix, mean: Any, scale: Any, matrix: Any) -> Tensor:
-        """Return (x − `mean`) / `scale` times `matrix` for each new row x, encoded as the table was."""
+    def _times(self, X: Matrix, mean: Any, scale: Any, matrix: Any, columns: Any = slice(None)) -> Tensor:
+        """Return (x − `mean`) / `scale` times `matrix` for each new row x, encoded as the table was.
+
+        The rows hold these `columns` of the release.
+        """
         check_is_fitted(self)
         checked = self._checked(X)
         names = column_names(X)
@@ -190,7 +200,20 @@ class TableEstimator(SavedEstimator, BaseEstimator):
             shifts, least = mean.new_tensor(self._logs)
             low = torch.where(shifts.isnan(), low, least)
         scaling = Scaling(low, torch.full_like(mean, math.inf), mean, 1 / scale, shifts)
-        return rows.scaled(scaling).times(matrix)
+        if self.missing not in ("pairwise", "drop") or self._moments is None:
+            return rows.scaled(scaling).times(matrix)
+        moments = self._released
+        spreads = np.sqrt(moments.variance[columns])
+        correlation, noise = (
+            part[columns][:, columns] / np.outer(spreads, spreads) for part in (moments.matrix, moments.noise)
+        )
+        precision = mean.new_tensor(precision_of(correlation, float(np.median(noise))))
+        ratios = scale / mean.new_tensor(spreads)
+
+        def filled_times(block: Block) -> Tensor:
+            return conditional(scaling(block.dense()) * ratios, precision)[0] / ratios @ matrix
+
+        return rows.unfilled().at_most(max(_FILLED_CELLS // len(mean), 1)).stack(filled_times)
 
     def _checked(self, X: Any) -> Any:
         """Let scikit-learn check what it would not have to load, as its callers rely on its errors."""

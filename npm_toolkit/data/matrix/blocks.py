@@ -88,6 +88,18 @@ class DenseBlock:
             return replace(self, scaling=scaling)
         return DenseBlock(self.rows, scaling.filled(self.dense()))
 
+    def complete(self) -> "DenseBlock":
+        """Return the rows in which no cell is missing."""
+        kept = ~self.dense().isnan().any(dim=1)
+        return DenseBlock(
+            self.rows, self.dense()[kept], counts=None if self.counts is None else self.counts[kept]
+        )
+
+    def marked(self, columns: Tensor) -> "DenseBlock":
+        """Return the block with one more column for each of these, which is 1 where that cell is missing."""
+        cells = self.dense()
+        return DenseBlock(self.rows, torch.cat([cells, cells[:, columns].isnan()], dim=1))
+
     def with_short_centre(self, limit: float) -> "DenseBlock":
         """Dense rows are centred cell by cell."""
         return self
@@ -156,6 +168,18 @@ class SparseBlock:
         centre = -scaling.filled(absent)
         matrix = self._holding((scaling.filled(values, columns) + centre[columns]).cpu().numpy())
         return SparseBlock(self.rows, matrix, self.device, centre if centre.any() else None)
+
+    def complete(self) -> "SparseBlock":
+        kept = self._holding(np.isnan(self.matrix.data)).sum(axis=1) == 0
+        counts = None if self.counts is None else self.counts[self._tensor(kept)]
+        return SparseBlock(self.rows, self.matrix[kept], self.device, self.centre, counts)
+
+    def marked(self, columns: Tensor) -> "SparseBlock":
+        whole = self.with_short_centre(0)
+        marks = whole._holding(np.isnan(whole.matrix.data).astype(np.float64))[:, columns.cpu().numpy()]
+        return SparseBlock(
+            self.rows, sparse.hstack([whole.matrix, marks.sorted_indices()], format="csr"), self.device
+        )
 
     def with_short_centre(self, limit: float) -> "SparseBlock":
         """Return the same rows, with the centre's largest entries moved into the matrix until it is short.

@@ -89,7 +89,7 @@ def open_rows(
     if schema.levels:
         width = len(schema.encoded_names)
         rows = rows.mapped(schema.expanded, width).at_most(max(_EXPANDED_CELLS // width, 1))
-    return replace(rows, allows_missing=schema.allows_missing)
+    return replace(rows, allows_missing=schema.may_be_missing)
 
 
 def _data_columns(names: list[Any], schema: Schema) -> Schema:
@@ -171,7 +171,7 @@ def refuse_unusable(rows: Rows, schema: Schema, n_people: int) -> None:
     is_level = (torch.arange(rows.n_columns, device=rows.device) >= n_numeric).double()
     zeros = torch.zeros_like(is_level)
     # A numeric cell becomes 1 if it is missing and 0 if not, and a level's 0 or 1 stays.
-    marks = rows.scaled(Scaling(zeros, is_level, zeros, zeros + 1, missing=zeros + 1))
+    marks = rows.scaled(Scaling(zeros, is_level, zeros, zeros + 1, missing=1 - is_level))
     counts = marks.sum(lambda block: block.transposed_times(1 / block.row_counts[:, None]))[:, 0]
     nearly_all = f"Over {1 - LEAST_USABLE:.0%} of column"
     advice = "To spend the budget all the same, pass allow_unusable=True (--allow-unusable)."

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from npm_toolkit.data.devices import free_bytes, may_stay
 from npm_toolkit.data.executor import Executor, add_up
+from npm_toolkit.data.limits import SMALL_BYTES
 from npm_toolkit.data.matrix.blocks import Block, DenseBlock, SparseBlock, as_tensor
 from npm_toolkit.data.scaling import Scaling
 
@@ -218,11 +219,11 @@ class Rows:
         return replace(self, max_height=min(self.max_height, height))
 
     def taken(self, places: np.ndarray) -> "Rows":
-        """Return the rows at these sorted places. They are read once and kept here, if there is room."""
+        """Return the rows at these sorted places. They are read once and kept here, if they are few."""
         if self.executor.distributed:
             raise RuntimeError("Dask's rows have no fixed places.")
         rows = replace(self, n_rows=len(places), places=places)
-        if 32 * len(places) * self.n_columns > free_bytes(self.device):
+        if 32 * len(places) * self.n_columns > min(SMALL_BYTES, free_bytes(self.device)):
             return rows
         parts = self.executor.collect(lambda part: part.taken(places))
         return replace(rows, executor=Executor(parts, self.device), places=None)
@@ -250,10 +251,11 @@ class Rows:
         places = self.places
 
         def mapped(block: Block) -> Block:
-            counts = block.counts
             for row_map in maps:
-                block = row_map(block)
-            return replace(block, counts=counts)
+                image = row_map(block)
+                # Only a map that drops rows sets their counts itself.
+                block = replace(image, counts=block.counts) if image.counts is None else image
+            return block
 
         def blocks(part: Part) -> Iterator[Block]:
             return map(mapped, (part if places is None else part.taken(places)).blocks(min_rows, max_rows))

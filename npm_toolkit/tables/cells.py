@@ -1,0 +1,126 @@
+"""Measure each column by itself, from a term that no other column can shrink.
+
+A number is clamped to the range that `columns.py` found for it, and a level is counted.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from npm_toolkit.privacy.row_sums import POINT_STEPS
+from npm_toolkit.privacy.rows import ProtectedRows
+from npm_toolkit.tables.bounds import Ranges
+from npm_toolkit.tables.columns import Columns
+
+# The share of the budget for all columns together, and the noise, as a fraction of the people, that is
+# enough.
+SHARE = 0.13
+_ENOUGH = 1e-4
+# A fraction of missing values counts if it is this many standard deviations of its noise.
+_SIGNIFICANT = 3
+# The variance that the columns' location gave is off by this fraction, beside its own error.
+_MISFIT = 0.3
+# The values were not found if the mean square of their place in the range, from 0 to 1, is above this.
+_AT_THE_END = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """For each column, over the people who have it: the fields of `Marginals`, and the variance's error."""
+
+    present: np.ndarray
+    mean: np.ndarray
+    mean_noise: np.ndarray
+    mean_bias: np.ndarray
+    variance: np.ndarray
+    variance_error: np.ndarray
+    unseen: np.ndarray
+
+
+def measure_cells(
+    rows: ProtectedRows, ranges: Ranges, columns: Columns | None, n: float, n_error: float
+) -> Cells:
+    """Spend a part of the budget on the columns of about `n` people, a count with this relative error."""
+    d = ranges.n_numeric
+    n_variables = d + len(ranges.n_levels)
+    share = rows.share_for(math.sqrt(n_variables), n * _ENOUGH, SHARE) / n_variables
+    parts = []
+    if columns is not None:
+        parts.append(_numbers(rows, ranges, columns, n, n_error, share * d))
+    if ranges.n_levels:
+        parts.append(levels(rows, ranges, n, n_error, share * len(ranges.n_levels)))
+    return Cells(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+def present_numbers(rows: ProtectedRows, ranges: Ranges, n: float, share: float) -> np.ndarray:
+    """Release the fraction of the people who have each numeric column."""
+    scaling = ranges.scaling(ranges.anchor, np.ones(rows.n_columns), rows.device)
+    sums, noise = rows.cell_moments(scaling, ranges.n_numeric, share)
+    return _present(sums[:, 2].cpu().numpy() / n, noise / n)
+
+
+def levels(rows: ProtectedRows, ranges: Ranges, n: float, n_error: float, share: float) -> Cells:
+    """Release each level's count. People at none of a category's several levels did not answer."""
+    d = ranges.n_numeric
+    # The numeric columns are clamped to one value, so that only the categories lengthen a row.
+    clip = np.where(np.arange(rows.n_columns) < d, 0.0, np.inf)
+    scaling = ranges.scaling(ranges.anchor, np.ones(rows.n_columns), rows.device, clip)
+    counts, noise = rows.scaled(scaling, math.sqrt(len(ranges.n_levels))).total(share, "levels")
+    counts, noise = counts[d:].cpu().numpy() / n, noise / n
+    sizes = np.array(ranges.n_levels)
+    unanswered = (1 - np.add.reduceat(counts, sizes.cumsum() - sizes)) * (sizes > 1)
+    present = _present(unanswered, np.hypot(noise * np.sqrt(sizes), n_error)).repeat(sizes)
+    shares = counts / present
+    errors = np.hypot(noise / present, shares * n_error * (sizes == 1).repeat(sizes))
+    possible = shares.clip(errors.clip(max=0.5), 1 - errors.clip(max=0.5))
+    nothing = np.zeros(len(shares))
+    return Cells(present, shares, errors, nothing, possible * (1 - possible), errors, nothing)
+
+
+def _present(missing: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
+    return np.clip(1 - missing * (missing > _SIGNIFICANT * noise), np.minimum(_SIGNIFICANT * noise, 1), 1)
+
+
+def _numbers(
+    rows: ProtectedRows, ranges: Ranges, columns: Columns, n: float, n_error: float, share: float
+) -> Cells:
+    d = ranges.n_numeric
+    middle = (columns.low + columns.high) / 2
+    half = (columns.high - columns.low) / 2
+    padded = np.r_[middle, ranges.anchor[d:]], np.r_[np.where(half > 0, half, 1), np.ones(rows.n_columns - d)]
+    sums, scale = rows.cell_moments(ranges.scaling(*padded, rows.device), d, share)
+    first, complement, missing = sums.cpu().numpy().T / n
+    present = _present(missing, scale / n) if rows.schema.allows_missing else np.ones(d)
+    # A missing share that was not believed, or was off, changes the divisor.
+    divisor_error = np.hypot(n_error, scale / n * rows.schema.allows_missing) / present
+    noise = scale / n / present
+    place = first / present
+    square = 1 - complement / present
+    variance = square - place.clip(-1, 1) ** 2 + noise**2
+    error = (
+        np.sqrt(noise**2 * (1 + 4 * place**2) + (divisor_error * (1 - square + 2 * place**2)) ** 2)
+        + 1 / POINT_STEPS
+    )
+    variance, error = half**2 * variance, half**2 * error
+    # The location's own estimate fills in where this one is mostly noise.
+    expected = columns.scale**2
+    prior = expected * np.hypot(_MISFIT, 2 * columns.scale_error.clip(max=1))
+    prior = np.maximum(prior, np.sqrt(((variance - expected) ** 2 / 4 - error**2).clip(min=0)))
+    trust = prior**2 / (prior**2 + error**2)
+    variance = np.maximum(expected + trust * (variance - expected), np.minimum(error, expected) / 4)
+
+    # People who are too few to show may lie beyond each end that is not a declared bound, about as far again.
+    room = np.stack([columns.low - ranges.low[:d], ranges.high[:d] - columns.high])
+    reach = np.stack([columns.location - columns.low, columns.high - columns.location])
+    beyond = np.minimum(room, reach)
+    at_ends = (square + np.outer([-2, 2], place) + 1) / 4
+    lost = ((at_ends > _AT_THE_END + 2 * noise) & (room > 0)).any(axis=0) | (
+        columns.lost & (room > 0).any(axis=0)
+    )
+    mean_bias = np.where(lost, np.inf, columns.unseen * beyond.max(axis=0))
+    unseen = columns.unseen * (beyond * (2 * reach + beyond)).max(axis=0)
+    mean_noise = half * np.hypot(noise, place * divisor_error) + half / POINT_STEPS
+    return Cells(
+        present, middle + half * place, mean_noise, mean_bias, variance, error * np.sqrt(trust), unseen
+    )

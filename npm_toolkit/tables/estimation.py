@@ -1,0 +1,253 @@
+"""From measurements to a table's moments. Every function here is pure post-processing.
+
+The second moments are centred, and what clipping removed is restored. Each column's mean and variance are
+then joined with those of its clamped cells, which no other column can shrink. Last, the marks of missing
+values turn the covariance of the filled rows into that of the people who have both values.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from npm_toolkit.linalg.subspaces import torch_product
+from npm_toolkit.tables.measurements import Measurements
+from npm_toolkit.tables.moments import Marginals, Moments
+from npm_toolkit.tables.preparation import Preparation
+
+# A mean whose noise is under this fraction of the radius is not shrunk.
+_EXACT_MEAN = 0.02
+# The correlation that is expected, before it is measured, between a mark of missing values and another
+# column.
+_MARK_CORRELATION = 0.5
+# A column's scale counts as not found if its variance is under this fraction of the expected one.
+_LEAST_VARIANCE = 0.1
+
+
+def estimate_marginals(measured: Measurements) -> Marginals:
+    """Estimate each column's mean and variance from the diagonal of the second moments."""
+    shift, squares, noise = _centred(measured)
+    return _marginals(measured, shift, squares, noise)[0]
+
+
+def estimate_moments(measured: Measurements) -> Moments:
+    """Estimate the means and covariances."""
+    prepared = measured.prepared
+    d = len(prepared.present)
+    shift, centred, noise = _centred(measured)
+    centred, gains = _unflattened(centred, noise, prepared)
+    marginals, shown = _marginals(
+        measured, shift[:d], centred.diagonal()[:d], math.sqrt(2) * noise * gains[:d]
+    )
+    factors = np.sqrt(marginals.variance / shown)
+    noises = noise * np.sqrt(np.outer(gains, gains))[:d, :d]
+    pairs = shifts = None
+    matrix = centred[:d, :d]
+    if prepared.marked.size:
+        matrix, pairs, shifts = _pairwise(prepared, marginals, centred, noise)
+        noises /= pairs
+    moments = Moments(
+        **vars(marginals),
+        matrix=matrix * np.outer(factors, factors),
+        noise=noises * np.outer(factors, factors),
+        pairs=pairs,
+        pair_shifts=shifts,
+    )
+    if prepared.standardized:
+        np.fill_diagonal(moments.matrix, marginals.variance)
+    _constrain_categories(moments)
+    return moments
+
+
+def recentred(prepared: Preparation, marginals: Marginals) -> Preparation:
+    """Return the preparation about the estimated means, and with the estimated scales if it standardizes."""
+    error = np.linalg.norm(marginals.mean_noise / prepared.scale) / math.sqrt(prepared.lengths.mean_square())
+    scale = marginals.units(True) if prepared.standardized else prepared.scale
+    return replace(
+        prepared, centre=marginals.mean, scale=scale, centre_error=min(float(error), prepared.centre_error)
+    )
+
+
+def _centred(measured: Measurements) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return the mean of the prepared rows, their second moments about it, and the noise in those."""
+    prepared, second = measured.prepared, measured.second
+    weight = prepared.count * prepared.lengths.mean_weight(prepared.radius)
+    shift = measured.first / weight
+    variance = (measured.first_noise / weight) ** 2
+    if len(shift) * variance > (_EXACT_MEAN * prepared.radius) ** 2:
+        # A mean can be large only along directions in which the second moments are, so those are its prior.
+        sizes, axes = np.linalg.eigh(second) if second.ndim == 2 else (second, None)
+        # The centre's error may gather along a few axes, but hardly in a few columns.
+        slack = 1.5 if axes is None else 4
+        sizes = np.maximum(sizes, measured.second_noise) / weight * min(slack * prepared.centre_error, 1) ** 2
+        gains = sizes / (sizes + variance)
+        shift = gains * shift if axes is None else axes @ (gains * (shift @ axes))
+    centred = second - weight * (np.outer(shift, shift) if second.ndim == 2 else shift**2)
+    # Clipping shrank the rows on average, and that much is undone here.
+    divisor = prepared.count * prepared.lengths.kept_fraction(prepared.radius)
+    return shift, centred / divisor, measured.second_noise / divisor
+
+
+def _unflattened(matrix: np.ndarray, noise: float, prepared: Preparation) -> tuple[np.ndarray, np.ndarray]:
+    """Undo that clipping takes most from the strongest directions. Also return each column's gain."""
+    d = len(matrix)
+    if not prepared.lengths.flattening(prepared.radius, 0):
+        return matrix, np.ones(d)
+    total = max(float(matrix.trace()), float(abs(matrix).max()))
+    squared = torch_product(matrix, matrix) - d * noise**2 * np.eye(d)
+    parts = np.clip(squared.diagonal() / np.maximum(matrix.diagonal(), 3 * noise) / total, 0, 1)
+    concentration = float(np.clip(squared.trace() / total**2, 0, 1))
+    flattening = prepared.lengths.flattening(prepared.radius, concentration)
+    overall = 1 + 2 * flattening * concentration
+    return (matrix + 2 * flattening / total * squared) / overall, (1 + 2 * flattening * parts) / overall
+
+
+def _marginals(
+    measured: Measurements, shift: np.ndarray, squares: np.ndarray, noise: np.ndarray | float
+) -> tuple[Marginals, np.ndarray]:
+    """Return the columns' estimates, and the variance in prepared units that their covariances belong to."""
+    prepared = measured.prepared
+    lengths, present, scale, cells = prepared.lengths, prepared.present, prepared.scale, prepared.cells
+    kept = lengths.kept_fraction(prepared.radius)
+    weight = lengths.mean_weight(prepared.radius)
+    # Filling a missing value with the centre adds to the variance if the centre is not the mean.
+    found = squares / present - (1 - present) * (shift / present) ** 2
+    noises = noise / present * np.ones(len(found))
+    variance = shown = np.maximum(found, noises)
+    # People who are too few to show in the histogram of lengths may lie about as far again beyond the radius.
+    hidden = lengths.unseen * (prepared.radius < prepared.longest)
+    reach = prepared.radius / math.sqrt(lengths.mean_square())
+    unseen = hidden * reach**2 * variance
+    unmeasured = np.zeros(len(found), bool)
+    if cells is not None:
+        expected = cells.variance / scale**2
+        variance, shown = _joined_variances(
+            found, noises, expected, cells.variance_error / scale**2, 1 - kept
+        )
+        unseen = np.maximum(unseen, cells.unseen / scale**2)
+        unmeasured = np.isinf(cells.mean_bias) | (variance < _LEAST_VARIANCE * np.minimum(expected, noises))
+    removed = np.maximum(variance - kept * shown, abs(variance - shown)).clip(max=variance)
+
+    mean = prepared.centre + scale * shift / present
+    mean_noise = scale * measured.first_noise / (prepared.count * weight * present)
+    # By Cauchy and Schwarz, the weight that clipping took can move a mean this far at most.
+    mean_bias = scale * np.hypot(np.sqrt((1 - weight) * removed) / 2, hidden * reach * np.sqrt(variance))
+    if cells is not None:
+        # The cells were clamped alike in both, so that bias is common to them.
+        ours = mean_noise**2 + mean_bias**2
+        trust = ours / (ours + cells.mean_noise**2)
+        independent = measured.first[: len(mean)] / (prepared.count * weight)
+        mean = trust * cells.mean + (1 - trust) * (prepared.centre + scale * independent / present)
+        mean_noise = np.hypot(trust * cells.mean_noise, (1 - trust) * mean_noise)
+        mean_bias = (1 - trust) * mean_bias + cells.mean_bias
+    ranges = prepared.ranges
+    mean = np.clip(mean, ranges.low, ranges.high)
+    own = variance * scale**2
+    _constrain_levels(mean, mean_noise, own, ranges.n_levels)
+    with np.errstate(invalid="ignore"):
+        # The inequality of Bhatia and Davis, at the mean within its noise that allows the most.
+        middle = np.clip((ranges.low + ranges.high) / 2, mean - mean_noise, mean + mean_noise)
+        own = np.fmin(own, (middle - ranges.low) * (ranges.high - middle)).clip(
+            min=np.finfo(float).tiny ** 0.25
+        )
+    share = own / (variance * scale**2)
+    # The lengths matter only as far as something was clipped.
+    total_error = math.hypot(min(lengths.error, 1 / kept - 1), prepared.count_error)
+    marginals = Marginals(
+        count=prepared.count,
+        mean=mean,
+        variance=own,
+        present=present,
+        mean_noise=mean_noise,
+        mean_bias=mean_bias,
+        removed=removed * share * scale**2,
+        unseen=unseen * scale**2,
+        unmeasured=unmeasured,
+        total_error=total_error,
+        n_levels=ranges.n_levels,
+        standardized=prepared.standardized,
+    )
+    return marginals, shown
+
+
+def _joined_variances(
+    found: np.ndarray, noise: np.ndarray, expected: np.ndarray, error: np.ndarray, loss: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's variance, and that of its clipped rows without their noise.
+
+    `expected` is from the column's own cells, and `found` from the clipped rows. They differ by the errors of
+    both, and by the column's own loss to clipping, which varies by as much as the mean `loss`. A gap of over
+    two standard errors is put down to that, since a few long rows can hold much of a column.
+    """
+    gap = expected - found
+    spread = np.maximum(error**2 + noise**2 + (loss * expected) ** 2, gap**2 / 4)
+    # Clipping cannot add variance, so there the column's own cells are what erred.
+    own = np.where(gap < 0, spread - noise**2 - (loss * expected) ** 2, error**2)
+    shown = np.maximum(found + gap * noise**2 / spread, np.minimum(noise, expected / 2))
+    return np.maximum(expected - gap * own / spread, shown * (1 - loss)), shown
+
+
+def _categories(n_columns: int, n_levels: tuple[int, ...]) -> list[slice]:
+    """Return the columns of each category that has several levels. A single level is a flag."""
+    stops = n_columns - sum(n_levels) + np.cumsum(n_levels, dtype=int)
+    return [slice(stop - size, stop) for stop, size in zip(stops, n_levels, strict=True) if size > 1]
+
+
+def _constrain_levels(
+    mean: np.ndarray, noise: np.ndarray, variance: np.ndarray, n_levels: tuple[int, ...]
+) -> None:
+    """Make each category's shares add up to 1, and give each level the variance of its share."""
+    for levels in _categories(len(mean), n_levels):
+        shares = mean[levels] + (1 - mean[levels].sum()) * noise[levels] ** 2 / np.sum(noise[levels] ** 2)
+        mean[levels] = shares.clip(min=0) / shares.clip(min=0).sum()
+        noise[levels] *= np.sqrt(1 - noise[levels] ** 2 / np.sum(noise[levels] ** 2))
+    levels = slice(len(mean) - sum(n_levels), None)
+    variance[levels] = np.maximum(mean[levels] * (1 - mean[levels]), np.minimum(noise[levels], 1 / 4) / 2)
+
+
+def _constrain_categories(moments: Moments) -> None:
+    """A category's levels add up to 1, so their covariances with any column add up to 0."""
+    matrix, noise = moments.matrix, moments.noise
+    for levels in _categories(len(matrix), moments.n_levels):
+        parts = noise.diagonal()[levels] / noise.diagonal()[levels].sum()
+        for values, errors in (matrix, noise), (matrix.T, noise.T):
+            values[levels] -= np.outer(parts, values[levels].sum(axis=0))
+            errors[levels] *= np.sqrt(1 - parts)[:, None]
+        shares = moments.mean[levels]
+        matrix[levels, levels] = -np.outer(shares, shares)
+        np.fill_diagonal(matrix[levels, levels], moments.variance[levels])
+        noise[levels, levels] = np.outer(moments.mean_noise[levels], moments.mean_noise[levels]) ** 0.5 / 2
+
+
+def _pairwise(
+    prepared: Preparation, marginals: Marginals, centred: np.ndarray, noise: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the pairwise covariances in prepared units, the pairs' shares, and the shifts of their means."""
+    present = prepared.present
+    d = len(present)
+    has_mark = prepared.mark_of >= 0
+    marks = d + prepared.mark_of
+    spreads = np.sqrt(present * (1 - present))
+    means = present * (marginals.mean - prepared.centre) / prepared.scale
+
+    def shrunk(covariances: np.ndarray, error: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        prior = (_MARK_CORRELATION * np.outer(sizes, spreads)) ** 2
+        return has_mark * covariances * prior / (prior + error**2)
+
+    unit = prepared.mark_scale[prepared.mark_of] * has_mark + ~has_mark
+    of_marks = shrunk(
+        centred[np.ix_(marks, marks)] * np.outer(unit, unit), noise * np.outer(unit, unit), spreads
+    )
+    with_marks = shrunk(
+        centred[:d, marks] * unit, noise * unit, np.sqrt(marginals.variance * present) / prepared.scale
+    )
+    most = np.minimum.outer(present, present)
+    least = np.maximum(np.add.outer(present, present) - 1, most * present.min() / 10)
+    pairs = np.clip(np.outer(present, present) + of_marks, least, most)
+    together = np.equal.outer(prepared.mark_of, prepared.mark_of)
+    pairs[together] = most[together]
+    pair_means = np.where(
+        together, (means / present)[:, None], (np.outer(means, present) - with_marks) / pairs
+    )
+    matrix = (centred[:d, :d] + np.outer(means, means)) / pairs - pair_means * pair_means.T
+    return matrix, pairs, (pair_means - (means / present)[:, None]) * prepared.scale[:, None]
