@@ -25,7 +25,7 @@ with tempfile.TemporaryDirectory() as folder:
 
     ledger = nt.Ledger.open(ledger_file, note="Spring report")
     pca = nt.PrivatePCA(
-        2, epsilon=1, delta=1e-6, bounds=BOUNDS, standardize=True, missing="mean", ledger=ledger
+        2, epsilon=1, delta=1e-6, bounds=BOUNDS, standardize=True, missing="pairwise", ledger=ledger
     )
     pca.fit(survey).save(release_file)
     print(ledger.report())

@@ -4,17 +4,9 @@ from graphlib import TopologicalSorter
 
 import grimp
 
-IGNORED_IMPORTS = {
-    ("npm_toolkit.privacy.integers", "npm_toolkit.privacy.kernels"),
-    ("npm_toolkit.tables.covariance", "npm_toolkit.tables.pca"),
-    ("npm_toolkit.tables.covariance", "npm_toolkit.tables.regression"),
-}
-
 
 def test_the_files_have_an_order_in_which_each_imports_only_earlier_ones():
     graph = grimp.build_graph("npm_toolkit", cache_dir=None)
-    for importer, imported in IGNORED_IMPORTS:
-        graph.remove_import(importer=importer, imported=imported)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     # A circle raises an error that lists its files.
     order = list(TopologicalSorter(imports).static_order())

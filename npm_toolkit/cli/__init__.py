@@ -9,7 +9,7 @@ from npm_toolkit.cli.budget_commands import ledger, plan
 from npm_toolkit.cli.check_commands import audit, inspect
 from npm_toolkit.cli.cluster_commands import cluster
 from npm_toolkit.cli.console import messages_on_stderr, say
-from npm_toolkit.cli.covariance_commands import combine, regress
+from npm_toolkit.cli.covariance_commands import combine, describe, regress
 from npm_toolkit.cli.decomposition_commands import pca, svd
 from npm_toolkit.cli.demo_commands import demo
 from npm_toolkit.cli.model_commands import export, predict, recommend, similar, transform
@@ -34,6 +34,7 @@ for command in (
     plan,
     pca,
     combine,
+    describe,
     regress,
     transform,
     svd,

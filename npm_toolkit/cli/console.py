@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 import sys
 import warnings
@@ -88,6 +89,14 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object, *
 
 def as_json(data: Mapping[str, Any]) -> str:
     return escaped_json(json.dumps(data, indent=2, ensure_ascii=False))
+
+
+def records(table: Any) -> list[dict[str, Any]]:
+    """Return a frame's rows for JSON, which has no infinity. An interval's open end is null."""
+    return [
+        {name: None if value in (-math.inf, math.inf) else value for name, value in row.items()}
+        for row in table.to_dict("records")
+    ]
 
 
 def print_text(text: object) -> None:

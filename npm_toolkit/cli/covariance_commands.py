@@ -1,19 +1,30 @@
-"""``combine`` and ``regress`` ask more of earlier releases. They read no data and spend no budget."""
+"""``combine``, ``describe`` and ``regress`` ask more of earlier releases, with no data and no budget."""
 
+import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from npm_toolkit.cli import options
-from npm_toolkit.cli.console import as_json, print_rows, print_text
-from npm_toolkit.cli.model_commands import describe, print_model
+from npm_toolkit.cli import model_commands, options
+from npm_toolkit.cli.console import as_json, print_rows, print_text, records
 from npm_toolkit.cli.outputs import MODEL, check_outputs, prepare
 from npm_toolkit.cli.pca_folder import FILES, Components, Folder, Varimax, how_many, publish
+from npm_toolkit.notices import UnmeasuredColumnWarning
 from npm_toolkit.storage.folder import verify_folder
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from npm_toolkit import PrivateCovariance, PrivatePCA
+
+Release = Annotated[
+    Path, typer.Argument(metavar="DIR", help="A folder from pca or combine, or a saved file.")
+]
+Sampling = Annotated[
+    bool, typer.Option(help="Intervals are for the population sampled, or else for this table alone.")
+]
+TableFile = Annotated[Path | None, typer.Option(help="Write the table here too.", metavar="FILE")]
 
 
 def combine(
@@ -83,51 +94,105 @@ def _combine_models(paths: list[Path], model_file: Path, same_people: bool, json
     joined = nt.combine(models, same_people=same_people)
     joined.save(model_file)
     if json:
-        print(as_json(describe(joined)))
+        print(as_json(model_commands.describe(joined)))
     else:
-        print_model(joined)
+        model_commands.print_model(joined)
+
+
+def describe(
+    release: Release,
+    by: Annotated[
+        str | None, typer.Option(help="Describe the people at each level of this category.", metavar="NAME")
+    ] = None,
+    sampling: Sampling = True,
+    out: TableFile = None,
+    json: options.Json = False,
+) -> None:
+    """Print means and shares with 95% intervals, deviations, and what is missing. Spends no budget."""
+    covariance, names = _opened(release, out)
+    table = covariance.describe(names.get(by, by), sampling=sampling)
+    notes = ["A level's mean is its share among those who answered."] if covariance.schema_.levels else []
+    if by is not None:
+        notes.append("Each deviation is the pooled one within the levels.")
+    _answer(covariance, "columns", table, {"by": by, "sampling": sampling}, notes, out, json)
 
 
 def regress(
-    release: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A folder from pca or combine, or a saved file.")
-    ],
+    release: Release,
     target: Annotated[
-        str, typer.Option(help="The column to predict. A category gives discriminants.", metavar="NAME")
+        str,
+        typer.Option(help="The column to predict. A category gives differences in shares.", metavar="NAME"),
     ],
     predictor: Annotated[
         list[str] | None, typer.Option(help="May be repeated. By default, all other columns.", metavar="NAME")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="Write the table here too.", metavar="FILE")] = None,
+    sampling: Sampling = True,
+    out: TableFile = None,
     json: options.Json = False,
 ) -> None:
     """Print a regression's coefficients and 95% intervals from a release. Spends no budget."""
-    import numpy as np
+    from npm_toolkit.reporting.sections import intercepts_of
 
-    import npm_toolkit as nt
-    from npm_toolkit.cli.write import write_table
+    covariance, names = _opened(release, out)
+    columns = [names.get(name, name) for name in predictor] if predictor else None
+    # The answer names the predictors that are left out.
+    with warnings.catch_warnings(action="ignore", category=UnmeasuredColumnWarning):
+        fit = covariance.regression(names.get(target, target), columns)
+    intercepts = intercepts_of(fit)
+    notes = [f"Intercept: {', '.join(f'{value:.4g}' for value in intercepts)}."]
+    if fit.classes_ is not None:
+        notes.append(
+            "A coefficient is the difference that one unit of its column makes to the class's share."
+        )
+    if fit.left_out_:
+        notes.append(f"Left out, as constant or not measured: {', '.join(map(repr, fit.left_out_))}.")
+    facts = {
+        "target": fit.target,
+        "intercept": intercepts[0] if fit.classes_ is None else intercepts,
+        "left_out": fit.left_out_,
+        "sampling": sampling,
+    }
+    _answer(covariance, "coefficients", fit.summary(sampling), facts, notes, out, json)
+
+
+def _opened(release: Path, out: Path | None) -> "tuple[PrivateCovariance, dict[str | None, Any]]":
+    """Return a release's covariance, and its columns by their text. An array's columns are numbers."""
+    from npm_toolkit.tables.combined_tables import as_covariance
 
     check_outputs(_files(release), table=out)
-    covariance = nt.combine([_load(release)], same_people=True)
-    # An array's columns are numbers, which a command line gives as text.
-    names = {str(name): name for name in [*covariance.column_names_, *covariance.schema_.levels]}
-    columns = [names.get(name, name) for name in predictor] if predictor else None
-    fit = covariance.regression(names.get(target, target), columns)
-    table = fit.summary().reset_index()
-    logged = [name for name in covariance.log or () if name in (fit.target, *fit.column_names_)]
+    covariance = as_covariance(_load(release))
+    return covariance, {str(name): name for name in [*covariance.column_names_, *covariance.schema_.levels]}
+
+
+def _answer(
+    covariance: "PrivateCovariance",
+    key: str,
+    table: "pd.DataFrame",
+    facts: dict[str, Any],
+    notes: list[str],
+    out: Path | None,
+    json: bool,
+) -> None:
+    """Print a table of intervals with its `notes`, or as JSON under `key` with its `facts`."""
+    from npm_toolkit.cli.write import write_table
+    from npm_toolkit.reporting.sections import about_intervals
+
+    shown = {*table.index.get_level_values(-1), facts.get("target")}
+    logged = [name for name in covariance.log or () if name in shown]
+    unmeasured = [name for name in covariance.unmeasured_ if name in shown]
+    # The category's own name could be that of another of the table's columns.
+    table = (table.rename_axis(["level", "column"]) if facts.get("by") else table).reset_index()
     if out:
         write_table([table], out)
     if json:
-        model = {"target": fit.target, "intercept": np.asarray(fit.intercept_).tolist(), "log": logged}
-        print(as_json({**model, "coefficients": table.to_dict("records"), "receipt": fit.receipt_.to_dict()}))
+        facts = {**facts, "log": logged, "unmeasured": unmeasured, key: records(table)}
+        print(as_json({**facts, "receipt": covariance.receipt_.to_dict()}))
         return
     print_rows([tuple(table), *table.itertuples(index=False)])
-    print_text(f"Intercept: {', '.join(f'{value:.4g}' for value in np.ravel(fit.intercept_))}.")
-    if logged:
-        print_text(f"As logarithms: {', '.join(map(repr, logged))}.")
-    if unmeasured := [name for name in covariance.unmeasured_ if name in (fit.target, *fit.column_names_)]:
-        print_text(f"Scale not found: {', '.join(map(repr, unmeasured))}.")
-    print_text(f"The 95% intervals are about this table, and leave out sampling error.\n{fit.receipt_}")
+    for what, names in ("As logarithms", logged), ("Scale not found", unmeasured):
+        if names:
+            notes.append(f"{what}: {', '.join(map(repr, names))}.")
+    print_text("\n".join([*notes, about_intervals(table, facts["sampling"]), str(covariance.receipt_)]))
 
 
 def _files(path: Path) -> list[Path]:

@@ -147,7 +147,9 @@ def pca(
     varimax: Varimax = False,
     missing: Annotated[
         list[str] | None,
-        typer.Option(help='"mean" allows missing values. Anything else is a mark for one. May be repeated.'),
+        typer.Option(
+            help="pairwise, mean or drop allows missing values. Any other word marks one. May be repeated."
+        ),
     ] = None,
     log: Annotated[
         list[str] | None,
@@ -171,7 +173,7 @@ def pca(
     key: options.Key = None,
 ) -> None:
     """Release the principal components of the columns that a schema declares, or else of all columns."""
-    from npm_toolkit.reading.declared import Schema, read_declared, read_schema
+    from npm_toolkit.reading.declared import MISSING_RULES, Schema, read_declared, read_schema
     from npm_toolkit.reading.matrices import read_matrix
     from npm_toolkit.reading.sources import is_array
 
@@ -198,14 +200,17 @@ def pca(
     delta = options.required_delta(delta)
     person = person_column or schema.person
     logged = [*schema.log, *(log or ())]
+    rules = [rule for rule in MISSING_RULES if rule in (missing or ())]
+    if len(rules) > 1:
+        raise ValueError(f"--missing {rules[0]} does not go with --missing {rules[1]}. Pass one of them.")
     schema = replace(
         schema,
         standardize=standardize or schema.standardize,
-        missing="mean" if "mean" in (missing or ()) else schema.missing,
+        missing=rules[0] if rules else schema.missing,
         person=None if person == "none" else person,
         log=logged if schema_file else (),
     )
-    layout = replace(layout, missing=tuple(mark for mark in missing or () if mark != "mean"))
+    layout = replace(layout, missing=tuple(mark for mark in missing or () if mark not in rules))
     account = options.open_ledger(context, ledger, note, [epsilon], delta, seed)
     destination = prepare(context, out, FILES, [table_file, schema_file, ledger])
     groups: Any = schema.person or False

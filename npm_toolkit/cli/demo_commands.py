@@ -72,7 +72,7 @@ def _table(device: str | None) -> "Figure":
     table.loc[::10, "income"] = np.nan
     bounds = {"age": (0, 120), "income": (0, 1e6), "rooms": (0, 20), "steps": (0, 1e5), "pulse": (0, 250)}
     private = nt.PrivatePCA(
-        2, epsilon=1, delta=_DELTA, bounds=bounds, standardize=True, missing="mean", device=device
+        2, epsilon=1, delta=_DELTA, bounds=bounds, standardize=True, missing="pairwise", device=device
     ).fit(table)
     standardized = ((table - table.mean()) / table.std()).fillna(0).to_numpy()
     fits = {_PRIVATE: private, _EXACT: PCA(2).fit(standardized)}

@@ -401,7 +401,7 @@ def _read_declared(schema: "Schema", path: Path, layout: Layout) -> "Matrix":
     if missing.any() and not schema.allows_missing:
         raise ValueError(
             f'{path} has missing values in "{missing.idxmax()}", and the model was fitted without '
-            "--missing mean. Fill them in, or remove their rows."
+            "--missing pairwise. Fill them in, or remove their rows."
         )
     values = frame[list(map(str, schema.columns))].set_axis(schema.columns, axis=1)
     return Matrix(values, list(frame[id_column]) if id_column else None)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from npm_toolkit.cli.console import as_json, print_rows, print_text, say
+from npm_toolkit.cli.console import as_json, print_rows, print_text, records, say
 from npm_toolkit.cli.outputs import MODEL, Destination, labelled, stated
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ FILES = (
     "correlations.csv",
     "variances.csv",
     "columns.csv",
+    "description.csv",
+    "description_by_level.csv",
     "scree.png",
     "loadings.png",
     MODEL,
@@ -47,6 +49,7 @@ def publish(model: "PrivatePCA", destination: Destination, json: bool) -> None:
             "noise_floor": float(model.noise_floor_),
             "clipped_share": float(model.clipped_share_),
             "unmeasured": model.unmeasured_,
+            "sampling": model.method_ == "covariance",
         }
         scree = nt.plots.scree(
             model.explained_variance_, noise_floor=model.noise_floor_, noise=model.explained_variance_noise_
@@ -57,7 +60,7 @@ def publish(model: "PrivatePCA", destination: Destination, json: bool) -> None:
     if json:
         # Its header is the user's, whose names may clash as keys.
         tables.pop("correlations.csv", None)
-        released = {Path(name).stem: frame.to_dict("records") for name, frame in tables.items()}
+        released = {Path(name).stem: records(frame) for name, frame in tables.items()}
         print(as_json({**facts, **released, "receipt": model.receipt_.to_dict()}))
     else:
         print_rows([tuple(variances), *variances.itertuples(index=False)])
@@ -85,6 +88,8 @@ def how_many(text: str) -> int | float | Literal["auto"]:
 def _released_tables(model: "PrivatePCA") -> "dict[str, pd.DataFrame]":
     import pandas as pd
 
+    from npm_toolkit.reporting.sections import by_level
+
     loadings = model.loadings()
     variances = {
         "component": loadings.columns,
@@ -106,13 +111,21 @@ def _released_tables(model: "PrivatePCA") -> "dict[str, pd.DataFrame]":
         "variances.csv": pd.DataFrame(variances),
         "columns.csv": pd.DataFrame(columns),
     }
+    release = model.release_
+    if release is not None:
+        tables["description.csv"] = release.describe().reset_index()
     if len(loadings) > _MOST_COLUMNS:
         say(f"With over {_MOST_COLUMNS} columns, intervals and correlations are left to the library.")
         return tables
     low, high = model.loading_intervals()
     intervals = pd.DataFrame({"loading": loadings.unstack(), "low": low.unstack(), "high": high.unstack()})
     tables["loading_intervals.csv"] = intervals.rename_axis(["component", "column"]).reset_index()
-    if (release := model.release_) is not None:
+    if release is not None:
         correlations = release.correlation().to_numpy()
         tables["correlations.csv"] = labelled(correlations, "column", loadings.index, loadings.index)
+        if compared := by_level(release):
+            levels = pd.concat(compared.values(), keys=list(compared))
+            tables["description_by_level.csv"] = levels.rename_axis(
+                ["category", "level", "column"]
+            ).reset_index()
     return tables

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -24,15 +24,17 @@ from npm_toolkit.reading.spelling import from_cell, is_number, is_word, shown
 from npm_toolkit.reading.table import Table, read_ids, read_numbers
 
 Level = str | int | float | bool
+MissingRule = Literal["pairwise", "mean", "drop"]
+MISSING_RULES: tuple[MissingRule, ...] = get_args(MissingRule)
 
 _TEMPLATE = """\
 # Remove the # before each column that you want, under [bounds] or under [categories].
 # Take bounds and levels from a codebook or from common knowledge, never from the data: they are published.
 
-# standardize = true  # if the columns have different units
-# missing = "mean"    # if columns of numbers have missing values
-# person = ""         # the column that says whose row it is, if a person can have several
-# log = []            # skewed columns, such as costs, to take the logarithm of
+# standardize = true    # if the columns have different units
+# missing = "pairwise"  # if columns of numbers have missing values
+# person = ""           # the column that says whose row it is, if a person can have several
+# log = []              # skewed columns, such as costs, to take the logarithm of
 
 [bounds]  # name = [low, high], with inf or -inf for an open side. [] is no bounds, which costs some accuracy
 {columns}
@@ -47,7 +49,7 @@ class Schema:
 
     bounds: dict[str, tuple[float, float]]
     categories: dict[str, list[Level]]
-    missing: Literal["mean"] | None = None
+    missing: MissingRule | None = None
     standardize: bool = False
     person: str | None = None
     log: Sequence[str] = ()
@@ -96,8 +98,10 @@ def _checked(given: dict[str, Any]) -> Schema:
     keys = ["columns", *(field.name for field in fields(Schema))]
     if unknown := set(given) - set(keys):
         raise ValueError(f'the key "{min(unknown)}" is unknown. The keys are {", ".join(keys)}.')
-    if given.get("missing", "mean") != "mean":
-        raise ValueError('missing can only be "mean". Pass a mark for missing values as --missing MARK.')
+    if given.get("missing") not in (None, *MISSING_RULES):
+        raise ValueError(
+            'missing is "pairwise", "mean" or "drop". Pass a mark for missing values as --missing MARK.'
+        )
     if not isinstance(given.get("standardize", False), bool):
         raise ValueError("standardize is true or false, without quotes.")
     if "person" in given and not (isinstance(given["person"], str) and given["person"]):
@@ -241,7 +245,7 @@ def _read_bounded(table: Table, columns: list[int], schema: Schema) -> np.ndarra
         row, column = divmod(int(missing.argmax()), len(columns))
         raise ValueError(
             f"{table.where(row)}, column {table.label(columns[column])} is missing. "
-            "Pass --missing mean to count missing values as their column's mean."
+            "Pass --missing pairwise to use the values that each person has."
         )
     lows, highs = np.transpose(list(schema.bounds.values()))
     # Under a logarithm, an open lower side stands for 0.

@@ -25,6 +25,8 @@ def number(value: Any) -> str:
     """Give a float three significant digits, or all of those before the point. The rest is shown as it is."""
     if not isinstance(value, float | np.floating):
         return str(value)
+    if np.isinf(value):
+        return "∞" if value > 0 else "−∞"
     return format(value, ",.0f" if 99.95 <= abs(float(value)) < 1e9 else "z#.3g").replace("-", "−")
 
 
@@ -65,7 +67,9 @@ def bars(
     cells = np.stack([each.to_numpy(float) for each in (values, *intervals)], axis=2)[:, :MOST_PANELS]
     lengths = cells if units is None else cells * units[:, None, None]
     rows = _largest(abs(lengths[..., 0]).max(axis=1))
-    places = (50 + 50 * lengths / (abs(lengths[rows]).max() or 1)).round(1)
+    # An unbounded interval runs to the edges.
+    longest = abs(lengths[rows]).max(initial=0, where=np.isfinite(lengths[rows]))
+    places = (50 + 50 * lengths / (longest or 1)).clip(0, 100).round(1)
     write = np.vectorize(_loading if units is None and abs(cells).max() <= 1 else number, otypes=[str])
     notes = [_rows_note(len(values), "the largest values")]
     if values.shape[1] > MOST_PANELS:

@@ -7,7 +7,17 @@ import numpy as np
 import pandas as pd
 
 import npm_toolkit as nt
-from npm_toolkit.reporting.exhibits import MOST_ROWS, Exhibit, bars, heatmap, number, plane, scree, table
+from npm_toolkit.reporting.exhibits import (
+    MOST_PANELS,
+    MOST_ROWS,
+    Exhibit,
+    bars,
+    heatmap,
+    number,
+    plane,
+    scree,
+    table,
+)
 from npm_toolkit.storage.public_receipt import Receipt
 from npm_toolkit.tensors import to_numpy
 
@@ -21,6 +31,7 @@ _ALIGNMENT = (
     "1 is exact, and under 0.5 is more noise than signal."
 )
 _NOT_SAMPLING = "They are about this table, and leave out sampling error."
+_SAMPLING = "They are for the population that the people sample, and include sampling error."
 
 
 class Section(NamedTuple):
@@ -41,6 +52,38 @@ def described(result: Any) -> tuple[str, Receipt, list[Section]]:
     )
 
 
+def about_intervals(intervals: pd.DataFrame, sampling: bool) -> str:
+    """Say what the intervals from `low` to `high` are for."""
+    text = f"The intervals are 95% ones. {_SAMPLING if sampling else _NOT_SAMPLING}"
+    if np.isinf(intervals[["low", "high"]].to_numpy()).any():
+        text += " An infinite end means that the release sets no limit on that side."
+    return text
+
+
+def by_level(release: "nt.PrivateCovariance") -> dict[Any, pd.DataFrame]:
+    """Describe the people at each level, for the first few categories whose levels fit side by side."""
+    levels = release.schema_.levels
+    names = [name for name in levels if 1 < len(levels[name]) <= MOST_PANELS]
+    has_others = len(release.schema_.columns) > 1
+    return {name: release.describe(name) for name in names[:MOST_PANELS] if has_others}
+
+
+def intercepts_of(model: "nt.Regression") -> list[float]:
+    """Return the intercepts that go with `summary`. With classes, `intercept_` is that of their scores."""
+    if model.classes_ is None or _holds_scores(model):
+        return np.ravel(model.intercept_).tolist()
+    release = model._reader
+    shares = release.location_[[release.column_names_.index(f"{model.target}={c}") for c in model.classes_]]
+    coef = model.summary()["coef"].to_numpy().reshape(len(shares), -1)
+    return (shares - coef @ release.location_[model._used]).tolist()
+
+
+def _holds_scores(model: "nt.Regression") -> bool:
+    """Say whether the summary has discriminant scores, as that of a model from version 0.3 does."""
+    is_own = model.coef_.any() and np.array_equal(model.summary()["coef"], model.coef_.ravel())
+    return model.classes_ is not None and bool(is_own)
+
+
 def _pca(pca: "nt.PrivatePCA") -> Iterator[Section]:
     release = pca.release_
     yield _overview(pca, release)
@@ -53,11 +96,11 @@ def _covariance(release: "nt.PrivateCovariance") -> Iterator[Section]:
     yield _overview(release, release)
     yield from _table_of(release)
     if len(release.column_names_) > _WIDE:
-        pca = release.pca(_COMPONENTS_IF_WIDE, standardize=release.standardize)
+        pca = release.pca(_COMPONENTS_IF_WIDE)
         yield from _components(pca, release, "")
     else:
         why = "Kept are those above both privacy noise and sampling noise, and at least one. "
-        yield from _components(release.pca("auto", standardize=release.standardize), release, why)
+        yield from _components(release.pca("auto"), release, why)
 
 
 def _overview(fitted: Any, release: "nt.PrivateCovariance | None") -> Section:
@@ -67,8 +110,12 @@ def _overview(fitted: Any, release: "nt.PrivateCovariance | None") -> Section:
     if fitted.clipped_share_ is not None:
         share = fitted.clipped_share_
         sentences.append(f"Clipping removed about {share:.0%} of the variance, before it was restored.")
-    if fitted.missing:
-        sentences.append("A missing value counts as its column's mean.")
+    if fitted.missing == "drop":
+        sentences.append("Rows with a missing value were left out.")
+    elif release is not None and release._released.pairs is not None:
+        sentences.append("Each covariance is from the people who have both values.")
+    elif fitted.missing:
+        sentences.append("Any missing value counts as its column's mean.")
     if fitted._logs:
         logged = [
             name
@@ -126,7 +173,11 @@ def _components(pca: "nt.PrivatePCA", release: "nt.PrivateCovariance | None", wh
         yield Section("Loadings", text, [bars(loadings)])
     else:
         text += f"Lines are {'rough ' if release is None else ''}95% intervals, and pale bars may be 0. "
-        yield Section("Loadings", text + _NOT_SAMPLING, [bars(loadings, pca.loading_intervals())])
+        yield Section(
+            "Loadings",
+            text + (_NOT_SAMPLING if release is None else _SAMPLING),
+            [bars(loadings, pca.loading_intervals())],
+        )
     if k > 1:
         text = "Columns that point the same way go together in the first two components."
         yield Section("Loading plot", text, [plane(loadings)])
@@ -135,13 +186,33 @@ def _components(pca: "nt.PrivatePCA", release: "nt.PrivateCovariance | None", wh
 def _table_of(release: "nt.PrivateCovariance") -> Iterator[Section]:
     text = "In hundredths, with noise. Blue is positive and orange negative. Noise can hide a weak one."
     yield Section("Correlations", text, [heatmap(release.correlation())])
+    whole = release.describe()
     columns = {
         "Column": release.column_names_,
-        "Mean": release.location_,
-        "Standard deviation": np.sqrt(release.covariance_.diagonal()),
+        "Missing": [f"{share:.0%}" for share in whole["missing"]],
+        "Mean": whole["mean"].to_numpy(),
+        "Interval": _intervals(whole),
+        "Standard deviation": whole["std"].to_numpy(),
         "Measured": ["no" if name in release.unmeasured_ else "yes" for name in release.column_names_],
     }
-    yield Section("Columns", "With noise. The mean of a level is its share of the people.", [_table(columns)])
+    text = "With noise. The mean of a level is its share among those who answered. "
+    yield Section("Columns", text + about_intervals(whole, sampling=True), [_table(columns)])
+    for name, levels in by_level(release).items() if len(whole) <= _WIDE else ():
+        means = [
+            f"{number(mean)} ({text})" for mean, text in zip(levels["mean"], _intervals(levels), strict=True)
+        ]
+        heads = [f"{name}={level}" for level in release.schema_.levels[name]]
+        cells = np.reshape(means, (len(heads), -1))
+        columns = {
+            "Column": levels.index.get_level_values(-1)[: cells.shape[1]],
+            **dict(zip(heads, cells, strict=True)),
+        }
+        text = f"The means among the people at each level. {about_intervals(levels, sampling=True)}"
+        yield Section(f"Means by {name}", text, [_table(columns)])
+
+
+def _intervals(frame: pd.DataFrame) -> list[str]:
+    return [f"{number(low)} to {number(high)}" for low, high in zip(frame["low"], frame["high"], strict=True)]
 
 
 def _regression(model: "nt.Regression") -> Iterator[Section]:
@@ -149,18 +220,27 @@ def _regression(model: "nt.Regression") -> Iterator[Section]:
     yield _overview(release, release)
     panels = [model.target] if model.classes_ is None else list(model.classes_)
     names = pd.Index(model.column_names_, tupleize_cols=False)
+    summary = model.summary()
     coef, *intervals = (
         pd.DataFrame(values.to_numpy().reshape(len(panels), -1).T, names, panels)
-        for _, values in model.summary().items()
+        for _, values in summary.items()
     )
-    what = "Least squares for" if model.classes_ is None else "A discriminant function for each class of"
+    what = "Least squares for"
+    if _holds_scores(model):
+        what = "A discriminant score for each class of"
+    elif model.classes_ is not None:
+        what = "The difference that one unit of a column makes to the share of each class of"
+    # A model from version 0.3 has one set of intervals, without sampling error.
+    sampling = not summary.equals(model.summary(sampling=False))
     text = (
-        f"{what} {model.target}, with a ridge that the noise sets. Numbers are in the columns' units, and "
-        "bars are per standard deviation of the predictor. Lines are 95% intervals, and pale bars may "
-        f"be 0. {_NOT_SAMPLING}"
+        f"{what} {model.target}, shrunk as far as the noise asks. A category's first level is its reference. "
+        "Numbers are in the columns' units, and bars are per standard deviation of the predictor. Lines are "
+        f"intervals, and pale bars may be 0. {about_intervals(summary, sampling)}"
     )
+    if model.left_out_:
+        text += f" Left out, as constant or not measured: {_listed(model.left_out_)}."
     spreads = np.sqrt(release.covariance_.diagonal()[model._used])
-    intercepts = _table({"Target": panels, "Intercept": np.atleast_1d(model.intercept_)})
+    intercepts = _table({"Target": panels, "Intercept": intercepts_of(model)})
     yield Section("Coefficients", text, [bars(coef, intervals, spreads), intercepts])
 
 

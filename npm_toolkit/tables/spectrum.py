@@ -115,7 +115,8 @@ class Spectrum:
 
     def in_own_units(self) -> np.ndarray:
         """Return `denoised` with each column's own variance, which is known better than its covariances."""
-        variance = self.moments.variance
+        # Without pairs, as in format 3, the matrix is that of values filled with their means.
+        variance = self.moments.variance * (self.moments.present if self.moments.pairs is None else 1)
         factors = np.sqrt(variance / np.maximum(self.denoised.diagonal(), self.released.noise))
         matrix = self.denoised * np.outer(factors, factors)
         np.fill_diagonal(matrix, variance)

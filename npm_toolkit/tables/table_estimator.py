@@ -106,7 +106,9 @@ class TableEstimator(SavedEstimator, BaseEstimator):
     @property
     def _released(self) -> Moments:
         assert self._moments is not None
-        return Moments.stored(self._moments)
+        # A file holds an array as a list, unless it has only finite numbers.
+        lists = {name: np.array(value) for name, value in self._moments.items() if isinstance(value, list)}
+        return Moments.stored(self._moments | lists)
 
     def _shared_with(self, kind: type[Other], **settings: Any) -> Other:
         """Return an estimator of another kind, with this one's arguments and its release."""

@@ -54,6 +54,46 @@ def test_one_folder_gives_another_k_and_is_never_overwritten(cli, table):
     assert "differs" in cli("regress a --target y", fails=True).err
 
 
+def test_a_trial_is_described_as_a_whole_and_by_arm(cli):
+    rng = np.random.default_rng(0)
+    arm = rng.integers(2, size=4000)
+    trial = pd.DataFrame(
+        {"pain": 5 - arm + rng.normal(size=4000), "wave": 1, "mean": np.take(["a", "b"], arm)}
+    )
+    trial.loc[::4, "pain"] = np.nan
+    trial.to_csv("t.csv", index=False)
+    Path("s.toml").write_text('missing = "drop"\ncolumns = ["pain", "wave"]\n[categories]\nmean = ["a", "b"]')
+    line = "pca t.csv --schema s.toml -k 1 --epsilon 1000 --delta 1e-6 --standardize --seed 1 --out t --json"
+    assert cli(line).json()["description"][0]["missing"] == 0
+    assert "Pass one of them" in cli(f"{line} --missing drop --missing mean", fails=True).err
+    assert "Infinity" not in cli(f"{line} --missing pairwise").out
+    release = nt.load("t/model.npz").release_
+
+    pain = cli("describe t --json --out d.csv").json()["columns"][0]
+    exact = {"column": "pain", "missing": 0.25, "mean": trial["pain"].mean(), "std": trial["pain"].std()}
+    assert {name: pain[name] for name in exact} == pytest.approx(exact, abs=0.02)
+    assert Path("d.csv").read_text() == Path("t/description.csv").read_text()
+    own = cli("describe t --no-sampling --json").json()["columns"][0]
+    assert pain["low"] < own["low"] < own["high"] < pain["high"]
+    by_arm = pd.DataFrame(cli("describe t --by mean --json").json()["columns"]).query("column == 'pain'")
+    np.testing.assert_allclose(by_arm["mean"], trial.groupby("mean")["pain"].mean(), atol=0.02)
+    np.testing.assert_allclose(
+        pd.read_csv("t/description_by_level.csv")["mean"], release.describe("mean")["mean"]
+    )
+    assert "Means by mean" in Path("t/report.html").read_text(encoding="utf-8")
+    assert "two or more levels" in cli("describe t --by pain", fails=True).err
+
+    assert "include sampling error" in cli("describe t").out
+    printed = cli("regress t --target pain --no-sampling").out
+    assert "leave out sampling error" in printed
+    assert "Left out, as constant or not measured: 'wave'." in printed
+    fit = cli("regress t --target mean --json").json()
+    slope, intercept = np.polyfit(trial["pain"].dropna(), arm[trial["pain"].notna()], 1)
+    assert fit["coefficients"][2]["coef"] == pytest.approx(slope, rel=0.05)
+    assert fit["intercept"][1] == pytest.approx(intercept, rel=0.05)
+    assert fit["coefficients"][3] == {"class": "b", "column": "wave", "coef": 0, "low": None, "high": None}
+
+
 def test_an_earlier_release_holds_no_covariance(cli):
     shutil.copy(Path(__file__).parents[1] / "storage" / "version-2" / "pca.npz", ".")
     assert "no covariance" in cli("regress pca.npz --target y", fails=True).err

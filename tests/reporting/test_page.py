@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import npm_toolkit as nt
+from npm_toolkit.reporting.exhibits import number
 
 BUDGET = {"epsilon": 2, "delta": 1e-6}
 NAMES = ["<script>alert(1)</script>", '"><img src=x>', "$x^2$ & {{ 7 }}", "plain"]
@@ -62,11 +63,21 @@ def test_page_shows_the_whole_scree_and_the_released_numbers(release, tmp_path):
     pca = release.pca(2, standardize=True)
     page = Page(pca, tmp_path)
     low, high = (side.loc["plain", "PC1"] for side in pca.loading_intervals())
-    assert f"{low:.3f} to {high:.3f}" in page.texts
+    assert f"({low:.3f} to {high:.3f})" in page.texts
     assert f"{100 * release.correlation().iloc[0, 1]:.0f}" in page.texts
     assert page.source.count('r="3.5"') == len(release.column_names_)
     pca.save(tmp_path / "pca.npz")
     assert Page(nt.load(tmp_path / "pca.npz"), tmp_path).source == page.source
+
+
+def test_page_says_what_each_interval_and_coefficient_is(release, tmp_path):
+    page = Page(release.regression("<b>"), tmp_path)
+    assert "(−∞ to ∞)" in page.texts
+    for words in "share of each class", "include sampling error", "not measured: never.":
+        assert words in page.source
+    assert not re.search(r"\b(nan|inf|odds|probability)\b", page.source)
+    level = release.describe(by="<b>").loc[("b", "plain"), ["mean", "low", "high"]]
+    assert "{} ({} to {})".format(*map(number, level)) in Page(release, tmp_path).texts
 
 
 def test_only_a_seeded_result_says_not_private_and_says_it_first(tmp_path):

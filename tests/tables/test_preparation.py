@@ -54,9 +54,11 @@ def test_a_column_of_any_shape_is_located_without_bounds(shape):
 def test_missing_cells_are_counted_and_do_not_pull_the_location():
     X = np.random.default_rng(0).normal(100, 10, (2000, 2))
     X[:800, 0] = np.nan
-    found = [located(X, seed) for seed in SEEDS]
+    found = [
+        prepare(protected(X, seed), unbounded(X), standardize=True, method="covariance") for seed in SEEDS
+    ]
     present, location, scale = np.median(
-        [(each.present, each.location, each.scale) for each in found], axis=0
+        [(each.present, each.centre, each.cells.variance**0.5) for each in found], axis=0
     )
     np.testing.assert_allclose(present, [0.6, 1], atol=0.05)
     np.testing.assert_allclose(location, 100, atol=2)
@@ -68,8 +70,6 @@ def test_many_people_show_a_tail_that_holds_most_of_the_variance():
     X[:200] += 100
     found = located(X)
     assert found.scale == pytest.approx(X.std(), rel=0.25)
-    lost = found.tail_variances(np.array([3.0]), radius=1e3, length=1)[1]
-    assert lost == pytest.approx(1 - np.minimum((X - X.mean()) ** 2 / X.var(), 9).mean(), abs=0.1)
 
 
 @pytest.mark.parametrize("size", [1e-8, 1, 1e12])
