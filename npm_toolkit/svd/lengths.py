@@ -142,7 +142,7 @@ class Lengths:
 
     def mean_weight(self, radius: float) -> float:
         """Return the mean of the squared factor by which clipping to `radius` shrinks a row."""
-        return float(self.weights @ np.minimum(radius / self.lengths, 1) ** 2)
+        return min(float(self.weights @ np.minimum(radius / self.lengths, 1) ** 2), 1)
 
     def flattening(self, radius: float, concentration: float) -> float:
         """Return η: clipping divides a direction's variance by about 1 + 2ηp, if it is p of the total.

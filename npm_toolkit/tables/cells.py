@@ -16,18 +16,20 @@ from npm_toolkit.tables.columns import Columns
 # The share of the budget for all columns together, and the noise, as a fraction of the people, that is
 # enough.
 SHARE = 0.13
-_ENOUGH = 1e-4
+_ENOUGH = 1e-5
+# Beyond this noise the covariance has a better use for the budget, so the share falls.
+_USEFUL = 0.035
 # A fraction of missing values counts if it is this many standard deviations of its noise.
 _SIGNIFICANT = 3
 # The variance that the columns' location gave is off by this fraction, beside its own error.
 _MISFIT = 0.3
 # The values were not found if the mean square of their place in the range, from 0 to 1, is above this.
-_AT_THE_END = 0.5
+_AT_THE_END = 0.85
 
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """For each column, over the people who have it: the fields of `Marginals`, and the variance's error."""
+    """For each column, over the people who have it: fields of `Marginals` and `Columns`, and their errors."""
 
     present: np.ndarray
     mean: np.ndarray
@@ -36,6 +38,7 @@ class Cells:
     variance: np.ndarray
     variance_error: np.ndarray
     unseen: np.ndarray
+    cut_off: np.ndarray
 
 
 def measure_cells(
@@ -44,7 +47,9 @@ def measure_cells(
     """Spend a part of the budget on the columns of about `n` people, a count with this relative error."""
     d = ranges.n_numeric
     n_variables = d + len(ranges.n_levels)
-    share = rows.share_for(math.sqrt(n_variables), n * _ENOUGH, SHARE) / n_variables
+    sensitivity = n_variables if rows.pure else math.sqrt(n_variables)
+    most = SHARE * min(_USEFUL * n / rows.noise_scale(sensitivity, SHARE), 1) ** 2
+    share = rows.share_for(sensitivity, n * _ENOUGH, max(most, SHARE / 5)) / n_variables
     parts = []
     if columns is not None:
         parts.append(_numbers(rows, ranges, columns, n, n_error, share * d))
@@ -75,7 +80,7 @@ def levels(rows: ProtectedRows, ranges: Ranges, n: float, n_error: float, share:
     errors = np.hypot(noise / present, shares * n_error * (sizes == 1).repeat(sizes))
     possible = shares.clip(errors.clip(max=0.5), 1 - errors.clip(max=0.5))
     nothing = np.zeros(len(shares))
-    return Cells(present, shares, errors, nothing, possible * (1 - possible), errors, nothing)
+    return Cells(present, shares, errors, nothing, possible * (1 - possible), errors, nothing, nothing)
 
 
 def _present(missing: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
@@ -110,17 +115,17 @@ def _numbers(
     trust = prior**2 / (prior**2 + error**2)
     variance = np.maximum(expected + trust * (variance - expected), np.minimum(error, expected) / 4)
 
-    # People who are too few to show may lie beyond each end that is not a declared bound, about as far again.
-    room = np.stack([columns.low - ranges.low[:d], ranges.high[:d] - columns.high])
-    reach = np.stack([columns.location - columns.low, columns.high - columns.location])
-    beyond = np.minimum(room, reach)
+    is_open = np.stack([columns.low > ranges.low[:d], columns.high < ranges.high[:d]])
     at_ends = (square + np.outer([-2, 2], place) + 1) / 4
-    lost = ((at_ends > _AT_THE_END + 2 * noise) & (room > 0)).any(axis=0) | (
-        columns.lost & (room > 0).any(axis=0)
-    )
-    mean_bias = np.where(lost, np.inf, columns.unseen * beyond.max(axis=0))
-    unseen = columns.unseen * (beyond * (2 * reach + beyond)).max(axis=0)
+    mean_bias = np.where(((at_ends > _AT_THE_END) & is_open).any(axis=0), np.inf, columns.mean_bias)
     mean_noise = half * np.hypot(noise, place * divisor_error) + half / POINT_STEPS
     return Cells(
-        present, middle + half * place, mean_noise, mean_bias, variance, error * np.sqrt(trust), unseen
+        present,
+        middle + half * place,
+        mean_noise,
+        mean_bias,
+        variance,
+        error * np.sqrt(trust),
+        columns.unseen,
+        columns.cut_off,
     )

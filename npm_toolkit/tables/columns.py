@@ -6,7 +6,7 @@
    particle filter (Gordon, Salmond and Smith, 1993) keeps a posterior for each column.
    The next m and w come from it.
 3. With enough people, histograms about m show the tails, which step 2 is blind to.
-4. Each column gets a range to be clamped to, which reaches well beyond the values that were seen.
+4. Each column gets ranges to be clamped to, which reach well beyond the values that were seen.
 
 Every choice here is post-processing of earlier releases. The model only steers: if it fits badly, accuracy
 suffers and privacy does not.
@@ -35,7 +35,7 @@ class ColumnSettings:
     # Without bounds there are more octaves in which noise can pass for data.
     unbounded_search_share: float = 0.22
     # The share for all rounds of sums on the circle together.
-    circle_share: float = 0.14
+    circle_share: float = 0.18
     rounds: int = 3
     # Further rounds follow while a column's scale still collapses, as a year's does, and this much is left.
     most_rounds: int = 12
@@ -51,7 +51,9 @@ class ColumnSettings:
     # Without a histogram, the values are taken to reach this many deviations from their mean.
     deviations: float = 2.0
     # A range reaches this many times as far as the values that were seen.
-    margin: float = 1.7
+    margin: float = 1.5
+    # A skewed column's reaches up to this many times as far again.
+    most_skew: float = 16.0
     # A declared bound is used instead if it is at most this many times as far.
     near_bound: float = 2.0
     # With this fraction of a column at the anchor, its other values are too few to locate.
@@ -71,6 +73,13 @@ _BELOW = 7
 _ABOVE = 3
 # Columns are taken this many at a time, which bounds the memory of a wide table.
 _BATCH = 256
+_SIDES = np.array([[-1], [1]])
+# One side of a range is at least this small a part of the other, so that the values do not lie at its end.
+_MOST_LOPSIDED = 6
+# A mean point on the circle that is longer than this, beyond its error, comes from points in one place.
+_ONE_PLACE = 0.86
+# A histogram of tails needs no less noise than this many people.
+_LEAST_PEOPLE = 0.02
 # The usual shape of a column's histogram of magnitudes.
 _MATCHED_FILTER = (0.4, 1, 1, 0.4)
 # The histogram of tails has this many bins on each side, two to an octave, from this many octaves under the
@@ -90,13 +99,15 @@ class Columns:
     scale_error : array of shape (d,)
         The standard error of the scale's logarithm.
     low, high : arrays of shape (d,)
-        The range to clamp to.
+        The range that a mean is measured in.
+    usual : array of shape (2, d)
+        The narrower range that cells are clamped to in a covariance.
     reach : array of shape (d,)
         How far from the location values were seen.
-    lost : array of bool
-        Where the values that differ from the anchor were not located.
-    unseen : float
-        The fraction of the people who may lie beyond the range.
+    cut_off : array of shape (d,)
+        How far clamping to the usual range may move the mean.
+    mean_bias, unseen : arrays of shape (d,)
+        As in `Marginals`: what people who are too few to show may add to the mean, and to the variance.
     """
 
     location: np.ndarray
@@ -104,9 +115,11 @@ class Columns:
     scale_error: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    usual: np.ndarray
     reach: np.ndarray
-    lost: np.ndarray
-    unseen: float
+    mean_bias: np.ndarray
+    cut_off: np.ndarray
+    unseen: np.ndarray
 
 
 @dataclass
@@ -152,14 +165,72 @@ class _Particles:
 def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     """Spend part of the budget on the numeric columns of about `n` people."""
     d = ranges.n_numeric
+    anchor = ranges.anchor[:d]
+    particles, present, signs = _search(rows, ranges, n)
+    _refine(rows, ranges, n, particles, present)
+    mean, scale, _, scale_error = particles.summary()
+    location = np.clip(anchor + mean, ranges.low[:d], ranges.high[:d])
+    spike = np.median(particles.spike, axis=1)
+    ends = np.median(particles.mean + _SIDES[..., None] * SETTINGS.deviations * particles.deviation, axis=2)
+    # The values end at the anchor on a side where none were seen, and reach it if there is a spike.
+    ends = anchor + _SIDES * np.clip(
+        _SIDES * ends, np.where(spike > 0, 0, -np.inf), np.where(signs, np.inf, 0)
+    )
+
+    sensitivity = d if rows.pure else np.sqrt(d)
+    share = rows.share_for(sensitivity, _LEAST_PEOPLE, SETTINGS.tails_share)
+    noise = rows.noise_scale(sensitivity, share) / n
+    for _ in range(SETTINGS.rounds if noise < SETTINGS.tails_noise else 0):
+        before = scale
+        location, scale, seen = _with_tails(rows, ranges, location, scale, share)
+        scale_error = np.minimum(scale_error, SETTINGS.bin_misfit)
+        ends = np.where((seen != 0).any(axis=0), location + seen, ends)
+        is_settled = abs(np.log2(scale / before)) < _INNER_OCTAVES / 2
+        if is_settled.all() or rows.remaining - share < SETTINGS.least_left + SETTINGS.circle_share:
+            break
+
+    bounds = np.stack([ranges.low[:d], ranges.high[:d]])
+    room = abs(bounds - location)
+    reach = np.clip(_SIDES * (ends - location), scale / SETTINGS.most_skew, room)
+    # The further a column's values reach on one side than on the other, the further its tail may go on.
+    skew = np.clip(reach / np.maximum(reach[::-1], scale / SETTINGS.most_skew), 1, SETTINGS.most_skew)
+    widths = SETTINGS.margin * reach * skew
+    widths = np.maximum(widths, widths[::-1] / _MOST_LOPSIDED)
+    is_rare = (spike > SETTINGS.rare_spike) & (noise * n > 1)
+    to_bound = (room < SETTINGS.near_bound * widths * skew) | (is_rare & np.isfinite(room))
+    low, high = np.where(to_bound, bounds, location + _SIDES * widths)
+    lost = is_rare & (noise > SETTINGS.tails_noise) & ~to_bound.all(axis=0)
+    usual = np.where(is_rare & to_bound, room, np.minimum(room, SETTINGS.margin * reach))
+    hidden = HIDDEN * noise
+    bias = np.where(lost, np.inf, hidden * np.where(to_bound, 0, widths * skew).clip(max=room).max(axis=0))
+    unseen = hidden * (np.minimum(room, SETTINGS.margin * reach * np.sqrt(skew)) ** 2 - reach**2).max(axis=0)
+    cut_off = noise * (np.minimum(room, widths) - usual).clip(min=0).max(axis=0)
+    return Columns(
+        location,
+        scale,
+        scale_error,
+        low,
+        high,
+        location + _SIDES * usual,
+        reach.max(axis=0),
+        bias,
+        cut_off,
+        unseen,
+    )
+
+
+def _refine(
+    rows: ProtectedRows, ranges: Ranges, n: float, particles: _Particles, present: np.ndarray
+) -> None:
+    """Release rounds of sums on the circle, and update the particles."""
+    d = ranges.n_numeric
     anchor = ranges.anchor
-    particles, present = _search(rows, ranges, n)
     l1_factor = np.sqrt(2 * d) if rows.pure else 1
     share = rows.share_for(
         l1_factor * np.sqrt(d), n * SETTINGS.misfit / 2, SETTINGS.circle_share / SETTINGS.rounds
     )
-    mean, scale, mean_error, scale_error = particles.summary()
     for done in range(1, SETTINGS.most_rounds + 1):
+        mean, scale, mean_error, _ = particles.summary()
         width = 2 * np.hypot(scale, mean_error)
         scaling = ranges.scaling(anchor + _padded(mean, anchor), _padded(width, anchor + 1), rows.device)
         sums, noise = rows.circle_sums(scaling, d, share)
@@ -167,55 +238,15 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
         variance = (noise / (n * present)) ** 2 + SETTINGS.misfit**2
         misses = abs(particles.expected_point(mean, width) - point[:, None]) ** 2
         particles.update(-misses / (2 * variance[:, None]), rows.rng)
-        mean, scale, mean_error, scale_error = particles.summary()
         # All of a column's points are in one place if it is far narrower than the width.
-        is_narrow = (abs(point) > 1 - 2 * SETTINGS.misfit) & (np.median(particles.spike, axis=1) == 0)
+        is_narrow = (abs(point) > _ONE_PLACE + np.sqrt(variance)) & (np.median(particles.spike, axis=1) == 0)
         particles.deviation[is_narrow] *= 4 ** -rows.rng.random(SETTINGS.particles)
         if done >= SETTINGS.rounds and not (is_narrow.any() and rows.remaining - share > SETTINGS.least_left):
             break
 
-    location = np.clip(anchor[:d] + mean, ranges.low[:d], ranges.high[:d])
-    ends = particles.mean + np.multiply.outer([-1, 1], SETTINGS.deviations * particles.deviation)
-    ends = np.stack([np.quantile(ends[0], 0.3, axis=1), np.quantile(ends[1], 0.7, axis=1)])
-    spike = np.median(particles.spike, axis=1)
-    ends = anchor[:d] + np.where(spike > 0, np.stack([ends[0].clip(max=0), ends[1].clip(min=0)]), ends)
-    lost = spike > SETTINGS.rare_spike
-    sensitivity = d if rows.pure else np.sqrt(d)
-    # A single person shows if the noise is a tenth of one.
-    share = rows.share_for(sensitivity, 0.1, SETTINGS.tails_share)
-    noise = rows.noise_scale(sensitivity, share)
-    for _ in range(SETTINGS.rounds if noise < SETTINGS.tails_noise * n else 0):
-        before = scale
-        location, scale, seen = _with_tails(rows, ranges, location, scale, share)
-        scale_error = np.minimum(scale_error, SETTINGS.bin_misfit)
-        is_seen = np.isfinite(seen).all(axis=0) & (seen[1] - seen[0] > before / 2 ** (_INNER_OCTAVES - 2))
-        ends = np.where(
-            is_seen,
-            np.where(lost, np.stack([np.minimum(ends[0], seen[0]), np.maximum(ends[1], seen[1])]), seen),
-            ends,
-        )
-        is_settled = abs(np.log2(scale / before)) < _INNER_OCTAVES / 2
-        if is_settled.all() or rows.remaining - share < SETTINGS.least_left + SETTINGS.circle_share:
-            break
-    reach = np.maximum(abs(ends - location), scale / 2)
-    room = abs(np.stack([ranges.low[:d], ranges.high[:d]]) - location)
-    widths = np.where(
-        (room < SETTINGS.near_bound * SETTINGS.margin * reach) | (lost & np.isfinite(room)),
-        room,
-        SETTINGS.margin * reach,
-    )
-    low, high = (
-        np.where(width == gap, bound[:d], location + sign * width)
-        for width, gap, bound, sign in zip(widths, room, (ranges.low, ranges.high), (-1, 1), strict=True)
-    )
-    lost &= noise > (1 - SETTINGS.rare_spike) * SETTINGS.tails_noise * n
-    return Columns(
-        location, scale, scale_error, low, high, np.minimum(reach, room).max(axis=0), lost, HIDDEN * noise / n
-    )
 
-
-def _search(rows: ProtectedRows, ranges: Ranges, n: float) -> tuple[_Particles, np.ndarray]:
-    """Release the histogram of magnitudes. Return its posterior, and each column's observed fraction."""
+def _search(rows: ProtectedRows, ranges: Ranges, n: float) -> tuple[_Particles, np.ndarray, np.ndarray]:
+    """Release the histogram of magnitudes. Return its posterior, each column's presence, and its signs."""
     d = ranges.n_numeric
     anchor = ranges.anchor
     reach = ranges.reach(anchor)
@@ -257,7 +288,8 @@ def _search(rows: ProtectedRows, ranges: Ranges, n: float) -> tuple[_Particles, 
         )
         for at in np.array_split(np.arange(d), 1 + d // _BATCH)
     ]
-    return _Particles(*np.concatenate(drawn, axis=1)), present
+    by_sign = np.take_along_axis(_by_sign(frequencies), octaves[:, None, -_BELOW:], axis=2).sum(axis=2).T
+    return _Particles(*np.concatenate(drawn, axis=1)), present, by_sign > by_sign[::-1] / _MOST_LOPSIDED
 
 
 def _drawn_models(
@@ -331,7 +363,7 @@ def _shapes() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _with_tails(
     rows: ProtectedRows, ranges: Ranges, location: np.ndarray, scale: np.ndarray, share: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Release a histogram about each location. Return the mean, the scale and the ends of what stands out."""
+    """Release a histogram about each location. Return the mean, the scale, and how far values were seen."""
     d = len(location)
     anchor = ranges.anchor
     unit = scale * 2 ** (_TAIL_BINS / 2 - _INNER_OCTAVES)
@@ -353,11 +385,8 @@ def _with_tails(
     at_centre = counts[:, _TAIL_BINS] > total / 2
     least = np.where(at_centre, np.maximum(scale / 2**_INNER_OCTAVES, abs(location) * 1e-12), scale / 2)
     moved = np.clip(location + shift, ranges.low[:d], ranges.high[:d])
-    return (
-        moved,
-        np.sqrt(np.maximum(variance, least**2)),
-        location + np.stack([ends.min(axis=1), ends.max(axis=1)]),
-    )
+    seen = (np.stack([ends.min(axis=1), ends.max(axis=1)]) + location - moved) * clear.any(axis=1)
+    return moved, np.sqrt(np.maximum(variance, least**2)), seen
 
 
 def _resampled(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

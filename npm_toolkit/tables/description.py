@@ -5,6 +5,9 @@ import pandas as pd
 
 from npm_toolkit.tables.moments import Z_95, Moments
 
+# The degrees of freedom of the part that clipping removed from one level.
+_LEVEL_FREEDOM = 8
+
 
 def described(moments: Moments, limits: np.ndarray, sampling: bool) -> pd.DataFrame:
     """Return a row for each column. `limits` has each one's least and greatest possible value."""
@@ -33,6 +36,14 @@ def described_by(
     for level, share, offset, share_error in zip(levels, shares, offsets, share_errors, strict=True):
         variance = errors.variance(np.eye(d), np.eye(d)[:, [level]]).clip(min=0) + (offset * share_error) ** 2
         variance = variance / share**2 + moments.mean_error(sampling=False) ** 2
+        # What clipping took from a column may belong to few levels.
+        variance += (
+            (moments.removed + moments.unseen)
+            * moments.removed[level]
+            / moments.variance[level]
+            * (1 / share - 1)
+            / _LEVEL_FREEDOM
+        )
         variance += sampling * within / (moments.count * pairs[level] * share)
         reach = Z_95 * np.sqrt(variance) * widening(share_error / share)
         present = (

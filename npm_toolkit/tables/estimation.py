@@ -131,9 +131,10 @@ def _marginals(
     mean = prepared.centre + scale * shift / present
     mean_noise = scale * measured.first_noise / (prepared.count * weight * present)
     # By Cauchy and Schwarz, the weight that clipping took can move a mean this far at most.
-    mean_bias = scale * np.hypot(np.sqrt((1 - weight) * removed) / 2, hidden * reach * np.sqrt(variance))
+    mean_bias = scale * np.hypot(np.sqrt((1 - weight) * removed), hidden * reach * np.sqrt(variance))
     if cells is not None:
-        # The cells were clamped alike in both, so that bias is common to them.
+        # What lies beyond the cells' own range is missed by both estimates.
+        mean_bias = np.hypot(mean_bias, cells.cut_off)
         ours = mean_noise**2 + mean_bias**2
         trust = ours / (ours + cells.mean_noise**2)
         independent = measured.first[: len(mean)] / (prepared.count * weight)
@@ -143,6 +144,8 @@ def _marginals(
     ranges = prepared.ranges
     mean = np.clip(mean, ranges.low, ranges.high)
     own = variance * scale**2
+    for levels in _categories(len(mean), ranges.n_levels):
+        mean_bias[levels] = mean_bias[levels].mean()
     _constrain_levels(mean, mean_noise, own, ranges.n_levels)
     with np.errstate(invalid="ignore"):
         # The inequality of Bhatia and Davis, at the mean within its noise that allows the most.

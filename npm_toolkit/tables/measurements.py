@@ -13,7 +13,7 @@ from npm_toolkit.svd.by_row import automatic
 from npm_toolkit.tables.preparation import Preparation
 
 # The mean takes the share that brings its error to this fraction of a usual row's length, but at most this.
-_MEAN_ERROR = 0.001
+_MEAN_ERROR = 1e-4
 _MEAN_SHARE = 0.1
 # The share of the columns' variances, where no covariance is released.
 _VARIANCES_SHARE = 0.1

@@ -174,7 +174,8 @@ class Preparation:
             radius = self.lengths.radius(noise, harm / math.sqrt(d), degree=2)
             # Rows that the histogram missed are let in as far as the noise stays negligible.
             affordable = math.sqrt(self.lengths.mean_square() * SETTINGS.negligible_noise / noise)
-            radius = float(np.clip(affordable, radius, SETTINGS.most_widening * radius))
+            widening = SETTINGS.most_widening if self.sampled or not self.standardized else 1
+            radius = float(np.clip(affordable, radius, widening * radius))
         return replace(self, radius=min(radius, self.longest or radius))
 
 
@@ -310,7 +311,7 @@ def _standardized(rows: ProtectedRows, start: Preparation) -> Preparation:
         reach[:d] = columns.reach
         # A sample misses the ends of the tails, so only its radius is taken, which everybody then corrects.
         if not start.sampled:
-            low[:d], high[:d] = columns.low, columns.high
+            low[:d], high[:d] = np.clip(columns.usual, low[:d], high[:d])
     if start.method == "covariance":
         # A covariance weighs its columns again afterwards, so that a column may count for less here.
         freedom = np.maximum(np.repeat(ranges.n_levels, ranges.n_levels) - 1, 1)
@@ -327,6 +328,7 @@ def _standardized(rows: ProtectedRows, start: Preparation) -> Preparation:
             mean_bias=nothing,
             variance_error=np.hypot(cells.variance_error, cells.variance),
             unseen=nothing,
+            cut_off=nothing,
         )
     scale = np.where(scale > 0, scale, 1.0)
     error = math.sqrt(np.mean(np.minimum(cells.mean_noise / scale, SETTINGS.location_error) ** 2))

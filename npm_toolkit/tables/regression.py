@@ -21,6 +21,9 @@ from npm_toolkit.types import Matrix
 
 # ruff: noqa: SLF001
 
+# Levels whose shares add up to this are taken to be all that there are.
+_EXHAUSTIVE = 0.95
+
 
 class Regression(Pickled):
     """A linear model from `PrivateCovariance.regression`. It may be published with the release.
@@ -53,7 +56,13 @@ class Regression(Pickled):
         names = _predictors(list(places), target, columns)
         moments = release._released
         levels = release.schema_.levels
-        used = [at for name in names for at in places[name][len(places[name]) > 1 :]]
+        used = []
+        for name in names:
+            # In a release of version 0.3, the people at none of the levels are a group, and so the reference.
+            has_rest = (
+                not release.schema_.unlisted_is_missing and moments.mean[places[name]].sum() < _EXHAUSTIVE
+            )
+            used += places[name] if has_rest or len(places[name]) == 1 else places[name][1:]
         self.target = target
         self.column_names_ = [release.column_names_[at] for at in used]
         self.classes_ = np.array(levels[target], dtype=object) if target in levels else None
