@@ -15,10 +15,10 @@ from npm_toolkit.tables.columns import Columns
 
 # The share of the budget for all columns together, and the noise, as a fraction of the people, that is
 # enough.
-SHARE = 0.13
+SHARE = 0.16
 _ENOUGH = 1e-5
 # Beyond this noise the covariance has a better use for the budget, so the share falls.
-_USEFUL = 0.035
+_USEFUL = 0.03
 # A fraction of missing values counts if it is this many standard deviations of its noise.
 _SIGNIFICANT = 3
 # The variance that the columns' location gave is off by this fraction, beside its own error.
