@@ -48,7 +48,7 @@ SETTINGS = LengthSettings()
 # as the largest float, counts as none, and a range that is narrower than its inverse is refused.
 NO_LIMIT = 1e50
 # The people who are taken to hide beyond the last bin that stands out, in standard deviations of its noise.
-HIDDEN = 0.3
+HIDDEN = 0.4
 # An edge lies this far above a bound, so that rows of just that length count as whole.
 AT_THE_BOUND = 1.001
 # A fitted histogram spans this many octaves.

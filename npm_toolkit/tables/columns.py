@@ -49,7 +49,7 @@ class ColumnSettings:
     # The tails are released if a bin's noise would be under this fraction of the people.
     tails_noise: float = 0.02
     # Without a histogram, the values are taken to reach this many deviations from their mean.
-    deviations: float = 2.0
+    deviations: float = 2.3
     # A range reaches this many times as far as the values that were seen.
     margin: float = 1.5
     # A skewed column's reaches up to this many times as far again.
