@@ -36,7 +36,7 @@ from npm_toolkit.recommend.private_completion import private_complete
 from npm_toolkit.recommend.private_ranking import private_recommender
 from npm_toolkit.svd import hubs, lengths
 from npm_toolkit.svd.private import private_svd
-from npm_toolkit.tables import preparation
+from npm_toolkit.tables import preparation, table_estimator
 from npm_toolkit.tables.covariance import PrivateCovariance
 from npm_toolkit.tables.pca import PrivatePCA
 
@@ -158,15 +158,24 @@ def _coarse_cases() -> Iterator[Case]:
 def _sample_cases(fit: Callable[..., Any]) -> Iterator[Case]:
     """The added person comes first, which would shift a sample that went by position."""
 
-    def sampled(n_people: int, X: Any, **options: Any) -> Any:
-        least = 0.8 * n_people
-        settings = replace(preparation.SETTINGS, sample_signal=0, least_sample=least, largest_sample=1)
-        with patch.object(preparation, "SETTINGS", settings):
+    def sampled(n_people: int, X: Any, widening: float = 1, **options: Any) -> Any:
+        def prepare(*args: Any, **choices: Any) -> preparation.Preparation:
+            prepared = preparation.prepare(*args, **choices)
+            return replace(prepared, radius=widening * prepared.radius)
+
+        settings = replace(preparation.SETTINGS, sample_signal=0, least_sample=n_people / 7, largest_sample=1)
+        with (
+            patch.object(preparation, "SETTINGS", settings),
+            patch.object(table_estimator, "prepare", prepare),
+        ):
             return fit(X, **options)
 
     rows = datasets.spiked(6000, SHORT, n_spikes=2, seed=0)
     pair = neighbours.with_row(rows, 1e9, 0)
     yield Case("PCA, from a sample", partial(sampled, len(rows)), DELTA, {"a huge row": pair})
+    # The sums that were taken ahead at so wide a radius must be taken again.
+    too_wide = partial(sampled, len(rows), widening=16)
+    yield Case("PCA, from a sample whose radius is replaced", too_wide, DELTA, {"a huge row": pair})
     rows = np.c_[np.arange(len(rows)) // 3, rows[:, 1:]]
     pair = rows, np.insert(rows, np.arange(0, len(rows), 99), np.r_[-1, np.full(SHORT - 1, 1e9)], axis=0)
     yield Case(
@@ -179,8 +188,8 @@ def _sample_cases(fit: Callable[..., Any]) -> Iterator[Case]:
 
 
 def _table_cases() -> Iterator[Case]:
-    def fit(X: Any, seed: int, groups: Any = "person", **options: Any) -> PrivatePCA:
-        return PrivatePCA(2, missing="mean", random_state=seed, **options).fit(X, groups=groups)
+    def fit(X: Any, seed: int, groups: Any = "person", missing: Any = "pairwise", **options: Any) -> Any:
+        return PrivatePCA(2, missing=missing, random_state=seed, **options).fit(X, groups=groups)
 
     def cluster(X: Any, **options: Any) -> Any:
         # The projection is released from other rows, and is the same for both neighbours.
@@ -193,6 +202,8 @@ def _table_cases() -> Iterator[Case]:
     )
     yield Case("PCA of a table, by person", table, DELTA, tables, table_forms(list(tables.values())[1]))
     yield Case("PCA of a table, by person", table, 0.0, tables)
+    dropping = partial(table, missing="drop")
+    yield Case("PCA of complete rows, by person", dropping, DELTA, tables)
     unbounded = partial(table, bounds=None, log=["b"], method="power")
     yield Case("PCA of a table, no bounds, power", unbounded, DELTA, tables)
     yield Case("PCA of a table, not standardized", partial(table, standardize=False), DELTA, tables)
@@ -200,13 +211,8 @@ def _table_cases() -> Iterator[Case]:
     stored = matrix_forms(partial(neighbours.with_person, allows_missing=True))
     del stored[DASK_ARRAY]  # Its rows cannot be matched with ids.
     pairs = {"a person with missing values": neighbours.with_person(SHORT, allows_missing=True)}
-    yield Case(
-        "PCA, standardized, by person",
-        _by_first_column(partial(fit, bounds=(-9, 9), standardize=True)),
-        DELTA,
-        pairs,
-        stored,
-    )
+    standardized = _by_first_column(partial(fit, bounds=(-9, 9), standardize=True))
+    yield Case("PCA, standardized, by person", standardized, DELTA, pairs, stored)
     pairs = {"a person with many rows": neighbours.with_person(SHORT)}
     for name, function in (
         ("SVD, power", partial(private_svd, k=2, unit=Row(1), method="power")),

@@ -107,7 +107,7 @@ def _in_sparse_parts(pair: Pair) -> Iterator[Pair]:
     with (
         patch.object(inputs, "_SPARSE_PART_BYTES", size),
         patch.object(devices, "_GPU_BATCH_BYTES", size),
-        patch.object(blocks, "_CACHED_BYTES", 0),
+        patch.object(blocks, "CACHED_BYTES", 0),
     ):
         yield first, last
 

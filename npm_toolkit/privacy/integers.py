@@ -218,9 +218,10 @@ def _int8_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _padded(matrix: Tensor) -> Tensor:
-    """`_int_mm` wants sides over 16, and on CUDA multiples of 8."""
+    """`_int_mm` wants sides over 16, and on CUDA multiples of 8. There a run's stride must be one too."""
     rows, columns = (max(24 - side, 0 if matrix.is_cpu else -side % 8) for side in matrix.shape)
-    return torch.nn.functional.pad(matrix.T, (0, rows, 0, columns)).T if rows or columns else matrix
+    fits = not (rows or columns) and (matrix.is_cpu or max(matrix.stride()) % 8 == 0)
+    return matrix if fits else torch.nn.functional.pad(matrix.T, (0, rows, 0, columns)).T
 
 
 @cache

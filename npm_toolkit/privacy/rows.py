@@ -22,8 +22,8 @@ from npm_toolkit.data.executor import Executor, add_up
 from npm_toolkit.data.frames import opened
 from npm_toolkit.data.groups import declared_groups, read_groups
 from npm_toolkit.data.limits import SMALL_BYTES
-from npm_toolkit.data.matrix.blocks import Block, CellSum, DenseBlock
-from npm_toolkit.data.matrix.inputs import open_rows, refuse_unusable
+from npm_toolkit.data.matrix.blocks import CACHED_BYTES, Block, CellSum, DenseBlock
+from npm_toolkit.data.matrix.inputs import open_rows, refuse_few_complete, refuse_unusable
 from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
@@ -98,12 +98,15 @@ class ProtectedRows(Handle[Row]):
         )
         if self._grid.compiled:
             import_module("npm_toolkit.privacy.kernels")
+        if extent.sparse and 8 * rows.n_columns**2 > CACHED_BYTES:
+            import_module("npm_toolkit.data.matrix.kernels")
         # The rounded rows, once a query that is repeated has kept them.
         self._kept: list[Executor] = []
         # The sums of `moments`, if a histogram of lengths has taken them ahead, by whether they are diagonal.
         self._ahead: dict[bool, Totals] = {}
         self._has_all_rows = True
         self._n_people = round(float(extent.people))
+        self._allow_unusable = allow_unusable
         if not allow_unusable:
             refuse_unusable(rows, self.schema, self._n_people)
         self._further = further or Schema(())
@@ -144,8 +147,13 @@ class ProtectedRows(Handle[Row]):
         return self._of(self._rows.scaled(self._scaling(scaling)), radius)
 
     def complete(self) -> Self:
-        """Return a view of the rows in which no cell is missing. They keep their weights."""
+        """Return a view of the rows in which no cell is missing. They keep their weights.
+
+        It may stop the run, so it is taken before the first release.
+        """
         rows = self._rows.unfilled().mapped(lambda block: block.complete())
+        if not self._allow_unusable:
+            refuse_few_complete(rows, self._n_people)
         return self._of(rows)._view(_has_all_rows=False)
 
     def marked(self, columns: np.ndarray) -> Self:
@@ -174,9 +182,7 @@ class ProtectedRows(Handle[Row]):
         room = steps / float(
             integers.aim(torch.tensor([steps**2], dtype=torch.float64, device="cpu"), self.n_columns)
         )
-        return self._view(
-            _grid=Grid(room * self.unit.max_norm, steps, self._grid.compiled), _kept=[], _ahead={}
-        )
+        return self._on(Grid(room * self.unit.max_norm, steps, self._grid.compiled))
 
     def directions(self) -> Self:
         """Return a view of the rows scaled to length 1."""
@@ -378,8 +384,9 @@ class ProtectedRows(Handle[Row]):
         widths = [first, n_numbers, self.n_columns - first, n_levels]
         spans = self._public(high, n_numbers) - self._public(low, n_numbers)
         # A missing value counts as the centre where it is clustered, and stays NaN where it is not.
-        centre = (embedding.centre * embedding.scale)[:first]
-        fill = torch.cat([centre, centre.new_full((sum(widths) - first,), math.nan)])
+        centre = embedding.centre * embedding.scale
+        gaps = centre.new_full((n_numbers + n_levels,), math.nan)
+        fill = torch.cat([centre[:first], gaps[:n_numbers], centre[first:], gaps[n_numbers:]])
 
         def term(block: Block) -> Total:
             own_numbers, numbers, own_levels, levels = block.dense().split(widths, dim=1)
@@ -495,9 +502,11 @@ class ProtectedRows(Handle[Row]):
     def _of(self, rows: Rows, radius: float | None = None) -> Self:
         """Return a view of other rows, on a fine grid."""
         unit = self.unit if radius is None else Row(radius)
-        return self._view(
-            _rows=rows, _unit=unit, _grid=Grid(unit.max_norm, compiled=self._grid.compiled), _kept=[]
-        )
+        return self._on(Grid(unit.max_norm, compiled=self._grid.compiled), _rows=rows, _unit=unit)
+
+    def _on(self, grid: Grid, **changes: Any) -> Self:
+        """Return a view that keeps nothing of this one's, which was clipped to another bound."""
+        return self._view(_grid=grid, _kept=[], _ahead={}, **changes)
 
     def _cell_sum(self, function: CellSum) -> Tensor:
         def term(block: Block) -> Total:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -12,12 +13,13 @@ from npm_toolkit.audit.cases import all_cases
 from npm_toolkit.audit.report import QUICK_COPIES, audit_case, audit_release
 from npm_toolkit.audit.single_releases import SINGLE_RELEASES
 from npm_toolkit.audit.tape import Tape
-from npm_toolkit.data.matrix import inputs, passes
+from npm_toolkit.data.matrix import blocks, inputs, passes
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy import budget, integers, row_sums, user_sums, users
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.noise import Sampler
+from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.recommend.rating_model import RatingModel
 
 CASES = {(case.name, case.delta > 0): replace(case, stored={}) for case in all_cases()}
@@ -138,7 +140,12 @@ def test_a_block_rescaled_so_that_its_wide_columns_fit_a_byte(case, monkeypatch)
 
 @pytest.mark.parametrize("gaussian", [True, False])
 @pytest.mark.parametrize(
-    ("term", "release"), [("histogram", "columns' histograms"), ("circle", "locations and scales")]
+    ("term", "release"),
+    [
+        ("histogram", "columns' histograms"),
+        ("circle", "locations and scales"),
+        ("parabola", "columns' moments"),
+    ],
 )
 def test_a_cell_that_counts_too_much(term, release, gaussian, monkeypatch):
     real = getattr(row_sums, term)
@@ -239,3 +246,38 @@ def test_a_sample_that_counts_rows_and_not_people(monkeypatch):
     taken = passes.Part.taken
     monkeypatch.setattr(passes.Part, "taken", lambda *args: replace(taken(*args), counts=None))
     assert "sensitivity" in faults(CASES["PCA, from a sample, by person", True])
+
+
+def test_sums_taken_ahead_and_released_for_a_shorter_radius(monkeypatch):
+    on = ProtectedRows._on
+    monkeypatch.setattr(
+        ProtectedRows, "_on", lambda self, *a, **kw: on(self, *a, **kw)._view(_ahead=self._ahead)
+    )
+    assert "moved by" in faults(CASES["PCA, from a sample whose radius is replaced", True])["sensitivity"]
+
+
+def test_complete_rows_that_lose_their_persons_weight(monkeypatch):
+    complete = blocks.DenseBlock.complete
+
+    def unweighted(block):
+        kept = complete(block)
+        return replace(kept, counts=torch.ones_like(kept.row_counts))
+
+    monkeypatch.setattr(blocks.DenseBlock, "complete", unweighted)
+    assert "'row count' moved" in faults(CASES["PCA of complete rows, by person", True])["sensitivity"]
+
+
+def test_marks_that_are_read_from_the_next_row(monkeypatch):
+    marked = blocks.DenseBlock.marked
+
+    def shifted(block, columns):
+        cells = marked(block, columns).stored
+        cells[:, block.width :] = cells[:, block.width :].roll(1, 0)
+        return replace(block, stored=cells)
+
+    monkeypatch.setattr(blocks.DenseBlock, "marked", shifted)
+    case = CASES["PCA of a table, by person", True]
+    table, _ = case.pairs["a person far outside the bounds"]
+    # The added person's rows lie between those of the others.
+    pair = table, pd.concat([table, table[::7].assign(a=np.nan, person="added")]).sort_index(kind="stable")
+    assert "sensitivity" in faults(replace(case, pairs={"a scattered person": pair}))

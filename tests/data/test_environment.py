@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import itertools
 import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -10,12 +11,15 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from scipy import sparse
 
 import npm_toolkit as nt
 from npm_toolkit.cli import main
 from npm_toolkit.data import devices, limits
 from npm_toolkit.data.compiling import kernel
+from npm_toolkit.data.matrix import kernels
 from npm_toolkit.data.ratings.observed import Observed
+from npm_toolkit.privacy import rows
 from npm_toolkit.tensors import like_input
 
 
@@ -155,3 +159,17 @@ def test_a_seeded_run_does_not_hang_on_free_memory(monkeypatch, device):
         return nt.private_svd(X, 2, unit=nt.Row(1), epsilon=1, delta=1e-6, seed=0, device=device).components
 
     assert fit(2**22).tolist() == fit(2**40).tolist()
+
+
+def test_a_handle_on_wide_sparse_rows_compiles_their_product_before_any_charge(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(rows, "import_module", loaded.append)
+    matrix = sparse.eye_array(3, 1000, format="csr")
+    rows.ProtectedRows(matrix, nt.Row(1), rows.PrivacyParameters(1, 1e-6), "cpu")
+    assert loaded == [kernels.__name__]
+    # The kernel compiles nothing more, so each of these must have been compiled with its module.
+    for index, value, writable in itertools.product(["i4", "i8"], ["f4", "f8"], [True, False]):
+        stored = matrix.astype(value)
+        stored.indptr, stored.indices = stored.indptr.astype(index), stored.indices.astype(index)
+        stored.data.flags.writeable = writable
+        assert kernels.sparse_product(stored, np.ones((1000, 2)), False).tolist() == [[1, 1]] * 3

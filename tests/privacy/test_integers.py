@@ -195,16 +195,6 @@ def test_a_sparse_row_less_its_centre_is_close_and_within_its_limit(offset):
     np.testing.assert_allclose(found.astype(float) / FINE_STEPS**2, expected, rtol=0, atol=6 / FINE_STEPS)
 
 
-def test_the_tallest_block_of_cells_on_the_circle_is_summed_exactly(device):
-    cells = torch.zeros(MOST_ROWS, 1, dtype=torch.float64, device=device)
-    cells[0] = 0.01
-    weights = row_sums.weights(torch.ones_like(cells))
-    weights[0] = row_sums.WEIGHT_STEPS // 3
-    real, _ = row_sums.circle(Scaling.about(0 * cells[0]), cells, slice(None), weights)[0].tolist()
-    others = (MOST_ROWS - 1) * row_sums.POINT_STEPS * row_sums.WEIGHT_STEPS
-    assert int(real) == others + (row_sums.POINT_STEPS - 1) * (row_sums.WEIGHT_STEPS // 3)
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_totals_far_past_64_bits_are_rounded_once_in_any_order(seed, device):
     rng = np.random.default_rng(seed)

@@ -27,7 +27,7 @@ from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.svd import lengths
 
 D = 9
-SHARE = 0.01
+SHARE = 0.005
 RNG = np.random.default_rng(0)
 ROWS = RNG.normal(0, 0.3, (150, D)) * (RNG.random((150, D)) < 0.6)
 ROWS[:40] *= 10 ** RNG.uniform(-320, 139, (40, 1))
@@ -78,9 +78,18 @@ def ask_everything(open_handle, kind, device):
         rows.cell_histogram(scaling, D, 6, 1, SHARE)
         rows.cell_histogram(scaling, D, 6, 2, SHARE)
         rows.circle_sums(scaling, D, SHARE)
+        rows.cell_moments(scaling, D, SHARE)
+    complete = rows.complete()
+    complete.count(SHARE)
+    complete.cell_moments(centred, D, SHARE)
+    complete.scaled(centred, 1.0).moments(SHARE, SHARE)
+    marked = rows.marked(np.array([0, 4]))
+    marked.scaled(Scaling.about(0.1 * public(D + 2)), 1.0).moments(SHARE, SHARE)
     for view in rows, rows.scaled(centred, 1.0), rows.scaled(far, 0.7).directions():
         view = view.coarse(kind.steps) if kind.steps else view
-        view.length_histogram(2 ** torch.arange(-5.0, 5, dtype=torch.float64, device=device), SHARE)
+        edges = 2 ** torch.arange(-5.0, 5, dtype=torch.float64, device=device)
+        view.length_histogram(edges, SHARE)
+        view.length_histogram(edges, SHARE, ahead=False)
         view.total(SHARE)
         view.gram(SHARE)
         view.moments(SHARE, SHARE)
@@ -137,7 +146,7 @@ def small_pieces(threads):
     try:
         with (
             patch.object(passes, "_BLOCK_BYTES", 8 * D * 37),
-            patch.object(blocks, "_CACHED_BYTES", 0),
+            patch.object(blocks, "CACHED_BYTES", 0),
             patch.multiple(inputs, _DENSE_PART_BYTES=8 * D * 75, _SPARSE_PART_BYTES=8000),
             patch.object(integers, "MOST_ROWS", 50),
         ):

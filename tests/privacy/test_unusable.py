@@ -24,8 +24,17 @@ def missing(usable, **options):
     return nt.PrivatePCA(1, missing="mean", **BUDGET, **options).fit(table)
 
 
+def complete(usable, **options):
+    """Half of the people have each column, and only the usable ones have both."""
+    first = np.arange(500) < 250
+    kind = np.where(~first | (np.arange(500) < usable), "a", "other")
+    table = pd.DataFrame({"x": np.where(first, 1.0, np.nan), "kind": kind})
+    options |= {"missing": "drop", "categories": {"kind": ["a", "b"]}}
+    return nt.PrivateCovariance(**BUDGET, **options).fit(table)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("call", [recommend, levels, missing])
+@pytest.mark.parametrize("call", [recommend, levels, missing, complete])
 def test_one_usable_person_does_not_turn_a_stop_into_a_run(call):
     ledger = nt.Ledger(9, 1e-6)
     for usable in (0, 1):
@@ -56,10 +65,16 @@ def test_one_person_with_many_usable_rows_does_not_turn_a_stop_into_a_run():
     table = pd.DataFrame({"who": people, "x": np.where(people == 500, 1.0, np.nan)})
     with pytest.raises(ValueError, match="Over 99% of"):
         nt.PrivateCovariance(missing="mean", **BUDGET).fit(table, groups="who")
+    table = table.assign(
+        x=np.where(people < 250, np.nan, 1), y=np.where((people < 250) | (people == 500), 1, np.nan)
+    )
+    with pytest.raises(ValueError, match="leaves almost none"):
+        nt.PrivateCovariance(missing="drop", **BUDGET).fit(table, groups="who")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("value", [np.nan, 1.0])
-def test_a_few_people_run_with_or_without_one_holder_of_a_value(value):
+@pytest.mark.parametrize("rule", ["mean", "drop"])
+def test_a_few_people_run_with_or_without_one_holder_of_a_value(value, rule):
     table = pd.DataFrame({"x": [value] + [np.nan] * 50})
-    assert nt.PrivateCovariance(missing="mean", **BUDGET).fit(table).receipt_.epsilon == 1
+    assert nt.PrivateCovariance(missing=rule, **BUDGET).fit(table).receipt_.epsilon == 1

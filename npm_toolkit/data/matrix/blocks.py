@@ -18,7 +18,7 @@ from npm_toolkit.data.scaling import Columns, Scaling
 CellSum = Callable[[Tensor, Columns, Tensor], Tensor]
 
 # While a sparse product's dense side is this small, SciPy is fast enough, and nothing need be compiled.
-_CACHED_BYTES = 2**22
+CACHED_BYTES = 2**22
 
 
 @dataclass
@@ -210,7 +210,7 @@ class SparseBlock:
                     offsets, columns, values.double(), size=csr.shape, check_invariants=False
                 )
             return self.resident[transposed] @ dense
-        if 8 * self.matrix.shape[1] * dense.shape[1] <= _CACHED_BYTES:
+        if 8 * self.matrix.shape[1] * dense.shape[1] <= CACHED_BYTES:
             return torch.from_numpy(matrix @ dense.numpy())
         from npm_toolkit.data.matrix.kernels import sparse_product
 

@@ -39,6 +39,7 @@ _EXPANDED_CELLS = 2**20
 # Even an empty row or column of a sparse matrix has its offsets, its norm and its place in a few vectors.
 _SPARSE_ROW_BYTES = 64
 _SPARSE_COLUMN_BYTES = 192
+_SPEND_ANYWAY = "To spend the budget all the same, pass allow_unusable=True (--allow-unusable)."
 
 
 def as_rows(matrix: Any, device: Device = None) -> Rows:
@@ -136,7 +137,7 @@ def as_matrix(matrix: Any) -> Stored:
         _check_form(matrix.shape, matrix.dtype.kind)
         return _canonical(matrix)
     if np.ma.is_masked(matrix):
-        raise ValueError('The matrix has masked cells. Fill them, or pass missing="mean" to PrivatePCA.')
+        raise ValueError('The matrix has masked cells. Fill them, or pass missing="pairwise" to PrivatePCA.')
     if isinstance(matrix := as_frame(matrix), pd.DataFrame):
         return as_matrix(_data_columns(list(matrix.columns), Schema()).stored(matrix))
     array = np.asarray(matrix)
@@ -165,8 +166,7 @@ def refuse_unusable(rows: Rows, schema: Schema, n_people: int) -> None:
     """Stop before the charge if nearly everybody's value in a column is missing, or is none of its levels."""
     if not (schema.allows_missing or schema.levels):
         return
-    # Among few people, one holder of a value would decide whether the run stops.
-    least = LEAST_USABLE * n_people if LEAST_USABLE * n_people > 1 else -math.inf
+    least = _least_usable(n_people)
     n_numeric = rows.n_columns - sum(map(len, schema.levels.values()))
     is_level = (torch.arange(rows.n_columns, device=rows.device) >= n_numeric).double()
     zeros = torch.zeros_like(is_level)
@@ -174,16 +174,15 @@ def refuse_unusable(rows: Rows, schema: Schema, n_people: int) -> None:
     marks = rows.scaled(Scaling(zeros, is_level, zeros, zeros + 1, missing=1 - is_level))
     counts = marks.sum(lambda block: block.transposed_times(1 / block.row_counts[:, None]))[:, 0]
     nearly_all = f"Over {1 - LEAST_USABLE:.0%} of column"
-    advice = "To spend the budget all the same, pass allow_unusable=True (--allow-unusable)."
     for name, missing in zip(schema.numeric or range(n_numeric), counts[:n_numeric].tolist(), strict=False):
         if n_people - missing < least:
-            raise ValueError(f"{nearly_all} {name!r} is missing. Leave the column out. {advice}")
+            raise ValueError(f"{nearly_all} {name!r} is missing. Leave the column out. {_SPEND_ANYWAY}")
     by_category = counts[n_numeric:].split([*map(len, schema.levels.values())]) if schema.levels else ()
     for (name, levels), matches in zip(schema.levels.items(), by_category, strict=True):
         # A single level is a flag, which may well be rare.
         if len(levels) > 1 and matches.sum() < least:
             shown = ", ".join(map(repr, levels[:6]))
-            raise ValueError(f"{nearly_all} {name!r} is none of its levels ({shown}). {advice}")
+            raise ValueError(f"{nearly_all} {name!r} is none of its levels ({shown}). {_SPEND_ANYWAY}")
         unheld = [level for level, count in zip(levels, matches.tolist(), strict=True) if not count]
         if unheld and not math.isclose(matches.sum(), n_people):
             message = (
@@ -191,6 +190,20 @@ def refuse_unusable(rows: Rows, schema: Schema, n_people: int) -> None:
                 "level. Check the spelling and the rounding. This is read from raw data: do not publish it."
             )
             warnings.warn(message, UnmatchedLevelWarning, stacklevel=2)
+
+
+def refuse_few_complete(complete: Rows, n_people: int) -> None:
+    """Stop before the charge if nearly nobody is left in the `complete` rows."""
+    if complete.sum(lambda block: block.row_counts.reciprocal().sum()) < _least_usable(n_people):
+        raise ValueError(
+            f'Over {1 - LEAST_USABLE:.0%} of the rows lack a value or a listed level, so missing="drop" '
+            f'leaves almost none. Pass missing="pairwise" (--missing pairwise). {_SPEND_ANYWAY}'
+        )
+
+
+def _least_usable(n_people: int) -> float:
+    """Among few people, one holder of a value would decide whether the run stops."""
+    return LEAST_USABLE * n_people if LEAST_USABLE * n_people > 1 else -math.inf
 
 
 def _check_form(shape: tuple[int, ...], kind: str) -> None:

@@ -1,6 +1,9 @@
-"""The compiled product of sparse rows with a large dense matrix."""
+"""The compiled product of sparse rows with a large dense matrix. Importing this module compiles it."""
+
+from itertools import product
 
 import numpy as np
+from numba import types
 from numpy import ndarray
 from scipy import sparse
 
@@ -21,7 +24,8 @@ def sparse_product(matrix: sparse.csr_array, dense: ndarray, transposed: bool) -
     dense = np.ascontiguousarray(dense)
     result = np.zeros((matrix.shape[transposed], dense.shape[1]))
     by_row, by_column = (dense, result) if transposed else (result, dense)
-    _accumulate(matrix.indptr, matrix.indices, matrix.data, by_row, by_column, transposed)
+    stored = map(np.ascontiguousarray, (matrix.indptr, matrix.indices, matrix.data))
+    _accumulate(*stored, by_row, by_column, transposed)
     return result
 
 
@@ -47,3 +51,11 @@ def _accumulate(
                 for j in range(width):
                     by_row[row, j] += value * by_column[column, j]
     return read_ahead
+
+
+_MATRIX = types.float64[:, ::1]
+for _index, _value in product([types.int32, types.int64], [types.float32, types.float64]):
+    _stored = (types.Array(kind, 1, "C", readonly=True) for kind in (_index, _index, _value))
+    _accumulate.compile((*_stored, _MATRIX, _MATRIX, types.boolean))
+# A writable array then takes the same code.
+_accumulate.disable_compile()

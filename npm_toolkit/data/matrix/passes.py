@@ -113,7 +113,7 @@ class Part:
         where = f"Row {block.rows.start + row} of the matrix (counting from 0)"
         if values[first].isnan():
             raise ValueError(
-                f'{where} contains NaN. Fix the row or drop it, or pass missing="mean" to PrivatePCA.'
+                f'{where} contains NaN. Fix the row or drop it, or pass missing="pairwise" to PrivatePCA.'
             )
         raise ValueError(f"{where} contains infinity or a value beyond {_LARGEST_CELL:g}. Fix it or drop it.")
 
