@@ -154,12 +154,16 @@ def root_mean_square(values: np.ndarray) -> float:
 
 def varimax(bases: np.ndarray) -> np.ndarray:
     """Rotate each orthonormal basis within its span so that its squared entries vary most (Kaiser, 1958)."""
+    # Each rotation applies to the start, so that rounding errors do not add up.
+    start = bases
+    tiny = float(np.finfo(bases.dtype).eps) / bases.shape[-2] ** 2
     for _ in range(_VARIMAX_STEPS):
-        gradient = bases**3 - bases * np.mean(bases**2, axis=-2, keepdims=True)
-        # The multiple of the identity damps each step, which could otherwise swing between two bases.
-        left, _, right = np.linalg.svd(bases.mT @ gradient + np.eye(bases.shape[-1]) / bases.shape[-2])
+        # The gradient of the sum of fourth powers. NumPy multiplies far faster than it takes a power.
+        step = torch.from_numpy(start.mT @ (bases * bases * bases))
+        # The nearest rotation is S(SᵀS)^−½, which takes half the time of an SVD.
+        values, axes = torch.linalg.eigh(step.mT @ step)
         before = bases
-        bases = bases @ left @ right
+        bases = start @ (step @ (axes * values.clamp(min=tiny).rsqrt()[..., None, :]) @ axes.mT).numpy()
         if abs(bases - before).max() < _VARIMAX_TOLERANCE:
             break
     return bases

@@ -220,7 +220,7 @@ class Spectrum:
         if rotated:
             # The orthogonal Procrustes solution starts each at the optimum that corresponds to ours.
             left, _, right = np.linalg.svd(bases.mT @ vectors)
-            bases = varimax(bases @ left @ right)
+            bases = varimax((bases @ left @ right).astype(np.float32))
         bases = bases * np.where((bases * vectors).sum(axis=1, keepdims=True) < 0, -1, 1)
         return bases[0], bases[1:]
 

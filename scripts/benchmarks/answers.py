@@ -17,7 +17,7 @@ SITES = (0.05, 0.1, 0.15, 0.3, 0.4)
 
 
 def release(table: Table) -> nt.PrivateCovariance:
-    covariance = nt.PrivateCovariance(epsilon=1, delta=DELTA, bounds=table.bounds, missing="mean")
+    covariance = nt.PrivateCovariance(epsilon=1, delta=DELTA, bounds=table.bounds, missing="pairwise")
     return covariance.fit(table.frame, groups=table.person or False)
 
 
@@ -28,7 +28,7 @@ def loadings(data: Path | None) -> None:
         widths = []
         for _ in range(RUNS):
             pca = release(table).pca(3, standardize=True)
-            low, high = pca.loading_intervals()
+            low, high = pca.loading_intervals(sampling=False)
             signed = exact * np.sign((exact * pca.components_.T).sum(axis=0))
             covered.append((low <= signed) & (signed <= high))
             widths.append(high - low)
@@ -50,7 +50,7 @@ def regression(data: Path | None) -> None:
         cross = matrix[target].drop(target)
         among = matrix.loc[cross.index, cross.index]
         exact = np.linalg.solve(among, cross)
-        fits = [release(table).regression(target).summary() for _ in range(RUNS)]
+        fits = [release(table).regression(target).summary(sampling=False) for _ in range(RUNS)]
         fits = [fit.mul(scale[cross.index] / scale[target], axis=0) for fit in fits]
         explained = np.mean([2 * fit.coef @ cross - fit.coef @ among @ fit.coef for fit in fits])
         r_squared = (f"{value / matrix.loc[target, target]:.3f}" for value in (exact @ cross, explained))

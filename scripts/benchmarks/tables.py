@@ -31,16 +31,21 @@ class Table:
 
     @cached_property
     def exact(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The means, deviations and covariance. A person has weight 1, and a missing value is at the mean."""
+        """The means, deviations and pairwise covariance. A person has weight 1."""
         values = self.frame[list(self.bounds)].to_numpy(float)
         weights = np.ones(len(values))
         if self.person:
             weights /= self.frame.groupby(self.person)[self.person].transform("size").to_numpy()
-        present = weights[:, None] * ~np.isnan(values)
+        known = ~np.isnan(values)
+        present = weights[:, None] * known
         mean = np.nansum(present * values, axis=0) / present.sum(axis=0)
         centred = np.nan_to_num(values - mean)
-        scale = np.sqrt((present * centred**2).sum(axis=0) / present.sum(axis=0))
-        return mean, np.where(scale > 0, scale, 1), (centred.T * weights) @ centred / (weights.sum() - 1)
+        pairs = present.T @ known
+        # Column i's mean among the people who have column j too.
+        shifts = (centred.T * weights) @ known / pairs
+        covariance = (centred.T * weights) @ centred / pairs - shifts * shifts.T
+        scale = np.sqrt(covariance.diagonal())
+        return mean, np.where(scale > 0, scale, 1), covariance * pairs / (pairs - 1)
 
     def matrix(self, standardize: bool) -> np.ndarray:
         _, scale, covariance = self.exact
@@ -49,7 +54,7 @@ class Table:
     def fit(self, bounded: bool = True, **options: object) -> nt.PrivatePCA:
         bounds = self.bounds if bounded else dict.fromkeys(self.bounds)
         options = {"epsilon": 1, "delta": DELTA, "standardize": True} | options
-        pca = nt.PrivatePCA(self.k, bounds=bounds, missing="mean", **options)
+        pca = nt.PrivatePCA(self.k, bounds=bounds, missing="pairwise", **options)
         return pca.fit(self.frame, groups=self.person or False)
 
     def captured(self, components: np.ndarray, standardize: bool = True) -> float:

@@ -11,6 +11,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LinearRegression
 
 import npm_toolkit as nt
+from npm_toolkit.linalg.subspaces import varimax
 from npm_toolkit.notices import MostlyNoiseWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore::npm_toolkit.notices.SeededRunWarning")
@@ -45,7 +46,7 @@ def test_the_answers_match_the_exact_ones():
         assert abs(found.pca(1, standardize=standardize).components_[0] @ top) > 0.995
     exact = LinearRegression().fit(table[["x", "z"]], table["y"])
     fit = found.regression("y")
-    summary = fit.summary()
+    summary = fit.summary(sampling=False)
     assert ((summary["low"] < exact.coef_) & (exact.coef_ < summary["high"])).all()
     for rows in (table, table[["z", "x"]], table.to_numpy(), table[["x", "z"]].to_numpy()):
         assert np.std(fit.predict(rows) - exact.predict(table[["x", "z"]])) < 0.1
@@ -111,7 +112,7 @@ def test_intervals_cover_and_widen_where_components_mix():
         covered = []
         for seed in range(5):
             pca = release(X, seed, epsilon=1).pca(2, standardize=True)
-            low, high = (side.to_numpy() for side in pca.loading_intervals())
+            low, high = (side.to_numpy() for side in pca.loading_intervals(sampling=False))
             signed = exact * np.sign((exact * pca.components_.T).sum(axis=0))
             covered.append((low <= signed) & (signed <= high))
         assert np.mean(covered) > 0.8
@@ -122,6 +123,29 @@ def test_intervals_cover_and_widen_where_components_mix():
 def test_varimax_separates_factors_of_equal_strength():
     rotated = release(factors([1, 1])).pca(2, standardize=True, rotation="varimax").components_
     np.testing.assert_allclose(np.sort(abs(rotated)), [[0, 0, 0, *[3**-0.5] * 3]] * 2, atol=0.05)
+
+
+@pytest.mark.parametrize(("d", "k"), [(2, 2), (5, 5), (12, 3), (200, 50)])
+def test_varimax_keeps_the_span_and_raises_its_criterion(d, k):
+    bases = np.linalg.qr(np.random.default_rng(0).normal(size=(4, d, k))).Q
+    for dtype in np.float32, np.float64:
+        turned = varimax(bases.astype(dtype))
+        np.testing.assert_allclose(turned @ turned.mT, bases @ bases.mT, atol=1e-3)
+        assert (np.sum(turned**4, axis=(1, 2)) > np.sum(bases**4, axis=(1, 2))).all()
+
+
+def test_components_are_standardized_as_the_release_was():
+    for standardize in True, False:
+        found = release(people(), standardize=standardize)
+        assert (found.pca(1).scale_ != 1).any() == standardize
+        assert (found.pca(1, standardize=not standardize).scale_ != 1).any() != standardize
+
+
+def test_a_category_of_too_many_levels_is_refused_before_the_charge():
+    ledger = nt.Ledger(2, 1e-6)
+    with pytest.raises(ValueError, match="10,000 levels, and the limit is 2,000"):
+        release(people().assign(zip=1), None, categories={"zip": range(10_000)}, ledger=ledger)
+    assert ledger.spent == 0
 
 
 def test_a_stored_release_gives_the_same_answers(tmp_path):
