@@ -54,7 +54,7 @@ def described(result: Any) -> tuple[str, Receipt, list[Section]]:
 
 def about_intervals(intervals: pd.DataFrame, sampling: bool) -> str:
     """Say what the intervals from `low` to `high` are for."""
-    text = f"The intervals are 95% ones. {_SAMPLING if sampling else _NOT_SAMPLING}"
+    text = f"These are 95% intervals. {_SAMPLING if sampling else _NOT_SAMPLING}"
     if np.isinf(intervals[["low", "high"]].to_numpy()).any():
         text += " An infinite end means that the release sets no limit on that side."
     return text
@@ -234,8 +234,8 @@ def _regression(model: "nt.Regression") -> Iterator[Section]:
     sampling = not summary.equals(model.summary(sampling=False))
     text = (
         f"{what} {model.target}, shrunk as far as the noise asks. A category's first level is its reference. "
-        "Numbers are in the columns' units, and bars are per standard deviation of the predictor. Lines are "
-        f"intervals, and pale bars may be 0. {about_intervals(summary, sampling)}"
+        "Numbers are in the columns' units, and bars are per standard deviation of the predictor. Pale bars "
+        f"may be 0, and lines show the limits. {about_intervals(summary, sampling)}"
     )
     if model.left_out_:
         text += f" Left out, as constant or not measured: {_listed(model.left_out_)}."

@@ -80,19 +80,15 @@ class Spectrum:
         units = moments.units(moments.standardized)
         noise = moments.noise / np.outer(units, units)
         weights = np.ones_like(noise)
+        matrix = moments.matrix / np.outer(units, units)
         if moments.standardized:
-            # A Wiener filter, relative to the usual entry's.
+            # A Wiener filter, relative to the usual entry's. The variances were measured apart, and stay.
             weights = np.minimum(
                 (_USUAL_CORRELATION**2 + np.median(noise) ** 2) / (_USUAL_CORRELATION**2 + noise**2), 1
             )
-            np.fill_diagonal(weights, 1)
-        matrix = torch.from_numpy(weights * moments.matrix / np.outer(units, units))
-        found = cls(
-            moments,
-            moments.standardized,
-            weights,
-            ReleasedMatrix.of(matrix, math.sqrt(np.mean((weights * noise) ** 2))),
-        )
+            matrix = np.where(np.eye(len(units), dtype=bool), matrix, weights * matrix)
+        released = ReleasedMatrix.of(torch.from_numpy(matrix), math.sqrt(np.mean((weights * noise) ** 2)))
+        found = cls(moments, moments.standardized, weights, released)
         if standardize == moments.standardized:
             return found
         units = moments.units(standardize)

@@ -52,6 +52,16 @@ def test_the_answers_match_the_exact_ones():
         assert np.std(fit.predict(rows) - exact.predict(table[["x", "z"]])) < 0.1
 
 
+@pytest.mark.filterwarnings("ignore::npm_toolkit.notices.UnmeasuredColumnWarning")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_constant_column_leaves_the_others_correlations_and_components(seed):
+    table = people().assign(kind=np.arange(10_000) % 3, wave=0.0)
+    table.loc[::3, "z"] = np.nan
+    found = release(table, seed, categories={"kind": range(3)}, missing="pairwise")
+    np.testing.assert_allclose(found.correlation().iloc[:3, :3], table.corr().iloc[:3, :3], atol=0.05)
+    assert found.pca(6).explained_variance_noise_.max() < 1
+
+
 def test_a_release_of_an_array_predicts_from_all_columns_or_the_predictors():
     X = people().to_numpy()
     fit = release(X).regression(0, [2, 1])
