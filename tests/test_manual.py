@@ -45,7 +45,7 @@ def check_completion(page):
 
 
 def check_covariance(page):
-    np.testing.assert_allclose(page.fit.coef_, [2, -1], atol=0.15)
+    np.testing.assert_allclose(page.fit.coef_, [2, -1, 1], atol=0.15)
     assert page.both.n_samples_ == pytest.approx(40_000, rel=0.05)
 
 
