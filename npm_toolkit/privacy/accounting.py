@@ -23,9 +23,6 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-import numpy as np
-from scipy.special import log_ndtr, ndtri
-
 from npm_toolkit.data.checks import check_positive
 from npm_toolkit.privacy.units import Neighbours
 
@@ -53,6 +50,8 @@ def check_budget(epsilon: Any, delta: Any, selection_delta: Any = 0.0) -> tuple[
 
 def log_delta(epsilon: float, mu: float) -> float:
     """Return log δ at `epsilon` for a μ-GDP release."""
+    from scipy.special import log_ndtr  # The command's help loads this module, and must not wait for SciPy.
+
     first = float(log_ndtr(mu / 2 - epsilon / mu))
     ratio = epsilon + float(log_ndtr(-mu / 2 - epsilon / mu)) - first
     # Where rounding hides the difference, the first term alone is still an upper bound.
@@ -78,6 +77,9 @@ def selection_threshold(scale: float, max_keys: int, delta: float) -> float:
     The user has t ≤ `max_keys` keys that nobody else has, each with weight at most 1/√t and Gaussian noise
     of this `scale` (the weighted Gaussian mechanism of [5]).
     """
+    import numpy as np
+    from scipy.special import ndtri
+
     counts = np.arange(1, max_keys + 1)
     tails = -np.expm1(math.log1p(-delta) / counts)
     return float((counts**-0.5 - scale * ndtri(tails)).max())

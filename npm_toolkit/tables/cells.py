@@ -15,14 +15,14 @@ from npm_toolkit.tables.columns import Columns
 
 # The share of the budget for all columns together, and the noise, as a fraction of the people, that is
 # enough.
-SHARE = 0.16
+CELLS_SHARE = 0.16
 _ENOUGH = 1e-5
 # Beyond this noise the covariance has a better use for the budget, so the share falls.
 _USEFUL = 0.03
 # A fraction of missing values counts if it is this many standard deviations of its noise.
 _SIGNIFICANT = 3
 # The variance that the columns' location gave is off by this fraction, beside its own error.
-_MISFIT = 0.3
+_MISFIT = 0.5
 # The values were not found if the mean square of their place in the range, from 0 to 1, is above this.
 _AT_THE_END = 0.85
 
@@ -48,8 +48,8 @@ def measure_cells(
     d = ranges.n_numeric
     n_variables = d + len(ranges.n_levels)
     sensitivity = n_variables if rows.pure else math.sqrt(n_variables)
-    most = SHARE * min(_USEFUL * n / rows.noise_scale(sensitivity, SHARE), 1) ** 2
-    share = rows.share_for(sensitivity, n * _ENOUGH, max(most, SHARE / 5)) / n_variables
+    most = CELLS_SHARE * min(_USEFUL * n / rows.noise_scale(sensitivity, CELLS_SHARE), 1) ** 2
+    share = rows.share_for(sensitivity, n * _ENOUGH, max(most, CELLS_SHARE / 5)) / n_variables
     parts = []
     if columns is not None:
         parts.append(_numbers(rows, ranges, columns, n, n_error, share * d))
@@ -111,7 +111,7 @@ def _numbers(
     # The location's own estimate fills in where this one is mostly noise.
     expected = columns.scale**2
     prior = expected * np.hypot(_MISFIT, 2 * columns.scale_error.clip(max=1))
-    prior = np.maximum(prior, np.sqrt(((variance - expected) ** 2 / 4 - error**2).clip(min=0)))
+    prior = np.maximum(prior, np.sqrt(((variance - expected) ** 2 / 9 - error**2).clip(min=0)))
     trust = prior**2 / (prior**2 + error**2)
     variance = np.maximum(expected + trust * (variance - expected), np.minimum(error, expected) / 4)
 

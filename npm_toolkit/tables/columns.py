@@ -48,6 +48,8 @@ class ColumnSettings:
     bin_misfit: float = 0.15
     # The tails are released if a bin's noise would be under this fraction of the people.
     tails_noise: float = 0.02
+    # The model's tails are heavy, so its deviation is this many times that of a Gaussian that it fits.
+    model_spread: float = 1.25
     # Without a histogram, the values are taken to reach this many deviations from their mean.
     deviations: float = 2.3
     # A range reaches this many times as far as the values that were seen.
@@ -171,6 +173,7 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     mean, scale, _, scale_error = particles.summary()
     location = np.clip(anchor + mean, ranges.low[:d], ranges.high[:d])
     spike = np.median(particles.spike, axis=1)
+    scale = scale / SETTINGS.model_spread
     ends = np.median(particles.mean + _SIDES[..., None] * SETTINGS.deviations * particles.deviation, axis=2)
     # The values end at the anchor on a side where none were seen, and reach it if there is a spike.
     ends = anchor + _SIDES * np.clip(
@@ -181,11 +184,13 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     share = rows.share_for(sensitivity, _LEAST_PEOPLE, SETTINGS.tails_share)
     noise = rows.noise_scale(sensitivity, share) / n
     for _ in range(SETTINGS.rounds if noise < SETTINGS.tails_noise else 0):
-        before = scale
-        location, scale, seen = _with_tails(rows, ranges, location, scale, share)
-        scale_error = np.minimum(scale_error, SETTINGS.bin_misfit)
-        ends = np.where((seen != 0).any(axis=0), location + seen, ends)
-        is_settled = abs(np.log2(scale / before)) < _INNER_OCTAVES / 2
+        moved, found, seen = _with_tails(rows, ranges, location, scale, share)
+        is_settled = abs(np.log2(np.hypot(found, moved - location) / scale)) < _INNER_OCTAVES / 2
+        # Bins that are lost in the noise only narrow a histogram. So it widens what the model says, and takes
+        # its place only if the two are far apart.
+        ends = np.where(is_settled, _SIDES * np.maximum(_SIDES * ends, _SIDES * seen), seen)
+        scale = np.where(is_settled, np.maximum(scale, found), found)
+        location = np.where(is_settled & (noise > SETTINGS.tails_noise / 10), location, moved)
         if is_settled.all() or rows.remaining - share < SETTINGS.least_left + SETTINGS.circle_share:
             break
 
@@ -200,9 +205,13 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     to_bound = (room < SETTINGS.near_bound * widths * skew) | (is_rare & np.isfinite(room))
     low, high = np.where(to_bound, bounds, location + _SIDES * widths)
     lost = is_rare & (noise > SETTINGS.tails_noise) & ~to_bound.all(axis=0)
-    usual = np.where(is_rare & to_bound, room, np.minimum(room, SETTINGS.margin * reach))
+    # With few people, clamping harder saves more noise than it costs.
+    margin = SETTINGS.margin * min(SETTINGS.tails_noise / noise, 1) ** 0.5
+    usual = np.where(is_rare & to_bound, room, np.minimum(room, max(margin, 1 / SETTINGS.margin) * reach))
     hidden = HIDDEN * noise
-    bias = np.where(lost, np.inf, hidden * np.where(to_bound, 0, widths * skew).clip(max=room).max(axis=0))
+    bias = np.where(
+        lost, np.inf, hidden * np.where(to_bound, 0, widths * np.sqrt(skew)).clip(max=room).max(axis=0)
+    )
     unseen = hidden * (np.minimum(room, SETTINGS.margin * reach * np.sqrt(skew)) ** 2 - reach**2).max(axis=0)
     cut_off = noise * (np.minimum(room, widths) - usual).clip(min=0).max(axis=0)
     return Columns(
@@ -363,7 +372,7 @@ def _shapes() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _with_tails(
     rows: ProtectedRows, ranges: Ranges, location: np.ndarray, scale: np.ndarray, share: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Release a histogram about each location. Return the mean, the scale, and how far values were seen."""
+    """Release a histogram about each location. Return the mean, the scale, and the ends of what was seen."""
     d = len(location)
     anchor = ranges.anchor
     unit = scale * 2 ** (_TAIL_BINS / 2 - _INNER_OCTAVES)
@@ -380,12 +389,10 @@ def _with_tails(
     shift = (clear * sizes).sum(axis=1) / total
     variance = (clear * sizes**2).sum(axis=1) / total - shift**2 + (shift / 8) ** 2
     ends = np.where(clear > 0, outer, 0)
-    # Bins that are lost in the noise only lower the variance, so a scale falls little unless most people
-    # show.
-    at_centre = counts[:, _TAIL_BINS] > total / 2
-    least = np.where(at_centre, np.maximum(scale / 2**_INNER_OCTAVES, abs(location) * 1e-12), scale / 2)
-    moved = np.clip(location + shift, ranges.low[:d], ranges.high[:d])
-    seen = (np.stack([ends.min(axis=1), ends.max(axis=1)]) + location - moved) * clear.any(axis=1)
+    is_seen = total > counts.sum(axis=1) / 2
+    least = np.where(is_seen, np.maximum(scale / 2**_INNER_OCTAVES, abs(location) * 1e-12), scale)
+    moved = np.clip(location + shift * is_seen, ranges.low[:d], ranges.high[:d])
+    seen = location + np.stack([ends.min(axis=1), ends.max(axis=1)])
     return moved, np.sqrt(np.maximum(variance, least**2)), seen
 
 

@@ -55,14 +55,24 @@ def combined(releases: Sequence[Moments], same_people: bool) -> Moments:
             average((1 - by_column) * stacked("mean_noise") ** 2), spread
         )
         within += (spread - average((1 - by_column) * stacked("mean_noise") ** 2)).clip(min=0)
+    usual, plain = (
+        np.stack([average(means), np.linalg.norm(by_column * noises, axis=0), average(biases)])
+        for means, noises, biases in (
+            map(stacked, ("mean", "mean_noise", "mean_bias")),
+            stacked("plain").swapaxes(0, 1),
+        )
+    )
+    # A level's share has next to no bias, and the shares must add up to 1.
+    best = np.where((np.hypot(*plain[1:]) < np.hypot(*usual[1:])) & ~releases[0].is_level, plain, usual)
     is_complete = all(each.pairs is None for each in releases)
     return Moments(
         count=float(weights @ counts if same_people else counts.sum()),
-        mean=mean,
+        mean=best[0],
         variance=within,
         present=present,
-        mean_noise=np.linalg.norm(by_column * stacked("mean_noise"), axis=0),
-        mean_bias=average(stacked("mean_bias")),
+        mean_noise=best[1],
+        mean_bias=best[2],
+        plain=plain,
         removed=average(stacked("removed")),
         unseen=average(stacked("unseen")),
         unmeasured=average(stacked("unmeasured")) > 1 / 2,
@@ -99,6 +109,7 @@ def _plausible(releases: Sequence[Moments], counts: np.ndarray) -> list[Moments]
                 mean=np.where(doubted, near, each.mean),
                 mean_noise=np.where(doubted, 0, each.mean_noise),
                 mean_bias=np.where(doubted, _PLAUSIBLE * spread, each.mean_bias),
+                plain=np.where(doubted, [near, 0 * near, _PLAUSIBLE * spread], each.plain),
                 variance=each.variance * factors**2,
                 removed=each.removed * factors**2,
                 unseen=np.where(doubted, spread**2, each.unseen * factors**2),

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ def joined_tables(
     joined = copy.copy(first)
     joined.receipt_ = combined_receipt([each.receipt_ for each in releases], same_people=same_people)
     moments = combined([each._released for each in releases], same_people)
+    moments = replace(moments, mean=moments.mean.clip(*np.transpose(first._limits)))
     joined.set_params(epsilon=joined.receipt_.epsilon, delta=joined.receipt_.delta)
     joined.set_params(standardize=moments.standardized, ledger=None, random_state=None)
     joined._sources = sources

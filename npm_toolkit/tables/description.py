@@ -31,10 +31,10 @@ def described_by(
     offsets = moments.matrix[levels] / shares
     within = np.maximum(moments.variance - (shares * offsets**2).sum(axis=0), moments.noise.diagonal())
     within = np.minimum(within, moments.variance)
-    errors = moments.errors(moments.matrix, np.ones(d), sampling=False)
+    errors = moments.errors(moments.matrix, np.ones(d), sampling=False).entry_variances()
     frames = []
     for level, share, offset, share_error in zip(levels, shares, offsets, share_errors, strict=True):
-        variance = errors.variance(np.eye(d), np.eye(d)[:, [level]]).clip(min=0) + (offset * share_error) ** 2
+        variance = errors[level] + (offset * share_error) ** 2
         variance = variance / share**2 + moments.mean_error(sampling=False) ** 2
         # What clipping took from a column may belong to few levels.
         variance += (

@@ -12,7 +12,7 @@ import numpy as np
 
 from npm_toolkit.linalg.subspaces import torch_product
 from npm_toolkit.tables.measurements import Measurements
-from npm_toolkit.tables.moments import Marginals, Moments
+from npm_toolkit.tables.moments import Marginals, Moments, categories
 from npm_toolkit.tables.preparation import Preparation
 
 # A mean whose noise is under this fraction of the radius is not shrunk.
@@ -20,8 +20,8 @@ _EXACT_MEAN = 0.02
 # The correlation that is expected, before it is measured, between a mark of missing values and another
 # column.
 _MARK_CORRELATION = 0.5
-# A column's scale counts as not found if its variance is under this fraction of the expected one.
-_LEAST_VARIANCE = 0.1
+# Beside this noise, a standardized column's variance stands out.
+_CLEAR_NOISE = 0.08
 
 
 def estimate_marginals(measured: Measurements) -> Marginals:
@@ -125,14 +125,22 @@ def _marginals(
             found, noises, expected, cells.variance_error / scale**2, 1 - kept
         )
         unseen = np.maximum(unseen, cells.unseen / scale**2)
-        unmeasured = np.isinf(cells.mean_bias) | (variance < _LEAST_VARIANCE * np.minimum(expected, noises))
+        # A column has vanished if it shows no variance, where it should have stood well out of the noise.
+        vanished = (
+            (found < 2 * noises)
+            & (noises < _CLEAR_NOISE)
+            & (np.arange(len(found)) < prepared.ranges.n_numeric)
+        )
+        unmeasured = np.isinf(cells.mean_bias) | vanished
     removed = np.maximum(variance - kept * shown, abs(variance - shown)).clip(max=variance)
 
     mean = prepared.centre + scale * shift / present
     mean_noise = scale * measured.first_noise / (prepared.count * weight * present)
     # By Cauchy and Schwarz, the weight that clipping took can move a mean this far at most.
     mean_bias = scale * np.hypot(np.sqrt((1 - weight) * removed), hidden * reach * np.sqrt(variance))
+    plain = np.stack([mean, mean_noise, mean_bias])
     if cells is not None:
+        plain = np.stack([cells.mean, cells.mean_noise, cells.mean_bias]) if not prepared.sampled else plain
         # What lies beyond the cells' own range is missed by both estimates.
         mean_bias = np.hypot(mean_bias, cells.cut_off)
         ours = mean_noise**2 + mean_bias**2
@@ -144,7 +152,7 @@ def _marginals(
     ranges = prepared.ranges
     mean = np.clip(mean, ranges.low, ranges.high)
     own = variance * scale**2
-    for levels in _categories(len(mean), ranges.n_levels):
+    for levels in categories(len(mean), ranges.n_levels):
         mean_bias[levels] = mean_bias[levels].mean()
     _constrain_levels(mean, mean_noise, own, ranges.n_levels)
     with np.errstate(invalid="ignore"):
@@ -163,6 +171,7 @@ def _marginals(
         present=present,
         mean_noise=mean_noise,
         mean_bias=mean_bias,
+        plain=plain,
         removed=removed * share * scale**2,
         unseen=unseen * scale**2,
         unmeasured=unmeasured,
@@ -179,28 +188,23 @@ def _joined_variances(
     """Return each column's variance, and that of its clipped rows without their noise.
 
     `expected` is from the column's own cells, and `found` from the clipped rows. They differ by the errors of
-    both, and by the column's own loss to clipping, which varies by as much as the mean `loss`. A gap of over
-    two standard errors is put down to that, since a few long rows can hold much of a column.
+    both, and by the column's own loss to clipping, which varies by as much as the mean `loss`. The noise is
+    known, so a gap of over two standard errors shows that the other two are larger.
     """
     gap = expected - found
-    spread = np.maximum(error**2 + noise**2 + (loss * expected) ** 2, gap**2 / 4)
-    # Clipping cannot add variance, so there the column's own cells are what erred.
-    own = np.where(gap < 0, spread - noise**2 - (loss * expected) ** 2, error**2)
-    shown = np.maximum(found + gap * noise**2 / spread, np.minimum(noise, expected / 2))
-    return np.maximum(expected - gap * own / spread, shown * (1 - loss)), shown
-
-
-def _categories(n_columns: int, n_levels: tuple[int, ...]) -> list[slice]:
-    """Return the columns of each category that has several levels. A single level is a flag."""
-    stops = n_columns - sum(n_levels) + np.cumsum(n_levels, dtype=int)
-    return [slice(stop - size, stop) for stop, size in zip(stops, n_levels, strict=True) if size > 1]
+    # Clipping cannot add much variance.
+    own_loss = (loss * np.where(gap > 0, expected, expected / 2)) ** 2
+    others = np.maximum(error**2 + own_loss, gap**2 / 4 - noise**2)
+    shown = np.maximum(found + gap * noise**2 / (noise**2 + others), np.minimum(noise, expected / 2))
+    variance = shown + (expected - shown) * own_loss / (own_loss + error**2 + np.finfo(float).tiny)
+    return np.maximum(variance, shown * (1 - loss)), shown
 
 
 def _constrain_levels(
     mean: np.ndarray, noise: np.ndarray, variance: np.ndarray, n_levels: tuple[int, ...]
 ) -> None:
     """Make each category's shares add up to 1, and give each level the variance of its share."""
-    for levels in _categories(len(mean), n_levels):
+    for levels in categories(len(mean), n_levels):
         shares = mean[levels] + (1 - mean[levels].sum()) * noise[levels] ** 2 / np.sum(noise[levels] ** 2)
         mean[levels] = shares.clip(min=0) / shares.clip(min=0).sum()
         noise[levels] *= np.sqrt(1 - noise[levels] ** 2 / np.sum(noise[levels] ** 2))
@@ -211,7 +215,7 @@ def _constrain_levels(
 def _constrain_categories(moments: Moments) -> None:
     """A category's levels add up to 1, so their covariances with any column add up to 0."""
     matrix, noise = moments.matrix, moments.noise
-    for levels in _categories(len(matrix), moments.n_levels):
+    for levels in categories(len(matrix), moments.n_levels):
         parts = noise.diagonal()[levels] / noise.diagonal()[levels].sum()
         for values, errors in (matrix, noise), (matrix.T, noise.T):
             values[levels] -= np.outer(parts, values[levels].sum(axis=0))

@@ -36,6 +36,8 @@ class Marginals:
     mean_noise, mean_bias
         The standard deviation of the mean's noise, and the likely size of what clipping took from it. The
         second is infinite where the values were not found.
+    plain : array of shape (3, d)
+        Those three for a noisier estimate with less bias, which is better once many releases are combined.
     removed, unseen
         The variance that clipping removed and that was restored, and that which too few people may hold to
         show in any release.
@@ -55,6 +57,7 @@ class Marginals:
     present: np.ndarray
     mean_noise: np.ndarray
     mean_bias: np.ndarray
+    plain: np.ndarray
     removed: np.ndarray
     unseen: np.ndarray
     unmeasured: np.ndarray
@@ -120,6 +123,7 @@ class Moments(Marginals):
                 "unmeasured": state["distortion"] >= 1,
                 "noise": np.outer(state["noise"], state["noise"]),
             }
+            state["plain"] = np.stack([state["mean"], state["mean_noise"], state["mean_bias"]])
         return cls(**{field.name: state.get(field.name) for field in fields(cls)})  # type: ignore[arg-type]
 
     def errors(self, truth: np.ndarray, units: np.ndarray, sampling: bool) -> "Errors":
@@ -156,6 +160,12 @@ class Errors:
             )
         return total
 
+    def entry_variances(self) -> np.ndarray:
+        """Return the variance of each entry off the diagonal."""
+        return self.noise**2 + sum(
+            np.outer(each.diagonal(), each.diagonal()) + each**2 for each in self.spreads
+        )
+
     def drawn(self, count: int) -> np.ndarray:
         """Return `count` errors. They protect nothing, so a fixed seed keeps estimates from changing."""
         rng = np.random.default_rng(0)
@@ -177,6 +187,12 @@ class Errors:
     def of_columns(self, places: list[int]) -> "Errors":
         cells = np.ix_(places, places)
         return Errors(self.noise[cells], [spread[cells] for spread in self.spreads])
+
+
+def categories(n_columns: int, n_levels: tuple[int, ...]) -> list[slice]:
+    """Return the columns of each category that has several levels. A single level is a flag."""
+    stops = n_columns - sum(n_levels) + np.cumsum(n_levels, dtype=int)
+    return [slice(stop - size, stop) for stop, size in zip(stops, n_levels, strict=True) if size > 1]
 
 
 def _forms(matrix: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:

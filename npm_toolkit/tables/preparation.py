@@ -17,7 +17,7 @@ from npm_toolkit.linalg.shrinkage import shrink_rows
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.svd.lengths import Lengths, on_fitting_grid
 from npm_toolkit.tables.bounds import Ranges
-from npm_toolkit.tables.cells import Cells, levels, measure_cells, present_numbers
+from npm_toolkit.tables.cells import CELLS_SHARE, Cells, levels, measure_cells, present_numbers
 from npm_toolkit.tables.columns import locate_columns
 
 
@@ -55,7 +55,7 @@ class PreparationSettings:
     # A heavy tail lowers its column's weight, until its cells are at most this many times √d.
     longest_cell: float = 1.0
     # The error of the location that the columns' search gives, in units of their scale.
-    location_error: float = 0.2
+    location_error: float = 0.12
     # What a distortion by clipping counts beside noise of the same size, times the root of the columns.
     harm: float = 1.0
     # Standardizing undoes most of that distortion.
@@ -188,7 +188,11 @@ def prepare(
     goal: float = SETTINGS.rough_centre,
 ) -> Preparation:
     """Spend part of the budget on a centre with the error `goal`, on scales and on a radius."""
-    count, count_error = _count(rows)
+    # A cell's sum is no better than the count that it is divided by.
+    most = (
+        max(SETTINGS.count_share, CELLS_SHARE / (rows.n_columns + 1)) if standardize else SETTINGS.count_share
+    )
+    count, count_error = _count(rows, most)
     d = rows.n_columns
     l1_factor = math.sqrt(d) if rows.pure else 1
     for_cells = SETTINGS.sample_signal * l1_factor * math.sqrt(d)
@@ -260,13 +264,13 @@ def _present(rows: ProtectedRows, start: Preparation) -> np.ndarray:
     return present
 
 
-def _count(rows: ProtectedRows) -> tuple[float, float]:
+def _count(rows: ProtectedRows, most_share: float) -> tuple[float, float]:
     """Count the people cheaply, and again if they are few. Return their number and its relative error."""
     count, noise = rows.count(SETTINGS.count_share / 20)
     n = float(count)
     goal = 2 * SETTINGS.error_per_column * rows.n_columns * max(n, noise)
     if noise > goal:
-        share = rows.share_for(1, goal, SETTINGS.count_share)
+        share = rows.share_for(1, goal, most_share)
         again, its_noise = rows.count(share)
         weight = noise**2 / (noise**2 + its_noise**2)
         n += weight * (float(again) - n)

@@ -11,7 +11,7 @@ from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.linalg.subspaces import torch_product, varimax
 from npm_toolkit.svd.covariance import ReleasedMatrix, decreasing_eigenpairs
 from npm_toolkit.svd.solution import Solution, reconcile
-from npm_toolkit.tables.moments import Errors, Marginals, Moments
+from npm_toolkit.tables.moments import Errors, Marginals, Moments, categories
 from npm_toolkit.tables.preparation import Preparation
 
 # A column whose noise is larger than a correlation of this size is shrunk beside the others.
@@ -49,12 +49,15 @@ class Components:
         arrays = {name: value[..., :k] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return replace(self, **arrays)  # type: ignore[arg-type]
 
-    def judged(self, marginals: Marginals) -> "Components":
+    def judged(self, marginals: Marginals, standardize: bool) -> "Components":
         """Allow for columns that were not measured, and make the floor agree with the alignments."""
         d, k = self.vectors.shape
         # Such a column may hold anything, and so may change every component.
         missed = marginals.unmeasured
         trust = (1 - missed @ self.vectors**2 / 2) * (1 - missed.mean() / 2)
+        # What is left of the centre's error adds up to this variance, in a direction that is not known.
+        offset = np.square(marginals.mean_noise / marginals.units(standardize)).sum()
+        trust *= 1 - (offset / np.maximum(self.variances, offset or 1.0)) ** 2
         alignment = k / d + trust * (self.alignment - k / d)
         noisy = (self.variances < self.noise_floor) & (alignment < 0.5 + k / d)
         tensor = torch.from_numpy
@@ -113,8 +116,18 @@ class Spectrum:
         """Return `denoised` with each column's own variance, which is known better than its covariances."""
         # Without pairs, as in format 3, the matrix is that of values filled with their means.
         variance = self.moments.variance * (self.moments.present if self.moments.pairs is None else 1)
-        factors = np.sqrt(variance / np.maximum(self.denoised.diagonal(), self.released.noise))
-        matrix = self.denoised * np.outer(factors, factors)
+        units = self.moments.units(self.standardize)
+        matrix = self.denoised * np.outer(units, units)
+        least = self.released.noise * units**2
+        # Shrinking has loosened the tie between a category's levels, whose 0/1 columns add up to 1.
+        for levels in categories(len(units), self.moments.n_levels):
+            if math.isclose(self.moments.mean[levels].sum(), 1):
+                least[levels] = least[levels].min() * np.finfo(float).eps
+                parts = variance[levels] / variance[levels].sum()
+                for side in matrix, matrix.T:
+                    side[levels] -= np.outer(parts, side[levels].sum(axis=0))
+        factors = np.sqrt(variance / np.maximum(matrix.diagonal(), least))
+        matrix *= np.outer(factors, factors)
         np.fill_diagonal(matrix, variance)
         return matrix
 
@@ -142,7 +155,9 @@ class Spectrum:
         variance += (values * (0 if self.standardize else self.moments.total_error)) ** 2
         variance += (1 - own) * (values - found.quotients.numpy()) ** 2
         parts = vectors, values, np.sqrt(variance), found.alignment.numpy(), own
-        return Components(*parts, self.noise_floor, self.total_variance, found.trace).judged(self.moments)
+        return Components(*parts, self.noise_floor, self.total_variance, found.trace).judged(
+            self.moments, self.standardize
+        )
 
     def n_significant(self) -> int:
         """Count the components that stand above privacy noise and sampling noise, by parallel analysis.
@@ -255,5 +270,5 @@ def iterated_components(solution: Solution, prepared: Preparation, marginals: Ma
     floor = max(solution.noise_floor**2 / divisor, offset)
     total = max(total, float(variances.sum()))
     return Components(vectors, variances, errors, alignment, own, floor, total, solution.trace).judged(
-        marginals
+        marginals, prepared.standardized
     )
