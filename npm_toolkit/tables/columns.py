@@ -12,7 +12,7 @@ Every choice here is post-processing of earlier releases. The model only steers:
 suffers and privacy does not.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -172,20 +172,25 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     _refine(rows, ranges, n, particles, present)
     mean, scale, _, scale_error = particles.summary()
     location = np.clip(anchor + mean, ranges.low[:d], ranges.high[:d])
-    spike = np.median(particles.spike, axis=1)
     scale = scale / SETTINGS.model_spread
+    spike = np.median(particles.spike, axis=1)
     ends = np.median(particles.mean + _SIDES[..., None] * SETTINGS.deviations * particles.deviation, axis=2)
     # The values end at the anchor on a side where none were seen, and reach it if there is a spike.
     ends = anchor + _SIDES * np.clip(
         _SIDES * ends, np.where(spike > 0, 0, -np.inf), np.where(signs, np.inf, 0)
     )
+    # Where nearly all values are at the anchor, the model only guesses at the others.
+    is_hidden = spike > SETTINGS.rare_spike
 
     sensitivity = d if rows.pure else np.sqrt(d)
     share = rows.share_for(sensitivity, _LEAST_PEOPLE, SETTINGS.tails_share)
     noise = rows.noise_scale(sensitivity, share) / n
     for _ in range(SETTINGS.rounds if noise < SETTINGS.tails_noise else 0):
         moved, found, seen = _with_tails(rows, ranges, location, scale, share)
-        is_settled = abs(np.log2(np.hypot(found, moved - location) / scale)) < _INNER_OCTAVES / 2
+        is_hidden &= abs(seen - anchor).max(axis=0) < abs(location - anchor) + scale
+        is_settled = is_hidden | (
+            abs(np.log2(np.hypot(found, moved - location) / scale)) < _INNER_OCTAVES / 2
+        )
         # Bins that are lost in the noise only narrow a histogram. So it widens what the model says, and takes
         # its place only if the two are far apart.
         ends = np.where(is_settled, _SIDES * np.maximum(_SIDES * ends, _SIDES * seen), seen)
@@ -194,37 +199,53 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
         if is_settled.all() or rows.remaining - share < SETTINGS.least_left + SETTINGS.circle_share:
             break
 
+    # Hidden values may lie anywhere within the bounds.
     bounds = np.stack([ranges.low[:d], ranges.high[:d]])
-    room = abs(bounds - location)
-    reach = np.clip(_SIDES * (ends - location), scale / SETTINGS.most_skew, room)
-    # The further a column's values reach on one side than on the other, the further its tail may go on.
-    skew = np.clip(reach / np.maximum(reach[::-1], scale / SETTINGS.most_skew), 1, SETTINGS.most_skew)
-    widths = SETTINGS.margin * reach * skew
-    widths = np.maximum(widths, widths[::-1] / _MOST_LOPSIDED)
-    is_rare = (spike > SETTINGS.rare_spike) & (noise * n > 1)
-    to_bound = (room < SETTINGS.near_bound * widths * skew) | (is_rare & np.isfinite(room))
-    low, high = np.where(to_bound, bounds, location + _SIDES * widths)
-    lost = is_rare & (noise > SETTINGS.tails_noise) & ~to_bound.all(axis=0)
-    # With few people, clamping harder saves more noise than it costs.
-    margin = SETTINGS.margin * min(SETTINGS.tails_noise / noise, 1) ** 0.5
-    usual = np.where(is_rare & to_bound, room, np.minimum(room, max(margin, 1 / SETTINGS.margin) * reach))
-    hidden = HIDDEN * noise
-    bias = np.where(
-        lost, np.inf, hidden * np.where(to_bound, 0, widths * np.sqrt(skew)).clip(max=room).max(axis=0)
+    is_bounded = is_hidden & np.isfinite(bounds).all(axis=0)
+    ends = np.where(is_bounded, bounds, ends)
+    scale = np.where(
+        is_bounded, abs(ends - location).max(axis=0) * np.sqrt(min(noise, 1 - SETTINGS.rare_spike)), scale
     )
-    unseen = hidden * (np.minimum(room, SETTINGS.margin * reach * np.sqrt(skew)) ** 2 - reach**2).max(axis=0)
-    cut_off = noise * (np.minimum(room, widths) - usual).clip(min=0).max(axis=0)
+    columns = _with_ranges(location, scale, np.where(is_hidden, 1, scale_error), ends, bounds, noise)
+    return replace(
+        columns, mean_bias=np.where(is_hidden & ~is_bounded & (noise * n > 1), np.inf, columns.mean_bias)
+    )
+
+
+def _with_ranges(
+    location: np.ndarray,
+    scale: np.ndarray,
+    scale_error: np.ndarray,
+    ends: np.ndarray,
+    bounds: np.ndarray,
+    noise: float,
+) -> Columns:
+    """Choose ranges beyond the `ends` of what was seen, where `noise` hides this fraction of the people."""
+    room = abs(bounds - location)
+    least = scale / SETTINGS.most_skew
+    reach = np.clip(_SIDES * (ends - location), least, room)
+    # The further a column's values reach on one side than on the other, the further its tail may go on.
+    skew = np.clip(reach / np.maximum(reach[::-1], least), 1, SETTINGS.most_skew)
+    widths = SETTINGS.margin * reach * skew
+    widths = np.where(room < SETTINGS.near_bound * widths * skew, room, widths)
+    widths = np.clip(widths[::-1] / _MOST_LOPSIDED, widths, room)
+    low, high = np.where(widths == room, bounds, location + _SIDES * widths)
+    # With few people, clamping harder saves more noise than it costs.
+    margin = max(SETTINGS.margin * min(SETTINGS.tails_noise / noise, 1) ** 0.5, 1 / SETTINGS.margin)
+    usual = np.where(reach == room, room, np.minimum(room, margin * reach))
+    beyond = np.minimum(room - widths, widths * np.sqrt(skew))
+    tails = np.minimum(room, SETTINGS.margin * reach * np.sqrt(skew)) ** 2 - reach**2
     return Columns(
-        location,
-        scale,
-        scale_error,
-        low,
-        high,
-        location + _SIDES * usual,
-        reach.max(axis=0),
-        bias,
-        cut_off,
-        unseen,
+        location=location,
+        scale=scale,
+        scale_error=scale_error,
+        low=low,
+        high=high,
+        usual=location + _SIDES * usual,
+        reach=reach.max(axis=0),
+        mean_bias=HIDDEN * noise * beyond.max(axis=0),
+        cut_off=noise * (widths - usual).clip(min=0).max(axis=0),
+        unseen=HIDDEN * noise * tails.max(axis=0),
     )
 
 

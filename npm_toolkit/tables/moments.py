@@ -20,7 +20,7 @@ from npm_toolkit.svd.covariance import symmetric_noise
 # A 95% interval reaches this many standard errors to either side.
 Z_95 = 1.96
 # The removed part has this many degrees of freedom, and one more for each column.
-_FREEDOM = 20
+_FREEDOM = 32
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,7 +53,7 @@ class PreparationSettings:
     # The error of the centre, over the rows' length, that a covariance can still take off.
     rough_centre: float = 0.35
     # A heavy tail lowers its column's weight, until its cells are at most this many times √d.
-    longest_cell: float = 1.0
+    longest_cell: float = 1.4
     # The error of the location that the columns' search gives, in units of their scale.
     location_error: float = 0.12
     # What a distortion by clipping counts beside noise of the same size, times the root of the columns.

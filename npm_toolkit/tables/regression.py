@@ -23,7 +23,6 @@ from npm_toolkit.types import Matrix
 
 # Levels whose shares add up to this are taken to be all that there are.
 _EXHAUSTIVE = 0.95
-_W = 0
 
 
 class Regression(Pickled):
@@ -237,10 +236,7 @@ class _LeastSquares:
     def _shrunk(self, square: np.ndarray, cross: np.ndarray) -> np.ndarray:
         """Return the posterior mean of β in cross = square·β + noise, if ‖β‖² is about ½ beforehand."""
         values, axes = np.linalg.eigh(square)
-        # Values that are too few to show add to a predictor's variance, and weaken its slope.
-        square = axes * values.clip(min=0) @ axes.T + np.diag(
-            (self.moments.unseen / self.moments.variance)[self.used] * _W
-        )
+        square = axes * values.clip(min=0) @ axes.T
         noise = self._parts(self.moments.noise / np.outer(self.units, self.units))[0]
         ridge = np.diag(2 * np.square(noise).sum(axis=1) + np.finfo(float).eps)
         return square @ np.linalg.solve(square @ square + ridge, cross)
