@@ -83,6 +83,11 @@ def dithers(width: int) -> np.ndarray:
     return (np.random.RandomState(0).permutation(count) + 0.5) / count
 
 
+def counts_of(block: DenseBlock) -> Tensor:
+    """Return each row's t. Where each row is a person, a single 1 serves them all."""
+    return block.stored.new_ones(1, dtype=torch.float64) if block.counts is None else block.counts
+
+
 def lengths(block: DenseBlock, compiled: bool) -> Tensor:
     """Return each row's length, to about six digits, from an exact sum."""
     if compiled and block.stored.is_cpu:
@@ -98,8 +103,7 @@ def rounded(block: DenseBlock, grid: Grid) -> tuple[Tensor, Tensor]:
 
     Cells are rounded with a dither (Gray and Stockham 1993), so that their errors average out over the rows.
     """
-    # Where each row is a person, one plan serves them all.
-    counts = block.run(slice(1)).row_counts if block.counts is None else block.counts
+    counts = counts_of(block)
     limits = grid.limits(counts)
     plan = torch.stack([(root(counts) * grid.step).reciprocal_(), aim(limits, block.width), limits], dim=1)
     integers = torch.empty_like(

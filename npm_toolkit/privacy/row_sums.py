@@ -53,7 +53,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class IntegerRows:
-    """A block's rows x, clipped to the grid's bound and rounded. `lengths` are those before clipping."""
+    """A block's rows x, clipped to the grid's bound and rounded. `lengths` are those before clipping.
+
+    `row_counts` has each row's t, or a single 1 for all.
+    """
 
     grid: Grid
     row_counts: Tensor
@@ -227,9 +230,10 @@ def integer_rows(block: Block, grid: Grid) -> IntegerRows:
     if isinstance(block, SparseBlock):
         return _sparse_rows(block, grid)
     cells, lengths = integers.rounded(block, grid)
+    counts = integers.counts_of(block)
     if grid.is_coarse:
-        return ByteRows(grid, block.row_counts, lengths, *integers.split_bytes(cells))
-    return DenseRows(grid, block.row_counts, lengths, cells)
+        return ByteRows(grid, counts, lengths, *integers.split_bytes(cells))
+    return DenseRows(grid, counts, lengths, cells)
 
 
 def row_lengths(block: Block, grid: Grid) -> Tensor:
@@ -304,7 +308,9 @@ def weights(row_counts: Tensor) -> Tensor:
 
 def binned(bins: Tensor, n_bins: int, values: Tensor, unit: float) -> Total:
     """Return the sum in each bin, times `unit`, given a bin and one or more integers for each row."""
-    exact = values.new_zeros(n_bins, *values.shape[1:], dtype=torch.long).index_add_(0, bins, values.long())
+    exact = values.new_zeros(n_bins, *values.shape[1:], dtype=torch.long).index_add_(
+        0, bins, values.long().expand(len(bins), *values.shape[1:])
+    )
     return Total(exact, len(bins), partial(torch.mul, other=unit))
 
 
