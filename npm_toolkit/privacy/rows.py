@@ -126,6 +126,11 @@ class ProtectedRows(Handle[Row]):
         return self._rows.n_columns
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether the caller stored the rows as a sparse matrix. Their values have no say."""
+        return self._extent.sparse
+
+    @property
     def can_sample(self) -> bool:
         """Whether the rows keep their places between passes. Dask's do not."""
         return not self._rows.executor.distributed
@@ -337,6 +342,20 @@ class ProtectedRows(Handle[Row]):
 
         query = Sensitive(
             points._sum(term, keep=True).value(), l2=bound, l1=bound * math.sqrt(self.n_columns)
+        )
+        return self._budget.release(query, share, "landmarks")
+
+    def direction_sums(self, landmarks: Tensor, share: float) -> Noisy:
+        """`landmark_sums` for any rows, sparse ones too. It is for a few landmarks in many columns."""
+        operand = self._operand(self._public(landmarks, None, self.n_columns).T)
+
+        def term(rows: IntegerRows) -> Total:
+            nearest = rows.integer_times(operand.integers).argmax(dim=1)
+            return rows.sums(torch.nn.functional.one_hot(nearest, len(landmarks)))
+
+        bound = self._grid.bound
+        query = Sensitive(
+            self._sum(term, keep=True).value().T, l2=bound, l1=bound * math.sqrt(self.n_columns)
         )
         return self._budget.release(query, share, "landmarks")
 
