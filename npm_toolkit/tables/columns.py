@@ -161,7 +161,8 @@ class _Particles:
         _, _, mean_error, scale_error = self.summary()
         steps = 0.2 * rng.laplace(size=(2, *chosen.shape))
         self.mean += steps[0] * mean_error[:, None]
-        self.deviation *= np.exp(steps[1] * np.clip(scale_error[:, None], 0.1, 2))
+        # A scale keeps moving after its particles agree, as they may all lie on one side of the truth.
+        self.deviation *= np.exp(steps[1] * np.clip(scale_error[:, None], 0.5, 2))
 
 
 def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
@@ -176,6 +177,7 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     spike = np.median(particles.spike, axis=1)
     ends = np.median(particles.mean + _SIDES[..., None] * SETTINGS.deviations * particles.deviation, axis=2)
     # The values end at the anchor on a side where none were seen, and reach it if there is a spike.
+    signs |= _SIDES * mean > 0
     ends = anchor + _SIDES * np.clip(
         _SIDES * ends, np.where(spike > 0, 0, -np.inf), np.where(signs, np.inf, 0)
     )
@@ -226,9 +228,12 @@ def _with_ranges(
     reach = np.clip(_SIDES * (ends - location), least, room)
     # The further a column's values reach on one side than on the other, the further its tail may go on.
     skew = np.clip(reach / np.maximum(reach[::-1], least), 1, SETTINGS.most_skew)
-    widths = SETTINGS.margin * reach * skew
-    widths = np.where(room < SETTINGS.near_bound * widths * skew, room, widths)
+    likely = np.minimum(room, SETTINGS.margin * reach * skew)
+    widths = np.where(room < SETTINGS.near_bound * likely * skew, room, likely)
+    is_far = (widths > SETTINGS.near_bound * likely).any(axis=0)
     widths = np.clip(widths[::-1] / _MOST_LOPSIDED, widths, room)
+    # Far from a range's middle, the count's error would move a mean, and that error helped choose the range.
+    widths = np.where(is_far, widths.max(axis=0), widths)
     low, high = np.where(widths == room, bounds, location + _SIDES * widths)
     # With few people, clamping harder saves more noise than it costs.
     margin = max(SETTINGS.margin * min(SETTINGS.tails_noise / noise, 1) ** 0.5, 1 / SETTINGS.margin)
@@ -244,7 +249,7 @@ def _with_ranges(
         usual=location + _SIDES * usual,
         reach=reach.max(axis=0),
         mean_bias=HIDDEN * noise * beyond.max(axis=0),
-        cut_off=noise * (widths - usual).clip(min=0).max(axis=0),
+        cut_off=noise * (likely - usual).clip(min=0).max(axis=0),
         unseen=HIDDEN * noise * tails.max(axis=0),
     )
 

@@ -135,7 +135,8 @@ def _marginals(
     removed = np.maximum(variance - kept * shown, abs(variance - shown)).clip(max=variance)
 
     mean = prepared.centre + scale * shift / present
-    mean_noise = scale * measured.first_noise / (prepared.count * weight * present)
+    mean_noise = np.hypot(measured.first_noise / (prepared.count * weight), shift * prepared.count_error)
+    mean_noise *= scale / present
     # By Cauchy and Schwarz, the weight that clipping took can move a mean this far at most.
     mean_bias = scale * np.hypot(np.sqrt((1 - weight) * removed), hidden * reach * np.sqrt(variance))
     plain = np.stack([mean, mean_noise, mean_bias])
@@ -223,7 +224,10 @@ def _constrain_categories(moments: Moments) -> None:
         shares = moments.mean[levels]
         matrix[levels, levels] = -np.outer(shares, shares)
         np.fill_diagonal(matrix[levels, levels], moments.variance[levels])
-        noise[levels, levels] = np.outer(moments.mean_noise[levels], moments.mean_noise[levels]) ** 0.5 / 2
+        # Those products err only as the shares do.
+        moved = np.outer(shares, moments.mean_noise[levels])
+        noise[levels, levels] = np.hypot(moved, moved.T) / math.sqrt(2)
+        np.fill_diagonal(noise[levels, levels], moments.mean_noise[levels] / 2)
 
 
 def _pairwise(

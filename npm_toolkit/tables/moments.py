@@ -70,6 +70,13 @@ class Marginals:
         return np.arange(len(self.mean)) >= len(self.mean) - sum(self.n_levels)
 
     @property
+    def same_variable(self) -> np.ndarray:
+        """Whether two columns are the same, or levels of one category."""
+        sizes = [1] * (len(self.mean) - sum(self.n_levels)) + list(self.n_levels)
+        variables = np.repeat(np.arange(len(sizes)), sizes)
+        return np.equal.outer(variables, variables)
+
+    @property
     def freedom(self) -> int:
         return _FREEDOM + len(self.mean)
 

@@ -86,11 +86,12 @@ class Spectrum:
         matrix = moments.matrix / np.outer(units, units)
         if moments.standardized:
             # A Wiener filter, relative to the usual entry's. The variances were measured apart, and stay.
-            weights = np.minimum(
-                (_USUAL_CORRELATION**2 + np.median(noise) ** 2) / (_USUAL_CORRELATION**2 + noise**2), 1
-            )
+            usual = np.median(noise.diagonal())
+            weights = np.minimum((_USUAL_CORRELATION**2 + usual**2) / (_USUAL_CORRELATION**2 + noise**2), 1)
             matrix = np.where(np.eye(len(units), dtype=bool), matrix, weights * matrix)
-        released = ReleasedMatrix.of(torch.from_numpy(matrix), math.sqrt(np.mean((weights * noise) ** 2)))
+        # Two levels of one category have their covariance from their shares, and not from the release.
+        measured = (weights * noise)[~moments.same_variable | np.eye(len(units), dtype=bool)]
+        released = ReleasedMatrix.of(torch.from_numpy(matrix), math.sqrt(np.mean(measured**2)))
         found = cls(moments, moments.standardized, weights, released)
         if standardize == moments.standardized:
             return found
@@ -165,10 +166,7 @@ class Spectrum:
         Each eigenvalue is compared with the same one of independent columns, released alike (Horn, 1965).
         """
         matrix = self.released.matrix.numpy()
-        n_levels = self.moments.n_levels
-        n_numbers = len(matrix) - sum(n_levels)
-        variables = np.repeat(np.arange(n_numbers + len(n_levels)), [1] * n_numbers + list(n_levels))
-        independent = matrix * np.equal.outer(variables, variables)
+        independent = matrix * self.moments.same_variable
         sampled = independent + self._drawn(independent, self._n_replicates, sampling=True)
         # Gaussian errors lack the second-order term of the Marchenko–Pastur edge.
         limits = np.quantile(np.linalg.eigvalsh(sampled), 0.95, axis=0) + matrix.trace() / self.moments.count
@@ -218,7 +216,7 @@ class Spectrum:
         diagonal = truth.diagonal().clip(min=np.finfo(float).tiny)
         relative = np.clip(errors.diagonal(axis1=1, axis2=2), -diagonal, diagonal) / diagonal
         errors -= truth * (relative[:, :, None] + relative[:, None]) / 2
-        errors[:, range(len(truth)), range(len(truth))] = 0
+        errors[:, self.moments.same_variable] = 0
         return errors
 
     def _matched(self, vectors: np.ndarray, rotated: bool, sampling: bool) -> tuple[np.ndarray, np.ndarray]:

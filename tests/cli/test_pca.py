@@ -150,7 +150,6 @@ def test_a_mistaken_log_costs_nothing(cli):
     assert nt.Ledger.open("l.db").spent == 0
 
 
-@pytest.mark.xfail(strict=False, reason="A skewed column is flagged too.")
 def test_own_alignments_and_unmeasured_columns_are_released(cli, no_pictures):
     COSTS.assign(never=0).to_csv("c.csv", index=False)
     outcome = cli(f"pca c.csv {RELEASE} --standardize")

@@ -58,7 +58,6 @@ def test_names_stay_text(answer, release, tmp_path):
     assert not page.tags & {"script", "img", "b", "i"}
 
 
-@pytest.mark.xfail(strict=False, reason="The column is not flagged.")
 def test_page_names_a_constant_column(release, tmp_path):
     for result in release, release.pca(2), release.regression("plain"):
         assert "unreliable: never." in Page(result, tmp_path).source

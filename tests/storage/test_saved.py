@@ -59,8 +59,14 @@ def test_a_loaded_result_answers_as_the_saved_one(kind, tmp_path):
         nt.load_model(tmp_path / "file")
 
 
+def described(release):
+    return np.c_[release.describe(), release.covariance_]
+
+
 ANSWERS = {kind: answer for kind, (_, answer) in KINDS.items()} | {
     "covariance": lambda r: r.regression("a").predict(TABLE),
+    "pairwise": described,
+    "combined": described,
     "rating": lambda r: r.fold_in((["me"] * 2, [0, 1], [5, 1])).predict(["me"] * 3, [2, 3, 4]),
     "ranking": lambda r: r.fold_in((["me"] * 3, [0, 1, 1])).predict(["me"] * 3, [2, 3, 4]),
 }
@@ -69,13 +75,15 @@ ANSWERS = {kind: answer for kind, (_, answer) in KINDS.items()} | {
 @pytest.mark.parametrize(
     "path", sorted(STORED.parent.glob("version-*/*.npz")), ids=lambda path: f"{path.parent.name}-{path.stem}"
 )
-def test_a_stored_file_opens(path, request):
-    if (path.parent.name, path.stem) == ("version-3", "covariance"):
-        request.applymarker(
-            pytest.mark.xfail(strict=False, reason="Its regression has another reference and ridge.")
-        )
+def test_a_stored_file_opens(path):
+    loaded = nt.load(path)
     expected = json.loads(path.with_name("expected.json").read_text())[path.stem]
-    np.testing.assert_allclose(ANSWERS[path.stem](nt.load(path)), expected, rtol=1e-6, atol=1e-9)
+    tolerance = 1e-9
+    if (path.parent.name, path.stem) == ("version-3", "covariance"):
+        # A regression is a new analysis, with today's ridge. It may move by one standard error of a slope.
+        summary = loaded.regression("a").summary(sampling=False)
+        tolerance = ((summary["high"] - summary["low"]) / 4 * loaded.describe()["std"]).min()
+    np.testing.assert_allclose(ANSWERS[path.stem](loaded), expected, rtol=1e-6, atol=tolerance)
 
 
 def test_a_loaded_pca_keeps_its_labels_and_settings_but_not_its_seed():

@@ -61,7 +61,6 @@ def test_a_constant_column_leaves_the_others_correlations(seed):
     np.testing.assert_allclose(found.correlation().iloc[:3, :3], table.corr().iloc[:3, :3], atol=0.05)
 
 
-@pytest.mark.xfail(strict=False, reason="The column's unseen variance enters them.")
 @pytest.mark.filterwarnings("ignore::npm_toolkit.notices.UnmeasuredColumnWarning")
 def test_a_constant_column_leaves_the_variances_errors_small():
     assert release(people().assign(wave=0.0)).pca(4).explained_variance_noise_.max() < 1

@@ -38,8 +38,8 @@ def pca(k=2, seed=0, **options):
     return nt.PrivatePCA(k, random_state=seed, **{"epsilon": 2, "delta": 1e-6, "standardize": True} | options)
 
 
-def fits(X, k=2, groups=None, **options):
-    return [pca(k, seed, **options).fit(X, groups=groups) for seed in SEEDS]
+def fits(X, k=2, groups=None, seeds=SEEDS, **options):
+    return [pca(k, seed, **options).fit(X, groups=groups) for seed in seeds]
 
 
 def standardized(X):
@@ -59,7 +59,6 @@ def test_500_people_give_the_components_means_and_scales(bounds):
     assert_usually_close(fits(TABLE, bounds=bounds), TABLE)
 
 
-@pytest.mark.xfail(strict=False, reason="The scales are too far off.")
 @pytest.mark.parametrize("factors", [-1, 1e12, 1e-9, [-1e9, 1, -1e-6, 1e6, -1, 1]], ids=str)
 def test_negative_huge_and_tiny_values_need_no_bounds(factors):
     X = (MEANS + SCALES * scores(1000)) * factors
@@ -126,7 +125,6 @@ def test_a_category_counts_as_one_variable(n_levels):
     np.testing.assert_allclose(fitted.explained_variance_, [1.81, 1], rtol=0.25)
 
 
-@pytest.mark.xfail(strict=False, reason="The stated alignment is too low.")
 def test_the_noise_of_rare_levels_does_not_drown_the_numbers():
     numbers = scores(2000)
     weights = 1 / np.arange(3, 53)
@@ -164,7 +162,6 @@ def test_a_column_whose_scale_was_not_found_is_named():
     assert sum(each.unmeasured_ == ["rare"] for each in models) >= len(SEEDS) - 1
 
 
-@pytest.mark.xfail(strict=False, reason="The stated alignments are off.")
 @pytest.mark.parametrize("standardize", [False, True])
 def test_the_error_estimates_cover_the_whole_fit(standardize):
     stated, true, covered = [], [], []
@@ -172,7 +169,7 @@ def test_the_error_estimates_cover_the_whole_fit(standardize):
         X = 50 + 5 * scores(n)
         exact = PCA(2).fit(standardized(X) if standardize else X)
         for bounds in (0, 100), (0, 1e5), None:
-            for fitted in fits(X, epsilon=epsilon, bounds=bounds, standardize=standardize):
+            for fitted in fits(X, seeds=range(20), epsilon=epsilon, bounds=bounds, standardize=standardize):
                 stated.extend(fitted.alignment_)
                 true.extend(np.square(fitted.components_ @ exact.components_.T).sum(axis=1))
                 error = abs(fitted.explained_variance_[0] - exact.explained_variance_[0])

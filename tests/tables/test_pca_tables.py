@@ -91,7 +91,6 @@ def test_sparse_input_with_holes_gives_the_dense_result_and_stays_sparse():
     assert wide.scale_.shape == (2000,)
 
 
-@pytest.mark.xfail(strict=False, reason="The mean's noise stops falling with epsilon.")
 def test_holes_are_filled_without_standardizing_too():
     with pytest.warns(UnlikeUnitsWarning, match="'income'"):
         fitted = pca(standardize=False).fit(TABLE)

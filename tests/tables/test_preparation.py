@@ -113,9 +113,7 @@ def test_only_the_bins_that_hold_people_stand_out_of_the_noise(pure):
 
 @pytest.mark.parametrize("standardize", [False, True])
 @pytest.mark.parametrize("delta", [1e-6, 0])
-def test_prepared_rows_lie_about_their_centre_and_leave_budget(standardize, delta, request):
-    if standardize and not delta:
-        request.applymarker(pytest.mark.xfail(strict=False, reason="Too little budget is left."))
+def test_prepared_rows_lie_about_their_centre_and_leave_budget(standardize, delta):
     X = np.random.default_rng(0).normal(100, 10, (3000, 4))
     rows = protected(X, delta=delta)
     prepared = prepare(rows, unbounded(X), standardize=standardize, method="covariance")
