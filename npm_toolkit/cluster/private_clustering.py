@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
@@ -15,7 +15,8 @@ from torch import Tensor
 from npm_toolkit.cluster import private_landmarks as landmarks
 from npm_toolkit.cluster import private_points
 from npm_toolkit.cluster.private_communities import private_communities
-from npm_toolkit.cluster.private_landmarks import Subspace, about_private_mean, private_subspace
+from npm_toolkit.cluster.private_landmarks import Subspace, about_private_mean
+from npm_toolkit.cluster.private_people import cluster_people, matrix_space, pca_space, table_space
 from npm_toolkit.cluster.private_profiles import FurtherColumns, private_profiles
 from npm_toolkit.cluster.private_results import (
     PrivateCommunities,
@@ -30,7 +31,6 @@ from npm_toolkit.data.devices import Device, require_memory
 from npm_toolkit.data.frames import column_names, opened, without_ids
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.entries import ProtectedCells
@@ -41,8 +41,10 @@ from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import Receipt, receipt_of
 from npm_toolkit.svd.private import SVDResult
 from npm_toolkit.svd.solution import Request
+from npm_toolkit.svd.solver import resolve
+from npm_toolkit.tables.bounds import Bounds, Ranges, declared_ranges, declared_schema
 from npm_toolkit.tables.pca import PrivatePCA
-from npm_toolkit.tensors import like_input
+from npm_toolkit.tensors import array_like_input, like_input
 from npm_toolkit.types import Array, GroupIds, Matrix, Table
 
 EarlierRelease: TypeAlias = PrivatePCA | SVDResult[Any]
@@ -80,6 +82,12 @@ class Earlier:
     def schema(self) -> Schema | None:
         """How the table is to be read, so that its columns are those of the release."""
         return self.release.schema_ if isinstance(self.release, PrivatePCA) else None
+
+    @property
+    def ranges(self) -> Ranges:
+        """What the release's columns were clamped to, where it says so."""
+        limits = getattr(self.release, "_limits", None)
+        return Ranges(*np.transpose(limits)) if limits else Ranges.of_ball(self.components.shape[1], np.inf)
 
     def width(self, n_columns: int) -> int:
         """Return the number of components, after checking that they fit the data."""
@@ -138,13 +146,34 @@ class _Options(_Shared):
     delta: float
 
 
+class _TableOptions(_Options, total=False):
+    bounds: Bounds | None
+    categories: Mapping[Any, Iterable[Any]] | None
+    log: Iterable[Any] | None
+    standardize: bool
+    missing: Literal["pairwise", "mean", "drop"] | None
+
+
+Count: TypeAlias = int | Literal["auto"]
+
+
 @overload
 def private_cluster(
-    X: Tensor, n_clusters: int, *, unit: Row, subspace_dim: None = None, **options: Unpack[_Options]
+    X: Tensor,
+    n_clusters: Count,
+    *,
+    unit: Row | None = None,
+    subspace_dim: None = None,
+    **options: Unpack[_TableOptions],
 ) -> PrivateLandmarks[Tensor]: ...
 @overload
 def private_cluster(
-    X: Table, n_clusters: int, *, unit: Row, subspace_dim: None = None, **options: Unpack[_Options]
+    X: Table,
+    n_clusters: Count,
+    *,
+    unit: Row | None = None,
+    subspace_dim: None = None,
+    **options: Unpack[_TableOptions],
 ) -> PrivateLandmarks[Array]: ...
 @overload
 def private_cluster(
@@ -172,11 +201,16 @@ def private_cluster(
 ) -> PrivateCommunities[Array]: ...
 def private_cluster(
     X: Matrix,
-    n_clusters: int,
+    n_clusters: Count,
     *,
-    unit: Edge | Entry | Row,
+    unit: Edge | Entry | Row | None = None,
     epsilon: float,
     delta: float,
+    bounds: Bounds | None = None,
+    categories: Mapping[Any, Iterable[Any]] | None = None,
+    log: Iterable[Any] | None = None,
+    standardize: bool = True,
+    missing: Literal["pairwise", "mean", "drop"] | None = None,
     n_components: int | None = None,
     subspace_dim: int | None = None,
     projection: Projection = "auto",
@@ -194,14 +228,18 @@ def private_cluster(
     Parameters
     ----------
     X : matrix of shape (n, d)
-        Any matrix that `private_svd` takes.
-    n_clusters : int
-    unit : Row, Entry or Edge
-        `Row` protects a person, and gives landmarks by which each row can label itself. Rows are clustered by
-        their direction, so `max_norm` affects the centres only. `Entry` protects one attribute, not a
-        person, and gives labels that may be published. With `Edge`, `X` is a graph's adjacency matrix, and
-        the labels are its communities.
+        Any matrix that `private_svd` takes, or a table that `PrivatePCA` takes.
+    n_clusters : int or "auto"
+        "auto" finds as many groups of people as gaps part. It is not for `Entry`, `Edge` or `subspace_dim`.
+    unit : Row, Entry or Edge, optional
+        Without it, `X` is a table of people, who are protected. `Row` also protects a person, and takes the
+        rows as they are: `max_norm` only says about how long they are. Both give landmarks by which each row
+        can label itself. `Entry` protects one attribute, not a person, and gives labels that may be
+        published. With `Edge`, `X` is a graph's adjacency matrix, and the labels are its communities.
     epsilon, delta : float
+    bounds, categories, log, standardize, missing
+        For a table of people, as in `PrivatePCA`. A missing value counts as its column's mean when its row is
+        labelled, and is left out of the centres.
     n_components : int, optional
         The number of columns after compression. There is a default for each unit.
     subspace_dim : int, optional
@@ -224,7 +262,7 @@ def private_cluster(
     Returns
     -------
     PrivateLandmarks, PrivateSubspaces, PrivateLabels or PrivateCommunities
-        In that order: with `Row`, with `Row` and `subspace_dim`, with `Entry`, and with `Edge`.
+        In that order: with no unit or `Row`, with `Row` and `subspace_dim`, with `Entry`, and with `Edge`.
 
     Warns
     -----
@@ -252,12 +290,26 @@ def private_cluster(
     >>> result.centres.shape, result.predict(X).shape
     ((2, 20), (6000,))
     """
+    is_table = unit is None
+    declares = any(each is not None for each in (bounds, categories, log, missing)) or not standardize
+    if declares and not (is_table and isinstance(projection, str)):
+        raise ValueError(
+            "bounds, categories, log, standardize and missing describe a table of people. Drop unit and "
+            "projection, or drop them."
+        )
+    if is_table and (subspace_dim is not None or isinstance(projection, SVDResult)):
+        raise ValueError("subspace_dim, and an SVD as the projection, need unit=Row(max_norm).")
+    # Every query of a table goes through a view with a radius of its own.
+    unit = Row(1) if unit is None else unit
     if not isinstance(unit, Edge | Entry | Row):
         raise TypeError(
             f"unit must be Entry(max_change) or Row(max_norm), or Edge() for a graph, not {unit!r}."
         )
     parameters = PrivacyParameters(epsilon, delta, ledger, seed, "private_cluster")
-    n_clusters = check_count("n_clusters", n_clusters)
+    is_sought = isinstance(n_clusters, str) and n_clusters == "auto"
+    if is_sought and not (isinstance(unit, Row) and subspace_dim is None):
+        raise ValueError('n_clusters="auto" is for people. With Entry, Edge or subspace_dim, pass a number.')
+    n_clusters = 1 if is_sought else check_count("n_clusters", n_clusters)
     further = FurtherColumns.declared(means_of, shares_of)
     if further and not (isinstance(unit, Row) and subspace_dim is None):
         raise ValueError("means_of and shares_of need the unit Row, and do not go with subspace_dim.")
@@ -286,6 +338,13 @@ def private_cluster(
     if subspace_dim is not None and (n_components is not None or earlier):
         raise ValueError("With subspace_dim nothing is compressed, so drop n_components and projection.")
     schema = earlier.schema if earlier else None
+    if is_table and not earlier:
+        check_choice("missing", missing, (None, "pairwise", "mean", "drop"))
+        names = column_names(X)
+        names = names and [name for name in names if not further or name not in further.schema.columns]
+        schema = declared_schema(names, bounds, categories, missing is not None, groups)
+        if missing == "drop" and further:
+            raise ValueError('means_of and shares_of do not go with missing="drop". Pass "pairwise".')
     if further:
         schema = _clustered_columns(X, groups, schema or Schema(), further.schema)
     rows = ProtectedRows(
@@ -294,7 +353,15 @@ def private_cluster(
     if earlier:
         rows.include(earlier.receipt)
     if subspace_dim is None:
-        return _by_landmarks(X, rows, n_clusters, n_components, earlier, further, progress)
+        table = (
+            (declared_ranges(bounds, None, log, rows.schema, rows.n_columns), standardize)
+            if is_table
+            else None
+        )
+        rows = rows.complete() if missing == "drop" else rows
+        return _by_landmarks(
+            X, rows, table, None if is_sought else n_clusters, n_components, earlier, further, progress
+        )
     request = Request(_checked_dimension(subspace_dim, rows.n_columns), progress=progress)
     bases, mostly_noise, trace = private_subspaces(rows, n_clusters, request)
     if 2 * mostly_noise.sum() > n_clusters:
@@ -325,59 +392,70 @@ def _clustered_columns(X: Matrix, groups: GroupIds, projected: Schema, further: 
 def _by_landmarks(
     X: Matrix,
     rows: ProtectedRows,
-    n_clusters: int,
+    table: tuple[Ranges, bool] | None,
+    n_clusters: int | None,
     n_components: int | None,
     earlier: Earlier | None,
     further: FurtherColumns | None,
     progress: bool,
 ) -> PrivateLandmarks[Any]:
+    """`table` has a table's ranges and whether to standardize it, and is None for a matrix."""
     d = rows.n_columns
     most = earlier.width(d) if earlier else d
     if n_components is None:
-        p = landmarks.default_width(n_clusters, most)
+        p = landmarks.default_width(n_clusters or 1, most)
     else:
         p = check_count("n_components", n_components, 1, most, "the columns to compress to")
-    landmarks.check_memory(rows, n_clusters, p)
+    landmarks.check_memory(rows, n_clusters or 1, p)
+    request = resolve(rows, Request(p, progress=progress))
 
     whole = rows
     if further:
         rows = whole.sub_budget(1 - landmarks.SETTINGS.profiles_share)
-    count = float(rows.count(landmarks.SETTINGS.count_share).value)
-    trace: Trace = ()
-    if earlier:
-        subspace = earlier.subspace(p, rows.device)
-        if subspace.spread is None:
-            subspace = about_private_mean(rows, subspace.components, subspace.values, count)
-        rows = rows.filled(subspace.mean)
+    subspace = earlier.subspace(p, rows.device) if earlier else None
+    if earlier and isinstance(earlier.release, PrivatePCA):
+        space = pca_space(rows, earlier.release, earlier.ranges)
     else:
-        subspace, trace = private_subspace(rows, Request(p, progress=progress), n_components or n_clusters)
-    coded = rows.sub_budget(rows.remaining - landmarks.SETTINGS.centres_share)
-    found = landmarks.private_clusters(coded, subspace, count, n_clusters, progress)
-    restored, centres, sizes = landmarks.private_centres(rows, subspace, found, n_clusters)
-    if found.too_few_people:
-        _warn_of_noise(
-            "more people or fewer clusters", f"There are too few people for {n_clusters} clusters. "
-        )
-    embedding = subspace.embedding
+        space = table_space(rows, *table) if table else matrix_space(rows)
+        if subspace is not None:
+            subspace = about_private_mean(rows, subspace.components, subspace.values, space.count)
+    clusters = cluster_people(
+        rows,
+        space,
+        n_clusters,
+        request,
+        compress=n_components is not None,
+        earlier=subspace,
+        is_table=bool(table),
+    )
+    embedding, found = clusters.embedding, clusters.found
+    if clusters.mostly_noise:
+        cause = f"There are too few people for {len(clusters.sizes)} clusters. "
+        _warn_of_noise("more people or fewer clusters", cause)
     profiles = None
     profile_noise = None
     if further:
-        released = private_profiles(whole, further, embedding, found.classifier(n_clusters))
+        released = private_profiles(whole, further, embedding, clusters.classifier)
         profiles, profile_noise = (like_input(each, X) for each in released)
+    ranges = space.ranges
+    limits = [ranges.low, ranges.high, np.full(d, np.nan) if ranges.log_shifts is None else ranges.log_shifts]
     return PrivateLandmarks(
-        landmarks=like_input(restored, X),
+        landmarks=array_like_input(clusters.landmarks, X),
         landmark_labels=like_input(found.labels, X),
-        centres=like_input(centres, X),
-        sizes=like_input(sizes, X),
+        centres=array_like_input(clusters.centres, X),
+        centre_noise=array_like_input(clusters.centre_noise, X),
+        sizes=array_like_input(clusters.sizes, X),
         affinity=sparse.csr_array(found.graph.cpu().numpy()),
         axes=like_input(embedding.axes / embedding.scale[:, None], X),
         offset=like_input(embedding.centre @ embedding.axes, X),
         by_direction=embedding.by_direction,
+        by_distance=clusters.classifier.by_distance,
+        limits=np.stack(limits).tolist() if embedding.scaling and np.isfinite(limits).any() else None,
         compressed_landmarks=like_input(found.points, X),
-        trace=trace + found.trace,
+        trace=found.trace,
         receipt=receipt_of(rows, "The landmarks may be published. A row's label is for that row alone."),
         schema=rows.schema,
-        fill=like_input(subspace.mean, X) if rows.schema.may_be_missing else None,
+        fill=array_like_input(space.centre, X) if rows.schema.may_be_missing else None,
         subspace_dims=like_input(found.mixture.dimensions, X) if found.mixture else None,
         quadratic_forms=like_input(found.mixture.forms, X) if found.mixture else None,
         profiles=profiles,

@@ -6,7 +6,6 @@ A person's point cannot be released, but an average of many can. Those averages 
 2. Private spherical k-means finds the landmarks. Each point solves an elastic net on them, and the codes'
    outer products add up to a small graph, which is released and cut (`private_landmarks`).
 3. If the clusters turn out to be subspaces, those label the points instead (`private_clusters`).
-4. Each cluster's mean and size are released (`private_centres`).
 """
 
 import math
@@ -26,7 +25,6 @@ from npm_toolkit.privacy.codes import Classifier, Embedding, best_form, unit_poi
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.progress import track
-from npm_toolkit.svd.lengths import AT_THE_BOUND, Lengths
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.svd.solver import resolve, solve
 from npm_toolkit.tables.bounds import Ranges
@@ -51,10 +49,6 @@ class LandmarkSettings:
     profiles_share: float = 0.1
     # The share of the clusters' centres and sizes, which do not affect the labels.
     centres_share: float = 0.04
-    # The share of that which finds the centres' clipping radius.
-    radius_share: float = 0.15
-    # That radius is this quantile of the rows' lengths.
-    radius_quantile: float = 0.995
 
     # Landmarks get noisier with every dimension, and this many hold most of what tells real clusters apart.
     dimensions: int = 30
@@ -214,23 +208,6 @@ def private_landmarks(points: ProtectedRows, count: float, n_clusters: int, prog
     tracer.note("codes", graph @ landmarks, released.scale)
     labels, trace = cut_landmarks(graph, n_clusters, points.rng)
     return Landmarks(landmarks, labels, graph, too_few, tracer.trace + trace)
-
-
-def private_centres(
-    rows: ProtectedRows, subspace: Subspace, found: Landmarks, n_clusters: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Spend the rest. Return the landmarks in the input's columns, and each cluster's mean and size."""
-    share = rows.remaining * SETTINGS.radius_share
-    bound = rows.unit.max_norm
-    lengths = Lengths.seen(rows, 8 * bound * AT_THE_BOUND, 23, share)
-    seen = lengths.weights[1:].any()
-    radius = min(lengths.quantile(SETTINGS.radius_quantile), bound) if seen else bound
-    sums, sizes = rows.clipped(radius).cluster_sums(
-        subspace.embedding, found.classifier(n_clusters), rows.remaining
-    )
-    centres = clip_rows(sums.value / sizes.value.clamp(min=sizes.scale)[:, None], radius)
-    length = float(lengths.weights @ lengths.lengths.clip(max=bound)) if seen else radius
-    return subspace.restored(found.points, length), centres, sizes.value.clamp(min=0)
 
 
 def _noisy_k_means(

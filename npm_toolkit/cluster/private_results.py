@@ -13,6 +13,7 @@ from npm_toolkit.data.devices import Device
 from npm_toolkit.data.matrix.blocks import Block
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.matrix.passes import Rows
+from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.linalg.subspaces import unit_rows
@@ -139,14 +140,21 @@ class PrivateLandmarks(Saved, Generic[Values]):
         Typical rows, each a noisy average of many people, in the input's columns.
     landmark_labels : array of shape (m,)
     centres : array of shape (n_clusters, d)
-        The noisy mean of each cluster's rows, after clipping.
+        The noisy mean of each cluster's rows, in the columns' own units and within any bounds. For a column
+        under `log` it is the geometric mean, and for a level its share.
+    centre_noise : array of shape (n_clusters, d), or None
+        The standard deviation of the noise in each. None only in a result of an earlier version.
     sizes : array of shape (n_clusters,)
         The noisy number of people in each cluster.
     affinity : sparse array of shape (m, m)
-        The landmarks' graph, which was cut unless subspaces were found.
+        The landmarks' graph, which was cut unless subspaces were found. If `by_distance`, just their sizes.
     axes, offset, by_direction, compressed_landmarks
         A row x, first scaled to length 1 if `by_direction`, is compressed to x·axes − offset, and coded on
         the compressed landmarks.
+    by_distance : bool
+        If so, a compressed row is not scaled to length 1, and takes the label of its nearest landmark.
+    limits : three lists, or None
+        For a table, each column's least and greatest value, and the shift under its logarithm or NaN.
     subspace_dims : array of shape (n_clusters,), or None
         If the clusters were found to be subspaces, the dimension of each, after compression.
     quadratic_forms : array of shape (n_clusters, p, p), or None
@@ -172,6 +180,7 @@ class PrivateLandmarks(Saved, Generic[Values]):
         "offset": "p",
         "compressed_landmarks": "mp",
         "fill": "d?",
+        "centre_noise": "kd?",
         "subspace_dims": "k?",
         "quadratic_forms": "kpp?",
         "profiles": "kc?",
@@ -196,6 +205,9 @@ class PrivateLandmarks(Saved, Generic[Values]):
     profiles: Values | None = None
     profile_noise: Values | None = None
     profile_columns: tuple[Hashable, ...] = ()
+    centre_noise: Values | None = None
+    by_distance: bool = False
+    limits: list[list[float]] | None = None
 
     def __post_init__(self) -> None:
         if not all(label in range(len(self.centres)) for label in self.landmark_labels.tolist()):
@@ -213,7 +225,7 @@ class PrivateLandmarks(Saved, Generic[Values]):
     @overload
     def predict(self, X: Table, *, device: Device = None) -> Array: ...
     def predict(self, X: Matrix, *, device: Device = None) -> Any:
-        """Return each row's cluster, by its code's vote or its subspace. A label is for its own row alone.
+        """Return each row's cluster, by landmarks or by its subspace. A label is for its own row alone.
 
         Parameters
         ----------
@@ -236,11 +248,16 @@ class PrivateLandmarks(Saved, Generic[Values]):
             None if array is None else torch.asarray(array, device=rows.device, copy=True)
             for array in (self.fill, self.quadratic_forms)
         )
-        classifier = Classifier(landmarks, labels, len(self.centres), forms)
+        classifier = Classifier(landmarks, labels, len(self.centres), forms, self.by_distance)
+        if self.limits is not None:
+            low, high, shifts = axes.new_tensor(self.limits)
+            logs = None if shifts.isnan().all() else shifts
+            rows = rows.scaled(Scaling(low, high, torch.zeros_like(low), torch.ones_like(low), logs, fill))
 
         def label(block: Block) -> Tensor:
             block = directions(block) if self.by_direction else block
-            return classifier(unit_points(unit_rows(block.times(axes) - offset)))
+            points = block.times(axes) - offset
+            return classifier(unit_points(points if self.by_distance else unit_rows(points)))
 
         return like_input(rows.filled(fill).at_most(CODED_AT_ONCE).stack(label), X)
 

@@ -29,7 +29,8 @@ _SWEEPS = 6
 class Embedding:
     """The map from x to (x / scale − centre)·axes, normalized. `by_direction` puts ‖x‖ for the scale.
 
-    The centred rows are usually up to `radius` long.
+    The centred rows are usually up to `radius` long. A `scaling` centres and scales in their place, and the
+    result is then not normalized, so that it keeps distances.
     """
 
     axes: Tensor
@@ -37,15 +38,16 @@ class Embedding:
     scale: Tensor
     radius: float
     by_direction: bool
+    scaling: Scaling | None = None
 
     def __call__(self, block: Block, compiled: bool) -> Tensor:
         if self.by_direction:
             block = directions(block, compiled).scaled(Scaling.about(self.centre))
         else:
-            block = block.scaled(Scaling.about(self.centre * self.scale, 1 / self.scale))
+            block = block.scaled(self.scaling or Scaling.about(self.centre * self.scale, 1 / self.scale))
         grid = Grid(self.radius, compiled=compiled)
         points = integer_rows(replace(block, counts=None), grid).times(Operand.of(self.axes, grid))
-        return directions(DenseBlock(block.rows, points), compiled).dense()
+        return points if self.scaling else directions(DenseBlock(block.rows, points), compiled).dense()
 
 
 def unit_points(points: Tensor, compiled: bool = False) -> DenseRows:
@@ -111,6 +113,13 @@ def elastic_net(correlations: Tensor, nearest: Tensor, overlaps: Tensor) -> Code
     return Codes(weights.T.contiguous(), nearest)
 
 
+def nearest_centre(points: IntegerRows, centres: Tensor) -> Tensor:
+    """Return for each point z the number of the centre c with the least ‖z − c‖."""
+    operand = Operand.of(centres.T, points.grid)
+    squares = (operand.integers * operand.integers).sum(dim=0) * operand.scales * operand.scales
+    return points.times(operand).sub_(squares / 2).argmax(dim=1)
+
+
 def best_form(points: DenseRows, forms: Tensor) -> Tensor:
     """Return for each point z the number of the matrix A with the largest zᵀAz. A score fits an int64."""
     largest = forms.abs().max().clamp(min=1) * forms.shape[1]
@@ -122,14 +131,17 @@ def best_form(points: DenseRows, forms: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
-    """Labels a compressed point by the best of the `forms` or, without them, by its code's vote."""
+    """Labels a compressed point by the best of the `forms`, its nearest landmark, or else its code's vote."""
 
     landmarks: Tensor
     labels: Tensor
     n_clusters: int
     forms: Tensor | None = None
+    by_distance: bool = False
 
     def __call__(self, points: DenseRows) -> Tensor:
+        if self.by_distance:
+            return self.labels[nearest_centre(points, self.landmarks)]
         if self.forms is None:
             return exact_codes(points, self.landmarks).votes(self.labels, self.n_clusters)
         return best_form(points, self.forms)

@@ -37,6 +37,7 @@ from npm_toolkit.privacy.codes import (
     Embedding,
     best_form,
     exact_codes,
+    nearest_centre,
     unit_points,
 )
 from npm_toolkit.privacy.handle import Handle, PrivacyParameters
@@ -59,8 +60,8 @@ from npm_toolkit.privacy.units import Row
 _MOST_ROWS = 2**34
 # A matrix with fewer cells is not worth loading the compiled rounding for.
 _COMPILED_CELLS = 2**18
-# A cluster's size is released with its sum, as one more entry of this many times B.
-_SIZE_WEIGHT = 0.5
+# A row's offset from its centre, its count and its distance have these lengths in a term of length 1.
+OFFSET_WEIGHTS = 0.9, 0.3, 0.3
 # The size of a block that is made dense.
 _DENSE_CELLS = 2**20
 
@@ -167,10 +168,6 @@ class ProtectedRows(Handle[Row]):
         rows = self._rows.unfilled().mapped(lambda block: block.marked(places), self.n_columns + len(places))
         return self._of(replace(rows, allows_missing=self._rows.allows_missing))
 
-    def filled(self, values: Tensor) -> Self:
-        """Return a view in which each missing value is its column's entry of `values`."""
-        return self._of(self._rows.filled(self._public(values, self.n_columns)))
-
     def clipped(self, radius: float) -> Self:
         """Return a view of the same rows, clipped to `radius` instead."""
         return self._of(self._rows, radius)
@@ -196,7 +193,7 @@ class ProtectedRows(Handle[Row]):
     def embedded(self, embedding: Embedding) -> Self:
         """Return a view of the rows as a public `embedding` compresses them."""
         compress = partial(self._embedding(embedding), compiled=self._grid.compiled)
-        rows = self._rows.compressed(compress, embedding.axes.shape[1]).at_most(CODED_AT_ONCE)
+        rows = self._to_embed(embedding).compressed(compress, embedding.axes.shape[1]).at_most(CODED_AT_ONCE)
         return self._of(rows, 1.0)._view(_extent=replace(self._extent, sparse=False))
 
     def count(self, share: float) -> Noisy:
@@ -359,6 +356,39 @@ class ProtectedRows(Handle[Row]):
         )
         return self._budget.release(query, share, "landmarks")
 
+    def nearest_counts(self, centres: Tensor, share: float) -> Noisy:
+        """For each centre, the number of rows that are nearest to it."""
+        self._public(centres, None, self.n_columns)
+        total = self._points()._sum(
+            lambda rows: binned(
+                nearest_centre(rows, centres), len(centres), weights(rows.row_counts), 1 / WEIGHT_STEPS
+            )
+        )
+        return self._budget.release(Sensitive(total.value(), l2=1, l1=1), share, "gaps")
+
+    def offset_sums(self, centres: Tensor, radii: Tensor, share: float) -> Noisy:
+        """For each centre c with the radius r, a sum over the rows that are nearest to it.
+
+        A row adds its offset (x − c)/r clipped to length 1, a count, and its distance ‖x − c‖/r − 1, kept
+        under 1. They are weighted by `OFFSET_WEIGHTS`, and the whole is clipped to length 1 again.
+        """
+        self._public(centres, len(self._public(radii, None)), self.n_columns)
+
+        def term(rows: DenseRows) -> Total:
+            nearest = nearest_centre(rows, centres)
+            offsets = (rows.cells * rows.units[:, None] - centres[nearest]) / radii[nearest, None]
+            lengths = integers.lengths(DenseBlock(slice(None), offsets), rows.grid.compiled)[:, None]
+            parts = offsets / lengths.clamp(min=1), torch.ones_like(lengths), lengths.clamp(max=2) - 1
+            cells = torch.cat(
+                [part * weight for part, weight in zip(parts, OFFSET_WEIGHTS, strict=True)], dim=1
+            )
+            return binned(nearest, len(centres), *rows.beside(cells, 1.0).weighted())
+
+        query = Sensitive(
+            self._points()._sum(term, keep=True).value(), l2=1, l1=math.sqrt(self.n_columns + 2)
+        )
+        return self._budget.release(query, share, "landmarks")
+
     def code_gram(self, landmarks: Tensor, share: float) -> Noisy:
         """Σ ccᵀ for each row's code c. A term has norm ‖c‖² ≤ 1, and summed magnitude ‖c‖₁² ≤ `NEAREST`."""
         self._public(landmarks, None, self.n_columns)
@@ -402,10 +432,6 @@ class ProtectedRows(Handle[Row]):
         n_levels = len(self._further.encoded_names) - n_numbers
         widths = [first, n_numbers, self.n_columns - first, n_levels]
         spans = self._public(high, n_numbers) - self._public(low, n_numbers)
-        # A missing value counts as the centre where it is clustered, and stays NaN where it is not.
-        centre = embedding.centre * embedding.scale
-        gaps = centre.new_full((n_numbers + n_levels,), math.nan)
-        fill = torch.cat([centre[:first], gaps[:n_numbers], centre[first:], gaps[n_numbers:]])
 
         def term(block: Block) -> Total:
             own_numbers, numbers, own_levels, levels = block.dense().split(widths, dim=1)
@@ -420,27 +446,60 @@ class ProtectedRows(Handle[Row]):
 
         height = min(CODED_AT_ONCE, max(_DENSE_CELLS // sum(widths), 1))
         l1 = len(self._further.columns) + 1
-        value = self._all_columns.filled(fill).at_most(height).sum(term).value()
+        value = self._all_columns.unfilled().at_most(height).sum(term).value()
         return self._budget.release(Sensitive(value, l2=math.sqrt(l1), l1=l1), share, "further columns")
 
-    def cluster_sums(self, embedding: Embedding, classifier: Classifier, share: float) -> tuple[Noisy, Noisy]:
-        """For each cluster, Σ x and the number of rows. A row is in one cluster only."""
+    def cluster_sums(
+        self,
+        embedding: Embedding,
+        classifier: Classifier,
+        scaling: Scaling,
+        centres: Tensor,
+        radii: Tensor,
+        share: float,
+    ) -> Noisy:
+        """The sums of `offset_sums` for each cluster's scaled rows, in all their columns.
+
+        The squares of the weights add up to less than 1. A missing value has the offset 0.
+        """
         label = self._labeller(embedding, classifier)
-        n_clusters = classifier.n_clusters
-        grid = self._grid
+        scaling = self._scaling(scaling)
+        self._public(centres, classifier.n_clusters, self.n_columns)
+        about = [replace(scaling, centre=scaling.centre + centre / scaling.factors) for centre in centres]
+        grids = [
+            Grid(check_positive("radius", radius), compiled=self._grid.compiled)
+            for radius in self._public(radii, len(centres)).tolist()
+        ]
 
         def term(block: Block) -> Totals:
             labels = label(block)
-            sums = integer_rows(block, grid).sums(torch.nn.functional.one_hot(labels, n_clusters))
-            return Totals([sums, binned(labels, n_clusters, weights(block.row_counts), 1 / WEIGHT_STEPS)])
+            totals = []
+            for number, (moved, grid) in enumerate(zip(about, grids, strict=True)):
+                own = block.taken(labels == number)
+                rows = integer_rows(replace(own.scaled(moved), counts=own.counts), grid)
+                distances = (rows.lengths / rows.lengths.new_full((), grid.bound)).clamp(max=2) - 1
+                marks = torch.stack([torch.ones_like(distances), distances], dim=1).mul_(FINE_STEPS).round_()
+                exact = (marks * weights(rows.row_counts)[:, None]).long().sum(dim=0)
+                totals += [
+                    rows.sums(torch.ones_like(marks[:, :1])),
+                    rows.total(exact, 1 / (FINE_STEPS * WEIGHT_STEPS)),
+                ]
+            return Totals(totals)
 
-        sums, sizes = self._rows.at_most(CODED_AT_ONCE).sum(term)
-        one = _SIZE_WEIGHT * grid.bound
-        l2 = grid.bound * math.hypot(1, _SIZE_WEIGHT)
-        l1 = grid.bound * (math.sqrt(self.n_columns) + _SIZE_WEIGHT)
-        query = Sensitive(torch.cat([sums.value(), one * sizes.value()[None]]).T, l2, l1)
-        value, scale = self._budget.release(query, share, "centres and sizes")
-        return Noisy(value[:, :-1], scale), Noisy(value[:, -1] / one, scale / one)
+        values = [
+            total.value()
+            for total in self._to_embed(embedding).at_most(CODED_AT_ONCE).sum(term, min_rows=CODED_AT_ONCE)
+        ]
+        offsets = torch.cat(values[::2], dim=1).T / radii[:, None] * OFFSET_WEIGHTS[0]
+        value = torch.cat(
+            [offsets, torch.stack(values[1::2]) * offsets.new_tensor(OFFSET_WEIGHTS[1:])], dim=1
+        )
+        query = Sensitive(value, l2=1, l1=math.sqrt(self.n_columns + 2))
+        return self._budget.release(query, share, "centres and sizes")
+
+    def _to_embed(self, embedding: Embedding) -> Rows:
+        """An embedding that centres the rows puts a missing value at the centre."""
+        return self._rows if embedding.by_direction else self._rows.unfilled()
 
     def _release_total(self, value: Tensor, share: float, name: str) -> Noisy:
         bound = self._grid.bound
@@ -476,6 +535,7 @@ class ProtectedRows(Handle[Row]):
             self._public(given.scale, self.n_columns),
             check_positive("radius", given.radius),
             bool(given.by_direction),
+            given.scaling and self._scaling(given.scaling),
         )
 
     def _labeller(self, embedding: Embedding, given: Classifier) -> Callable[[Block], Tensor]:
@@ -484,7 +544,7 @@ class ProtectedRows(Handle[Row]):
         p = embedding.axes.shape[1]
         landmarks = self._public(given.landmarks, len(self._public(given.labels.double(), None)), p)
         forms = None if given.forms is None else self._public(given.forms, given.n_clusters, p, p)
-        classifier = Classifier(landmarks, given.labels, given.n_clusters, forms)
+        classifier = Classifier(landmarks, given.labels, given.n_clusters, forms, bool(given.by_distance))
         compiled = self._grid.compiled
         return lambda block: classifier(unit_points(embedding(block, compiled), compiled))
 

@@ -88,12 +88,14 @@ class DenseBlock:
             return replace(self, scaling=scaling)
         return DenseBlock(self.rows, scaling.filled(self.dense()))
 
+    def taken(self, kept: Tensor) -> "DenseBlock":
+        """Return the rows that a mask keeps."""
+        weights, counts = (None if each is None else each[kept] for each in (self.weights, self.counts))
+        return DenseBlock(self.rows, self.stored[kept], weights, self.scaling, counts)
+
     def complete(self) -> "DenseBlock":
         """Return the rows in which no cell is missing."""
-        kept = ~self.dense().isnan().any(dim=1)
-        return DenseBlock(
-            self.rows, self.dense()[kept], counts=None if self.counts is None else self.counts[kept]
-        )
+        return self.taken(~self.dense().isnan().any(dim=1))
 
     def marked(self, columns: Tensor) -> "DenseBlock":
         """Return the block with one more column for each of these, which is 1 where that cell is missing."""
@@ -169,10 +171,12 @@ class SparseBlock:
         matrix = self._holding((scaling.filled(values, columns) + centre[columns]).cpu().numpy())
         return SparseBlock(self.rows, matrix, self.device, centre if centre.any() else None)
 
+    def taken(self, kept: Tensor) -> "SparseBlock":
+        counts = None if self.counts is None else self.counts[kept]
+        return SparseBlock(self.rows, self.matrix[kept.cpu().numpy()], self.device, self.centre, counts)
+
     def complete(self) -> "SparseBlock":
-        kept = self._holding(np.isnan(self.matrix.data)).sum(axis=1) == 0
-        counts = None if self.counts is None else self.counts[self._tensor(kept)]
-        return SparseBlock(self.rows, self.matrix[kept], self.device, self.centre, counts)
+        return self.taken(self._tensor(self._holding(np.isnan(self.matrix.data)).sum(axis=1) == 0))
 
     def marked(self, columns: Tensor) -> "SparseBlock":
         whole = self.with_short_centre(0)
