@@ -107,7 +107,7 @@ def cluster_people(
     earlier: Subspace | None,
     is_table: bool,
 ) -> Clusters:
-    """Spend the rest on `n_clusters` clusters, or on as many as show. `request.k` is a compression's width."""
+    """Spend the rest on `n_clusters` clusters, or as many as show. `request.k` is a compression's width."""
     d = rows.n_columns
     subspace, trace = earlier, Trace(())
     may_turn = (
