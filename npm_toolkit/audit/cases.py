@@ -26,7 +26,7 @@ from npm_toolkit.audit.forms import (
     table_forms,
 )
 from npm_toolkit.audit.neighbours import Pair
-from npm_toolkit.cluster import private_communities, private_mixture
+from npm_toolkit.cluster import private_communities, private_mixture, private_people
 from npm_toolkit.cluster.private_clustering import private_cluster
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.schema import Schema
@@ -207,7 +207,7 @@ def _table_cases() -> Iterator[Case]:
     unbounded = partial(table, bounds=None, log=["b"], method="power")
     yield Case("PCA of a table, no bounds, power", unbounded, DELTA, tables)
     yield Case("PCA of a table, not standardized", partial(table, standardize=False), DELTA, tables)
-    yield Case("clustering of a table, by person", cluster, DELTA, tables)
+    yield Case("clustering of a table, an earlier PCA, by person", cluster, DELTA, tables)
     stored = matrix_forms(partial(neighbours.with_person, allows_missing=True))
     del stored[DASK_ARRAY]  # Its rows cannot be matched with ids.
     pairs = {"a person with missing values": neighbours.with_person(SHORT, allows_missing=True)}
@@ -283,6 +283,17 @@ def _recommender_cases() -> Iterator[Case]:
     yield Case("recommender, selection", fit, DELTA, *inputs)
 
 
+def _landmarks(least: float, X: Any, **options: Any) -> Any:
+    """With a `least` of ∞ the rows go by distance, and with −∞ they fall back on their directions."""
+    settings = replace(private_people.SETTINGS, least_for_graph=least, most_unexplained=least)
+    with patch.object(private_people, "SETTINGS", settings):
+        return private_cluster(X, 2, unit=Row(1), **options)
+
+
+_BY_DISTANCE = partial(_landmarks, math.inf)
+_BY_DIRECTION = partial(_landmarks, -math.inf)
+
+
 def _clustering_cases() -> Iterator[Case]:
     fit = partial(private_cluster, n_clusters=2)
     rows = _rows()
@@ -296,10 +307,31 @@ def _clustering_cases() -> Iterator[Case]:
         yield Case(
             "clustering, Row, subspaces", partial(fit, unit=Row(1), subspace_dim=1), delta, rows[0], stored
         )
-        yield Case("clustering, Row, landmarks", partial(fit, unit=Row(1)), delta, rows[0], stored)
+        yield Case("clustering, Row, by distance", _BY_DISTANCE, delta, rows[0], stored)
+        yield Case("clustering, Row, by direction", _BY_DIRECTION, delta, rows[0], stored)
+    sought = partial(private_cluster, n_clusters="auto", unit=Row(1), n_components=2)
+    yield Case("clustering, Row, compressed, auto", sought, DELTA, rows[0])
+    yield from _people_cases()
     yield from _projection_cases()
     yield from _search_cases()
     yield from _profile_cases()
+
+
+def _people_cases() -> Iterator[Case]:
+    fit = partial(
+        private_cluster,
+        n_clusters=2,
+        bounds={"a": (-100, 100), "b": (0, None)},
+        categories={"kind": ["x", "y"]},
+        log=["b"],
+        missing="pairwise",
+        groups="person",
+    )
+    tables = neighbours.table_pairs()
+    name = "clustering of a table, by person"
+    yield Case(name, fit, DELTA, tables, table_forms(list(tables.values())[1]))
+    yield Case(name, fit, 0.0, tables)
+    yield Case(f"{name}, complete rows, auto", partial(fit, n_clusters="auto", missing="drop"), DELTA, tables)
 
 
 def _search_cases() -> Iterator[Case]:
@@ -317,7 +349,7 @@ def _search_cases() -> Iterator[Case]:
             patch.object(private_mixture, "SETTINGS", always),
             patch.object(private_mixture, "_affordable_rounds", return_value=3),
         ):
-            return private_cluster(X, 2, unit=Row(1), **options)
+            return _BY_DIRECTION(X, **options)
 
     name = "clustering, Row, a search for subspaces"
     yield Case(name, fit, DELTA, neighbours.row_pairs())
@@ -352,9 +384,9 @@ def _projection_cases() -> Iterator[Case]:
     with warnings.catch_warnings(action="ignore"):
         svd = private_svd(others, 3, unit=Row(1), epsilon=EPSILON, delta=DELTA, seed=0)
         pca = PrivatePCA(3, max_norm=1, epsilon=EPSILON, delta=DELTA, random_state=0).fit(others)
-    fit = partial(private_cluster, n_clusters=2, unit=Row(1))
-    yield Case("clustering, Row, an earlier SVD", partial(fit, projection=svd), DELTA, pairs)
-    yield Case("clustering, Row, an earlier PCA", partial(fit, projection=pca), DELTA, pairs)
+    for name, fit in ("by distance", _BY_DISTANCE), ("by direction", _BY_DIRECTION):
+        yield Case(f"clustering, Row, an earlier SVD, {name}", partial(fit, projection=svd), DELTA, pairs)
+        yield Case(f"clustering, Row, an earlier PCA, {name}", partial(fit, projection=pca), DELTA, pairs)
 
 
 def _graph_cases() -> Iterator[Case]:

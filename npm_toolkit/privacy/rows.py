@@ -465,7 +465,8 @@ class ProtectedRows(Handle[Row]):
         label = self._labeller(embedding, classifier)
         scaling = self._scaling(scaling)
         self._public(centres, classifier.n_clusters, self.n_columns)
-        about = [replace(scaling, centre=scaling.centre + centre / scaling.factors) for centre in centres]
+        middles = self._public(scaling.centre + centres / scaling.factors, None, self.n_columns)
+        about = [replace(scaling, centre=middle) for middle in middles]
         grids = [
             Grid(check_positive("radius", radius), compiled=self._grid.compiled)
             for radius in self._public(radii, len(centres)).tolist()
@@ -543,6 +544,8 @@ class ProtectedRows(Handle[Row]):
         embedding = self._embedding(embedding)
         p = embedding.axes.shape[1]
         landmarks = self._public(given.landmarks, len(self._public(given.labels.double(), None)), p)
+        if not ((given.labels >= 0) & (given.labels < given.n_clusters)).all():
+            raise RuntimeError(f"A query needs labels from 0 to {given.n_clusters - 1}.")
         forms = None if given.forms is None else self._public(given.forms, given.n_clusters, p, p)
         classifier = Classifier(landmarks, given.labels, given.n_clusters, forms, bool(given.by_distance))
         compiled = self._grid.compiled

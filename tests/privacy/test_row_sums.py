@@ -27,7 +27,7 @@ from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.svd import lengths
 
 D = 9
-SHARE = 0.005
+SHARE = 0.004
 RNG = np.random.default_rng(0)
 ROWS = RNG.normal(0, 0.3, (150, D)) * (RNG.random((150, D)) < 0.6)
 ROWS[:40] *= 10 ** RNG.uniform(-320, 139, (40, 1))
@@ -71,6 +71,10 @@ def ask_everything(open_handle, kind, device):
     embedding = Embedding(axes[:, :4], 0.1 * public(D), ones, 1.0, by_direction=True)
     centred = Scaling(-2 * ones, 1e200 * ones, 0.1 * public(D), 1.5 * ones)
     far = Scaling(-2 * ones, 9 * ones, public(D), ones, torch.where(public(D) > 0, 3 * ones, torch.nan))
+    by_distance = replace(by_vote, landmarks=0.3 * landmarks, by_distance=True)
+    unnormalized = replace(embedding, by_direction=False, scaling=centred)
+    centres = 0.3 * public(3, D)
+    radii = 0.05 + public(12).abs() / 3
 
     rows = open_handle(schema=Schema(allows_missing=True))
     rows.count(SHARE)
@@ -101,7 +105,14 @@ def ask_everything(open_handle, kind, device):
         view.projected_squares(axes[:, :3], SHARE)
         view.subspace_step(bases, SHARE)
         view.subspace_residual(bases, SHARE)
-        view.cluster_sums(embedding, by_vote, SHARE)
+        view.direction_sums(axes[[0, 0, 1, 2]], SHARE)
+    rows.cluster_sums(embedding, by_vote, centred, centres, radii[:3], SHARE)
+    rows.cluster_sums(replace(unnormalized, scaling=far), by_distance, far, centres, radii[:3], SHARE)
+    complete.cluster_sums(unnormalized, by_distance, centred, centres, 9 * radii[:3], SHARE)
+    for view in rows, complete:
+        points = view.embedded(unnormalized)
+        points.offset_sums(by_distance.landmarks, radii, SHARE)
+        points.nearest_counts(by_distance.landmarks, SHARE)
     points = rows.embedded(embedding)
     points.landmark_sums(landmarks, SHARE)
     points.code_gram(landmarks, SHARE)
@@ -111,6 +122,8 @@ def ask_everything(open_handle, kind, device):
     further = open_handle(schema=own, further=Schema((D - 1,), allows_missing=True))
     shorter = Embedding(axes[1:, :4], 0.1 * ones[1:], ones[1:], 1.0, by_direction=False)
     further.cluster_totals(shorter, replace(by_vote, forms=forms), -ones[:1], ones[:1], SHARE)
+    shorter = replace(shorter, scaling=Scaling.about(shorter.centre, 1.5))
+    further.cluster_totals(shorter, by_distance, -ones[:1], ones[:1], SHARE)
     return rows, further
 
 
@@ -174,7 +187,7 @@ ROUTES = {
 
 
 def test_every_query_is_asked():
-    views = {"sample", "scaled", "filled", "clipped", "coarse", "directions", "embedded"}
+    views = {"sample", "scaled", "clipped", "coarse", "directions", "embedded"}
     methods = {name for name, method in vars(ProtectedRows).items() if inspect.isfunction(method)}
     asked = set(ask_everything.__code__.co_names)
     assert {name for name in methods - views - asked if not name.startswith("_")} == set()

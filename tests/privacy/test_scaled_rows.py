@@ -170,10 +170,11 @@ def test_an_unlisted_level_is_at_the_centre_when_clusters_are_profiled():
     schema = Schema(("x",), {"kind": ("a", "b")}, unlisted_is_missing=True)
     rows = opened(table, tape, schema=schema, further=Schema(("y",)))
     ones = torch.ones(3, dtype=torch.float64)
-    for by_direction in False, True:
-        embedding = Embedding(ones[:, None], ones.new_tensor([0, 0.5, 0.5]), ones, 1.0, by_direction)
-        classifier = Classifier(ones.new_tensor([[1], [-1]]), torch.arange(2), 2)
+    centred = Scaling.about(ones.new_tensor([0, 0.5, 0.5]))
+    for scaling in None, centred:
+        embedding = Embedding(ones[:, None], centred.centre, ones, 1.0, False, scaling)
+        classifier = Classifier(ones.new_tensor([[1], [-1]]), torch.arange(2), 2, by_distance=bool(scaling))
         rows.cluster_totals(embedding, classifier, 0 * ones[:1], ones[:1], 0.1)
-        rows.filled(embedding.centre).cluster_sums(embedding, classifier, 0.1)
+        rows.cluster_sums(embedding, classifier, centred, ones.new_zeros(2, 3), ones[:2], 0.1)
         totals, sums = tape.draws[-2:]
-        assert totals.exact[:, -1].tolist() == (sums.exact[:, -1] > 0).tolist() == [1, 0]
+        assert totals.exact[:, -1].tolist() == (sums.exact[:, -2] > 0).tolist() == [1, 0]

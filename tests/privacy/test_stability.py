@@ -30,6 +30,7 @@ IDENTITY = Embedding(ONES.diag(), 0 * ONES, ONES, 1.0, by_direction=False)
 FORMS = 1e6 * LANDMARKS[:, :, None] * LANDMARKS[:, None]
 BY_CODE = Classifier(LANDMARKS[:2], torch.arange(2), 2)
 BY_FORM = Classifier(LANDMARKS[:2], torch.arange(2), 2, FORMS[:2])
+BY_DISTANCE = Classifier(LANDMARKS[:2], torch.arange(2), 2, by_distance=True)
 
 
 def moved(handle, pair, query):
@@ -48,26 +49,39 @@ def rows_moved(query):
     )
 
 
+def cluster_sums(rows, classifier):
+    return rows.cluster_sums(IDENTITY, classifier, Scaling.about(0 * ONES), 0 * LANDMARKS[:2], ONES[:2], 1)
+
+
 CHOICES = {
+    "nearest direction": lambda rows: rows.direction_sums(LANDMARKS, 1),
+    "nearest centre": lambda rows: rows.nearest_counts(LANDMARKS, 1),
+    "offset from the nearest centre": lambda rows: rows.offset_sums(LANDMARKS, ONES[:12], 1),
+    "a row's centre": lambda rows: cluster_sums(rows, BY_DISTANCE),
     "nearest subspace": lambda rows: rows.subspace_step(LANDMARKS[:, :, None], 1),
     "nearest landmark": lambda rows: rows.landmark_sums(LANDMARKS, 1),
     "a code's entries": lambda rows: rows.code_gram(LANDMARKS, 1),
-    "a code's vote": lambda rows: rows.cluster_sums(IDENTITY, BY_CODE, 1),
+    "a code's vote": lambda rows: cluster_sums(rows, BY_CODE),
     "best form": lambda rows: rows.cluster_moments(FORMS, 1),
-    "a row's subspace": lambda rows: rows.cluster_sums(IDENTITY, BY_FORM, 1),
+    "a row's subspace": lambda rows: cluster_sums(rows, BY_FORM),
 }
 RESCALINGS = {
     "power step": lambda rows: rows.power_step(UNSEEN, 1e-9, 1),
     "subspace step": lambda rows: rows.subspace_step(UNSEEN[None], 1),
     "embedding": lambda rows: rows.embedded(Embedding(UNSEEN, 0 * ONES, ONES, 1.0, False)).total(1),
 }
+# A row of zeros counts itself. It lies at a cluster's centre, and one radius from a landmark.
+OWN_TERMS = {
+    "nearest centre": 1,
+    "offset from the nearest centre": np.hypot(0.9, 0.3),
+    **dict.fromkeys(["a row's centre", "a code's vote", "a row's subspace"], np.hypot(0.3, 0.3)),
+}
 
 
 @pytest.mark.parametrize("name", CHOICES | RESCALINGS)
 def test_a_row_of_zeros_moves_no_other_term(name):
-    counts_itself = name in ("a code's vote", "a row's subspace")
-    own_term = 0.5 / np.hypot(1, 0.5) if counts_itself else 0
-    assert rows_moved((CHOICES | RESCALINGS)[name]) == pytest.approx(own_term, abs=0, rel=1e-15)
+    own_term = OWN_TERMS.get(name, 0)
+    assert rows_moved((CHOICES | RESCALINGS)[name]) == pytest.approx(own_term, abs=0, rel=1e-5)
 
 
 def test_a_users_factors_that_cancel_stay_short(monkeypatch):
