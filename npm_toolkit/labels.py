@@ -1,8 +1,10 @@
-"""Short labels for long column names, in plots and in the report."""
+"""Which columns plots and the report show, and short labels for long names."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from os.path import commonprefix
+
+import numpy as np
 
 _LENGTH = 36
 # Names that differ only in the middle keep this many letters of their start, and as many before they differ.
@@ -34,3 +36,9 @@ def _shortened(text: str, length: int) -> str:
     """Cut out the middle, since a level's name ends with what sets it apart."""
     half = length // 2
     return text if len(text) <= length else f"{text[:half]}…{text[1 - half :]}"
+
+
+def clearest(centres: np.ndarray, noise: np.ndarray, most: int) -> np.ndarray:
+    """Return the positions of the columns in which the centres differ most against their noise, in order."""
+    contrasts = np.ptp(centres, axis=0) / noise.mean(axis=0).clip(min=np.finfo(np.float32).tiny)
+    return np.sort(np.argsort(-contrasts, kind="stable")[:most])

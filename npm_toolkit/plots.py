@@ -1,5 +1,6 @@
 """Pictures of results. Each function returns a matplotlib figure and draws only what it is given."""
 
+import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from npm_toolkit.labels import short_labels
+from npm_toolkit.labels import clearest, short_labels
 from npm_toolkit.storage.atomic import atomic_path
 
 if TYPE_CHECKING:
@@ -23,7 +24,17 @@ if TYPE_CHECKING:
 
     from npm_toolkit.linalg.loop import Record
 
-__all__ = ["accuracy", "affinity", "landmark_graph", "loadings", "save", "scree", "spectrum", "trace"]
+__all__ = [
+    "accuracy",
+    "affinity",
+    "centres",
+    "landmark_graph",
+    "loadings",
+    "save",
+    "scree",
+    "spectrum",
+    "trace",
+]
 
 _TRACE_PANELS = {"coherence": "Coherence", "noise_scale": "Noise scale", "change": "Change (sin θ)"}
 _ANGLE_PANEL = {"angles.sin": "To the reference (sin θ)"}
@@ -33,6 +44,8 @@ _MAX_AFFINITY_CELLS = 150
 # What fits on a page and can still be read.
 _MAX_LOADING_ROWS = 40
 _MAX_LOADING_PANELS = 8
+_MAX_CENTRE_PANELS = 12
+_CENTRE_PANELS_ACROSS = 4
 
 
 def trace(records: "Sequence[Record] | Mapping[str, Sequence[Record]]") -> Figure:
@@ -277,6 +290,49 @@ def affinity(weights: Any, labels: Any) -> Figure:
         axes.axhline(edge, color="0.6", linewidth=0.5)
         axes.axvline(edge, color="0.6", linewidth=0.5)
     figure.colorbar(drawn, label="Affinity" if side == n else "Affinity in a tile")
+    return figure
+
+
+def centres(values: Any, noise: Any, names: Sequence[Any] | None = None) -> Figure:
+    """Draw each cluster's centre, with a panel for each column in its own units.
+
+    Parameters
+    ----------
+    values : array of shape (n_clusters, d)
+        A private clustering's ``centres``. Of more than 12 columns, those that differ most are drawn.
+    noise : array of shape (n_clusters, d)
+        Its ``centre_noise``, drawn as bars of two standard deviations.
+    names : sequence, optional
+        The columns' names, such as its ``schema.encoded_names``. By default they count from 1.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> centres([[30, 0.2], [60, 0.7]], [[1, 0.1], [2, 0.1]], ["age", "owner"]).axes[1].get_title()
+    'owner'
+    """
+    values, noise = _array(values), _array(noise)
+    k, d = values.shape
+    names = list(range(1, d + 1) if names is None else names)
+    shown = clearest(values, noise, _MAX_CENTRE_PANELS)
+    labels = short_labels(names)
+    titles, families = _drawable({column + 1: labels[names[column]] for column in shown})
+    across = min(len(shown), _CENTRE_PANELS_ACROSS)
+    down = math.ceil(len(shown) / across)
+    figure = Figure(figsize=(1 + 2.4 * across, 0.5 + down * min(1 + 0.2 * k, 5)), layout="constrained")
+    for place, (column, title) in enumerate(zip(shown, titles, strict=True), 1):
+        axes = figure.add_subplot(down, across, place, ylim=(k - 0.5, -0.5))
+        axes.errorbar(values[:, column], range(k), xerr=2 * noise[:, column], fmt="o", markersize=4)
+        axes.set_title(title, parse_math=False, family=families, fontsize="medium")
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+    figure.supylabel("Cluster", fontsize="medium")
+    part = f" ({len(shown)} of {d:,} columns)" if len(shown) < d else ""
+    figure.supxlabel(f"Centre ± 2 deviations of the noise{part}", fontsize="medium")
     return figure
 
 

@@ -445,6 +445,8 @@ def _by_landmarks(
         centres=array_like_input(clusters.centres, X),
         centre_noise=array_like_input(clusters.centre_noise, X),
         sizes=array_like_input(clusters.sizes, X),
+        size_noise=clusters.size_noise,
+        mostly_noise=clusters.mostly_noise,
         affinity=sparse.csr_array(found.graph.cpu().numpy()),
         axes=like_input(embedding.axes / embedding.scale[:, None], X),
         offset=like_input(embedding.centre @ embedding.axes, X),

@@ -27,6 +27,7 @@ from npm_toolkit.svd.solution import Request
 from npm_toolkit.svd.solver import solve
 from npm_toolkit.tables.bounds import Ranges
 from npm_toolkit.tables.preparation import prepare
+from npm_toolkit.tensors import to_numpy
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Clusters(NamedTuple):
     centres: np.ndarray
     centre_noise: np.ndarray
     sizes: np.ndarray
+    size_noise: float
     mostly_noise: bool
 
 
@@ -88,7 +90,7 @@ def pca_space(rows: ProtectedRows, pca: Any, ranges: Ranges) -> Space:
     """Take the centre and the scales of an earlier PCA."""
     count = float(rows.count(by_direction.SETTINGS.count_share).value)
     centre, scale, variances, parts = (
-        np.array(torch.asarray(each).cpu(), dtype=float)
+        to_numpy(each).astype(float)
         for each in (pca.mean_, pca.scale_, pca.explained_variance_, pca.explained_variance_ratio_)
     )
     spread = math.sqrt(variances.sum() / parts.sum()) if parts.any() else pca.radius_
@@ -211,10 +213,11 @@ def _finished(
     noise = math.sqrt(found.points.shape[1]) * rows.noise_scale(
         math.sqrt(found.points.shape[1]) if rows.pure else 1, rows.remaining
     )
-    centres, errors, sizes = private_centres(rows, space, embedding, classifier, rough, rounds)
+    centres, errors, sizes, size_noise = private_centres(rows, space, embedding, classifier, rough, rounds)
     # A landmark that is placed by distance is mostly noise if its people's sum is no longer than its noise.
+    surely_there = np.median(sizes) - by_distance.SETTINGS.least_count * size_noise
     mostly_noise = found.too_few_people or (
-        classifier.by_distance and np.median(sizes) < by_distance.SETTINGS.people_per_noise * noise
+        classifier.by_distance and surely_there < by_distance.SETTINGS.people_per_noise * noise
     )
     return Clusters(
         embedding,
@@ -224,5 +227,6 @@ def _finished(
         centres,
         errors,
         sizes,
+        size_noise,
         bool(mostly_noise),
     )

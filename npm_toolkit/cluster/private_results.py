@@ -132,7 +132,7 @@ class PrivateSubspaces(Saved, Generic[Values]):
 
 @dataclass(frozen=True)
 class PrivateLandmarks(Saved, Generic[Values]):
-    """The result under `Row`. Its attributes may be published; what `predict` returns may not.
+    """The result for people. Its attributes may be published; what `predict` returns may not.
 
     Attributes
     ----------
@@ -146,6 +146,10 @@ class PrivateLandmarks(Saved, Generic[Values]):
         The standard deviation of the noise in each. None only in a result of an earlier version.
     sizes : array of shape (n_clusters,)
         The noisy number of people in each cluster.
+    size_noise : float or None
+        The standard deviation of the noise in a size. None only in a result of an earlier version.
+    mostly_noise : bool
+        Whether the run warned that it had too few people for its clusters.
     affinity : sparse array of shape (m, m)
         The landmarks' graph, which was cut unless subspaces were found. If `by_distance`, just their sizes.
     axes, offset, by_direction, compressed_landmarks
@@ -208,6 +212,8 @@ class PrivateLandmarks(Saved, Generic[Values]):
     centre_noise: Values | None = None
     by_distance: bool = False
     limits: list[list[float]] | None = None
+    size_noise: float | None = None
+    mostly_noise: bool = False
 
     def __post_init__(self) -> None:
         if not all(label in range(len(self.centres)) for label in self.landmark_labels.tolist()):

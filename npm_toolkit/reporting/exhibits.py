@@ -61,14 +61,20 @@ def scree(label: str, values: np.ndarray, errors: np.ndarray | None, floor: floa
 
 
 def bars(
-    values: pd.DataFrame, intervals: Sequence[pd.DataFrame] = (), units: np.ndarray | None = None
+    values: pd.DataFrame,
+    intervals: Sequence[pd.DataFrame] = (),
+    units: np.ndarray | None = None,
+    reach: float = 0.0,
 ) -> Exhibit:
-    """Show each value as a number and a bar. Rows of unlike size have `units`, which multiply their bars."""
+    """Show each value as a number and a bar, on an axis of at least this `reach`.
+
+    Rows of unlike size have `units`, which multiply their bars.
+    """
     cells = np.stack([each.to_numpy(float) for each in (values, *intervals)], axis=2)[:, :MOST_PANELS]
     lengths = cells if units is None else cells * units[:, None, None]
     rows = _largest(abs(lengths[..., 0]).max(axis=1))
     # An unbounded interval runs to the edges.
-    longest = abs(lengths[rows]).max(initial=0, where=np.isfinite(lengths[rows]))
+    longest = abs(lengths[rows]).max(initial=reach, where=np.isfinite(lengths[rows]))
     places = (50 + 50 * lengths / (longest or 1)).clip(0, 100).round(1)
     write = np.vectorize(_loading if units is None and abs(cells).max() <= 1 else number, otypes=[str])
     notes = [_rows_note(len(values), "the largest values")]

@@ -1,12 +1,14 @@
 """What a report says of each kind of result. It reads only what the saved release holds."""
 
 from collections.abc import Iterator, Sequence
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 import npm_toolkit as nt
+from npm_toolkit.labels import clearest
 from npm_toolkit.reporting.exhibits import (
     MOST_PANELS,
     MOST_ROWS,
@@ -26,6 +28,9 @@ from npm_toolkit.tensors import to_numpy
 # Beyond this many columns, a further bootstrap of the release would keep its curator waiting.
 _WIDE = 300
 _COMPONENTS_IF_WIDE = 6
+# This many clusters fit across a page with their intervals written out.
+_SIDE_BY_SIDE = 3
+_Z_95 = NormalDist().inv_cdf(0.975)
 _ALIGNMENT = (
     "Alignment estimates the squared cosine of a component with the span of the exact leading ones: "
     "1 is exact, and under 0.5 is more noise than signal."
@@ -272,13 +277,23 @@ def _labels(result: Any) -> Iterator[Section]:
 
 
 def _landmarks(result: "nt.PrivateLandmarks[Any]") -> Iterator[Section]:
-    k = len(result.sizes)
+    sizes = to_numpy(result.sizes)
+    k = len(sizes)
+    margin = _Z_95 * (result.size_noise or 0)
+    ends = [f"{max(size - margin, 0):,.0f} to {size + margin:,.0f}" for size in sizes]
     columns = {
         "Cluster": range(k),
-        "People, about": [f"{size:,.0f}" for size in to_numpy(result.sizes)],
+        "People, about": [f"{size:,.0f}" for size in sizes],
+        "95% interval": ends if margin else None,
         "Landmarks": np.bincount(to_numpy(result.landmark_labels), minlength=k),
         "Dimension": _optional(result.subspace_dims),
     }
+    if result.mostly_noise:
+        text = (
+            f"There are too few people for {k} clusters at this ε, so the clusters below may be none that "
+            "the table has. A larger ε, more people or fewer clusters would help."
+        )
+        yield Section("This result is mostly noise", text)
     text = "Sizes are counted with noise. A landmark is a noisy average of many people, and nobody's own row."
     if result.subspace_dims is not None:
         text += (
@@ -286,24 +301,47 @@ def _landmarks(result: "nt.PrivateLandmarks[Any]") -> Iterator[Section]:
         )
     yield Section("Clusters", text, [_table(columns)])
     centres = _by_column(result.centres, "Cluster", 0, result.schema)
-    yield Section("Centres", "The noisy mean of each cluster's rows, after clipping.", [bars(centres)])
+    text = "The noisy mean of each cluster's rows, after far rows were clipped."
+    limits = -np.inf, np.inf
+    if result.limits is not None:
+        *limits, shifts = np.array(result.limits)
+        logged = ~np.isnan(shifts)
+        for side in limits:
+            side[logged] = np.exp(side[logged]) - shifts[logged]
+        if logged.any():
+            text += f" It is a geometric mean for {_listed(list(centres.index[logged]))}."
+    yield _means("Centres", text, centres, result.centre_noise, limits)
     if result.profiles is not None:
-        yield _profiles(result)
+        profiles = _by_column(result.profiles, "Cluster", 0).set_axis(
+            pd.Index(result.profile_columns, tupleize_cols=False)
+        )
+        text = (
+            "The means of columns that took no part in the clustering. Numbers were clamped to their bounds."
+        )
+        yield _means("Profiles", text, profiles, result.profile_noise, (-np.inf, np.inf))
 
 
-def _profiles(result: "nt.PrivateLandmarks[Any]") -> Section:
-    columns: dict[str, Any] = {"Column": result.profile_columns}
-    for label, cells in enumerate(
-        zip(to_numpy(result.profiles), to_numpy(result.profile_noise), strict=True)
-    ):
-        pairs = zip(*cells, strict=True)
-        columns[f"Cluster {label}"] = [f"{number(mean)} ± {number(noise)}" for mean, noise in pairs]
-    text = (
-        "The means of columns that took no part in the clustering. Numbers were clamped to their bounds, "
-        "and the mean of a level is its share of the cluster. Errors are one standard deviation of the "
-        f"noise. {_NOT_SAMPLING}"
+def _means(title: str, text: str, means: pd.DataFrame, noise: Any, limits: Any) -> Section:
+    """Show a mean for each column and cluster, with its interval within the `limits` of the column."""
+    if noise is None:
+        return Section(title, text, [bars(means)])
+    margins = _Z_95 * to_numpy(noise)
+    low, high = (np.clip(means.to_numpy().T + side * margins, *limits).T for side in (-1, 1))
+    text += (
+        " The mean of a level is its share of the cluster, and each column's bars have their own scale. "
+        f"These are 95% intervals for the noise. {_NOT_SAMPLING}"
     )
-    return Section("Profiles", text, [_table(columns)])
+    rows = clearest(means.to_numpy().T, margins, MOST_ROWS)
+    if len(rows) < len(means):
+        text += f" Of {len(means):,} columns, the {len(rows)} in which the clusters differ most are shown."
+    if means.shape[1] > MOST_ROWS:
+        text += f" The first {MOST_ROWS} clusters are shown."
+    shown = means.iloc[rows, :MOST_ROWS]
+    ends = [pd.DataFrame(side[rows, :MOST_ROWS]) for side in (low, high)]
+    units = 1 / np.maximum(abs(low), abs(high))[rows].max(axis=1).clip(min=np.finfo(float).tiny)
+    parts = (slice(first, first + _SIDE_BY_SIDE) for first in range(0, shown.shape[1], _SIDE_BY_SIDE))
+    charts = [bars(shown.iloc[:, part], [side.iloc[:, part] for side in ends], units, 1) for part in parts]
+    return Section(title, text, charts)
 
 
 def _subspaces(result: "nt.PrivateSubspaces[Any]") -> Iterator[Section]:

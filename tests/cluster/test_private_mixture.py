@@ -42,12 +42,13 @@ def test_each_subspace_has_its_own_dimension(epsilon, delta):
         assert (result.subspace_dims[result.predict(part)] == dimension).mean() > 0.97
 
 
-@pytest.mark.parametrize(("n_columns", "spread"), [(2, 1), (20, 5)])
-def test_opposite_blobs_lie_on_one_line_and_are_still_told_apart(n_columns, spread):
+@pytest.mark.parametrize(("n_columns", "spread", "tight"), [(2, 1, True), (20, 5, False)])
+def test_opposite_blobs_lie_on_one_line_and_are_still_told_apart(n_columns, spread, tight):
+    """Distance settles tight blobs. Loose ones go by direction, and the search must not join them."""
     points, truth = make_blobs(10_000, n_columns, centers=2, cluster_std=spread, random_state=1)
     points -= points.mean(axis=0)
     result = cluster(points, 2, epsilon=2)
-    assert searched(result)
+    assert (result.by_distance, searched(result)) == (tight, not tight)
     assert result.subspace_dims is None
     assert accuracy(truth, result.predict(points)) > 0.97
 

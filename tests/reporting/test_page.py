@@ -136,3 +136,17 @@ def test_long_names_that_differ_in_the_middle_stay_distinct_in_every_chart(tmp_p
     labels = re.findall(r">([^<>]*…[^<>]*)<", source)
     assert len(labels) >= 8
     assert all("food" in label or "staff" in label for label in labels)
+
+
+def test_every_cluster_has_its_size_and_centre_with_intervals(tmp_path):
+    truth = np.arange(8000) % 7
+    table = pd.DataFrame(np.random.default_rng(0).normal(10 * truth[:, None], [1, 1]), columns=NAMES[:2])
+    result = nt.private_cluster(table, 7, bounds=(0, None), seed=0, **BUDGET)
+    page = Page(result, tmp_path)
+    for centre, noise in zip(result.centres.flat, result.centre_noise.flat, strict=True):
+        low, high = max(centre - 1.959964 * noise, 0.0), centre + 1.959964 * noise
+        assert f"({number(low)} to {number(high)})" in page.texts
+    margin = 1.959964 * result.size_noise
+    assert {f"{size - margin:,.0f} to {size + margin:,.0f}" for size in result.sizes} <= set(page.texts)
+    assert "mostly noise" not in page.source
+    assert not page.tags & {"script", "img"}
