@@ -6,7 +6,7 @@ python scripts/private_clustering.py points.csv -k 4 --max-norm 1 --epsilons 1,2
 import math
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,13 @@ import typer
 
 import npm_toolkit as nt
 from npm_toolkit.cli import options, run
-from npm_toolkit.cli.cluster_commands import with_column_names
+from npm_toolkit.cli.cluster_commands import (
+    SchemaFile,
+    cluster_count,
+    clustered_unit,
+    read_people,
+    with_column_names,
+)
 from npm_toolkit.cli.console import announce_exact, announce_personal, print_rows
 from npm_toolkit.cli.options import open_ledger
 from npm_toolkit.cli.outputs import labelled, prepare
@@ -33,12 +39,14 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 def sweep(
     context: typer.Context,
     matrix_file: options.MatrixFile,
-    clusters: Annotated[int, typer.Option("--clusters", "-k", min=1)],
+    clusters: Annotated[str, typer.Option("--clusters", "-k", help="A number or, for people, auto.")],
     delta: options.Delta,
     out: Annotated[
         Path, typer.Option(help="A folder for the labels, plot, report and receipt.", metavar="DIR")
     ],
     layout: Layout,
+    schema_file: SchemaFile = None,
+    missing: options.Missing = None,
     max_norm: options.MaxNorm = None,
     person_column: options.PersonColumn = None,
     max_change: options.MaxChange = None,
@@ -53,9 +61,13 @@ def sweep(
     key: options.Key = None,
 ) -> None:
     """Private subspace, compression, Lasso and spectral step, once for each ε."""
-    unit = options.choose_unit(max_norm, max_change)
-    if max_norm is None:
-        options.refuse("needs --max-norm", person_column=person_column)
+    unit = clustered_unit(schema_file, max_norm, max_change)
+    count = cluster_count(clusters)
+    by_row = max_change is None
+    if not by_row:
+        options.refuse("needs --max-norm or --schema", person_column=person_column)
+    if schema_file is None:
+        options.refuse("needs --schema", missing=missing or None)
     try:
         budgets = sorted({float(part) for part in epsilons.split(",")})
     except ValueError:
@@ -65,17 +77,22 @@ def sweep(
     account = open_ledger(context, ledger, note, budgets, delta, seed)
     models = [f"model-{epsilon:.15g}.npz" for epsilon in budgets]
     names = ["labels.csv", "coherence.png", *models]
-    destination = prepare(context, out, names, [matrix_file, truth, ledger])
+    destination = prepare(context, out, names, [matrix_file, schema_file, truth, ledger])
 
-    matrix = read_matrix(matrix_file, layout, key=key, person=person_column, by_row=max_norm is not None)
+    declared: dict[str, Any] = {}
+    if schema_file:
+        matrix, declared = read_people(matrix_file, layout, schema_file, missing, person_column, key)
+    else:
+        matrix = read_matrix(matrix_file, layout, key=key, person=person_column, by_row=by_row)
     settings = {"n_components": components, "device": device}
     if truth:
         reference = read_id_list(truth, "label", layout.encoding).codes
         n_rows = matrix.values.shape[0] if hasattr(matrix.values, "shape") else matrix.values.count_rows()
         if len(reference) != n_rows:
             raise ValueError(f"{truth} has {len(reference):,} labels for {n_rows:,} rows. Give one for each.")
-    else:
-        reference = nt.SubspaceClustering(clusters, random_state=seed, **settings).fit(matrix.values).labels_
+    elif not schema_file:
+        exact = nt.SubspaceClustering(None if count == "auto" else count, random_state=seed, **settings)
+        reference = exact.fit(matrix.values).labels_
 
     # Runs that shared a seed would share their noise.
     seeds = [None] * len(budgets) if seed is None else np.random.SeedSequence(seed).spawn(len(budgets))
@@ -84,16 +101,16 @@ def sweep(
         "groups": matrix.groups,
         "delta": delta,
         "ledger": account,
-        "projection": projection or ("auto" if max_norm else "subspace"),
+        "projection": projection or ("auto" if by_row else "subspace"),
     }
     runs = {
         f"ε = {epsilon:.15g}": nt.private_cluster(
-            matrix.values, clusters, epsilon=epsilon, seed=own, **settings
+            matrix.values, count, epsilon=epsilon, seed=own, **settings, **declared
         )
         for epsilon, own in zip(budgets, seeds, strict=True)
     }
     labels = pd.DataFrame(
-        {name: found.predict(matrix.values) if max_norm else found.labels for name, found in runs.items()}
+        {name: found.predict(matrix.values) if by_row else found.labels for name, found in runs.items()}
     )
     contents = {
         "labels.csv": labelled(labels.to_numpy(), "id", matrix.row_ids, labels.columns),
@@ -104,23 +121,33 @@ def sweep(
     total = receipt.epsilon
     cost = f"The {len(runs)} runs together cost ε = {math.ceil(total * 1000) / 1000:g} at δ = {delta:g}."
     cost = cost if seed is None else f"NOT PRIVATE: the runs were seeded. Without a seed: {cost}"
-    limit = f"Each id in {receipt.protected_column!r} is one person." if receipt.grouped else caveat(unit)
+    limit = (
+        f"Each id in {receipt.protected_column!r} is one person." if receipt.grouped else caveat(receipt.unit)
+    )
     statement = f"{cost}\nProtects: {receipt.neighbours}. {limit}"
     guarantee = {"statement": statement, "epsilon": total, "delta": delta, "seeded": seed is not None}
     guarantee["runs"] = [result.receipt.to_dict() for result in runs.values()]
-    destination.write(contents, guarantee, personal=["labels.csv"] if max_norm else [])
+    destination.write(contents, guarantee, personal=["labels.csv"] if by_row else [])
 
     score = "accuracy" if truth else "agreement with non-private labels"
-    rows: list[tuple] = [("run", "projection", "iterations", "peak coherence", "last coherence", f"{score}*")]
+    if schema_file and not truth:
+        score = "agreement with the last run"
+        reference = labels.iloc[:, -1]
+    rows: list[tuple] = [
+        ("run", "clusters", "projection", "iterations", "peak coherence", "last coherence", f"{score}*")
+    ]
     for name, result in runs.items():
         coherences = [record.coherence for record in result.trace] or [math.nan]
         right = f"{accuracy(reference, labels[name]):.1%}"
-        projected = "subspace" if max_norm else result.projection
-        rows.append((name, projected, len(result.trace), max(coherences), coherences[-1], right))
+        projected = "none" if by_row else result.projection
+        if by_row and result.axes.shape[1] < len(result.axes):
+            projected = "subspace"
+        found = len(result.sizes) if by_row else count
+        rows.append((name, found, projected, len(result.trace), max(coherences), coherences[-1], right))
     print_rows(rows)
     print("* Not private. Nor is a choice of ε that is made by looking at it.\n")
     print(statement)
-    if max_norm:
+    if by_row:
         announce_personal(out / "labels.csv")
     announce_exact()
 

@@ -1,6 +1,6 @@
 """Files of ratings, events and edges, as the commands read them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from npm_toolkit.reading.layout import Layout
 if TYPE_CHECKING:
     import pandas as pd
 
+    from npm_toolkit.reading.declared import Schema
     from npm_toolkit.reading.matrices import Matrix
     from npm_toolkit.reading.roles import Roles
     from npm_toolkit.reading.wide import Grid
@@ -108,6 +109,23 @@ def input_files(path: Path, nodes: str | None) -> list[Path]:
     from npm_toolkit.reading.edge_lists import node_files
 
     return [path, *node_files(nodes)] if nodes else [path]
+
+
+def with_table_flags(
+    schema: "Schema", layout: Layout, missing: list[str] | None, person: str | None
+) -> "tuple[Schema, Layout]":
+    """Return the schema with its person and the rule of --missing, and the layout with that flag's marks."""
+    from npm_toolkit.reading.declared import MISSING_RULES
+
+    rules = [rule for rule in MISSING_RULES if rule in (missing or ())]
+    if len(rules) > 1:
+        raise ValueError(f"--missing {rules[0]} does not go with --missing {rules[1]}. Pass one of them.")
+    return (
+        replace(
+            schema, missing=rules[0] if rules else schema.missing, person=None if person == "none" else person
+        ),
+        replace(layout, missing=tuple(mark for mark in missing or () if mark not in rules)),
+    )
 
 
 def read_matrix_or_graph(

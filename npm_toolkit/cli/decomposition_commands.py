@@ -8,7 +8,7 @@ import typer
 
 from npm_toolkit.cli import options
 from npm_toolkit.cli.console import as_json, on_terminal, print_rows, print_text, say
-from npm_toolkit.cli.data_files import input_files, read_matrix_or_graph
+from npm_toolkit.cli.data_files import input_files, read_matrix_or_graph, with_table_flags
 from npm_toolkit.cli.outputs import MODEL, check_outputs, labelled, prepare, stated
 from npm_toolkit.cli.pca_folder import FILES, Components, Folder, Varimax, how_many, publish
 from npm_toolkit.cli.scheduler import on_cluster
@@ -145,12 +145,7 @@ def pca(
         bool, typer.Option("--standardize", help="Give every column the same variance first.")
     ] = False,
     varimax: Varimax = False,
-    missing: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="pairwise, mean or drop allows missing values. Any other word marks one. May be repeated."
-        ),
-    ] = None,
+    missing: options.Missing = None,
     log: Annotated[
         list[str] | None,
         typer.Option(help="Take the logarithm of this skewed column. May be repeated.", metavar="NAME"),
@@ -173,7 +168,7 @@ def pca(
     key: options.Key = None,
 ) -> None:
     """Release the principal components of the columns that a schema declares, or else of all columns."""
-    from npm_toolkit.reading.declared import MISSING_RULES, Schema, read_declared, read_schema
+    from npm_toolkit.reading.declared import Schema, read_declared, read_schema
     from npm_toolkit.reading.matrices import read_matrix
     from npm_toolkit.reading.sources import is_array
 
@@ -200,17 +195,9 @@ def pca(
     delta = options.required_delta(delta)
     person = person_column or schema.person
     logged = [*schema.log, *(log or ())]
-    rules = [rule for rule in MISSING_RULES if rule in (missing or ())]
-    if len(rules) > 1:
-        raise ValueError(f"--missing {rules[0]} does not go with --missing {rules[1]}. Pass one of them.")
-    schema = replace(
-        schema,
-        standardize=standardize or schema.standardize,
-        missing=rules[0] if rules else schema.missing,
-        person=None if person == "none" else person,
-        log=logged if schema_file else (),
+    schema, layout = with_table_flags(
+        replace(schema, log=logged if schema_file else ()), layout, missing, person
     )
-    layout = replace(layout, missing=tuple(mark for mark in missing or () if mark not in rules))
     account = options.open_ledger(context, ledger, note, [epsilon], delta, seed)
     destination = prepare(context, out, FILES, [table_file, schema_file, ledger])
     groups: Any = schema.person or False
@@ -233,7 +220,7 @@ def pca(
         max_norm=max_norm,
         categories=schema.categories or None,
         log=logged or None,
-        standardize=schema.standardize,
+        standardize=standardize or bool(schema.standardize),
         missing=schema.missing,
         rotation="varimax" if varimax else None,
         ledger=account,

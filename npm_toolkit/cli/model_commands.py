@@ -56,7 +56,7 @@ def predict(
         if not hasattr(saved, "predict") and not hasattr(saved, "transform"):
             raise ValueError(
                 f"{model_file} holds a {type(saved).__name__}, which does not apply to new rows. "
-                "Use the model of pca, or of cluster with --max-norm or --model."
+                "Use the model of pca, or of cluster with --schema, --max-norm or --model."
             )
         for_pairs = {"history": history, "min_rating": min_rating, "columns": layout.columns or None}
         options.refuse("is for a model from complete", **for_pairs)
@@ -366,8 +366,8 @@ def _read(result: Any, path: Path, layout: Layout, key: str | None) -> "Matrix":
 
     schema = getattr(result, "schema_", None) or getattr(result, "schema", None) or Schema()
     names = schema.columns or list(getattr(result, "feature_names_in_", ()))
-    declares = schema.columns and (schema.levels or schema.allows_missing or hasattr(result, "loadings"))
-    if declares and not is_array(path):
+    is_table = schema.levels or schema.allows_missing or schema.unlisted_is_missing
+    if schema.columns and (is_table or hasattr(result, "loadings")) and not is_array(path):
         return _read_declared(schema, path, layout)
     matrix = read_matrix(path, layout, key=key)
     if not names or scipy.sparse.issparse(matrix.values):

@@ -108,6 +108,12 @@ Now = Annotated[
 HalfLife = Annotated[
     float | None, flag("Repeat purchases", "An event's weight halves in this time: 90.", metavar="DAYS")
 ]
+Missing = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="pairwise, mean or drop allows missing values. Any other word marks one. May be repeated."
+    ),
+]
 Top = Annotated[int, typer.Option("--top", "-n", help="Items for each user.", min=1)]
 
 _LAYOUT_FLAGS: dict[str, tuple[Any, ...]] = {

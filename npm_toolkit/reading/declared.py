@@ -50,7 +50,7 @@ class Schema:
     bounds: dict[str, tuple[float, float]]
     categories: dict[str, list[Level]]
     missing: MissingRule | None = None
-    standardize: bool = False
+    standardize: bool | None = None
     person: str | None = None
     log: Sequence[str] = ()
 

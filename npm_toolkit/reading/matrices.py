@@ -30,10 +30,10 @@ class Matrix:
     values: Any
     row_ids: list[str] | pd.Index | None = None
     column_ids: list[str] | pd.Index | None = None
-    people: pd.Series | None = None
+    people: pd.Series | str | None = None
 
     @property
-    def groups(self) -> pd.Series | Literal[False]:
+    def groups(self) -> pd.Series | str | Literal[False]:
         """False tells the library that single rows are meant: the reader has looked for people who repeat."""
         return False if self.people is None else self.people
 

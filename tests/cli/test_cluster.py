@@ -123,3 +123,94 @@ def test_one_persons_empty_cell_does_not_change_how_the_others_levels_are_read(c
     Path("p.toml").write_text(f"[categories]\nkind = [{code}]\n")
     cli("cluster x.parquet -k 2 --max-norm 1 --profile p.toml --epsilon 8 --delta 1e-6 --out o --seed 0")
     assert pd.read_csv("o/profiles.csv")["mean"].min() > 0.9
+
+
+SCHEMA = """log = ["spend"]
+[bounds]
+age = [18, 90]
+spend = [1, inf]
+[categories]
+home = ["own", "rent"]
+"""
+
+
+@pytest.fixture
+def customers(cli):
+    random = np.random.default_rng(0)
+    truth = np.arange(4000) % 2
+    table = pd.DataFrame({"name": [f"p{at}" for at in range(4000)], "age": random.normal(30 + 30 * truth, 3)})
+    table["spend"] = random.lognormal(3 + 4 * truth, 0.4)
+    table["home"] = np.where(truth, "own", "rent")
+    table["visits"] = 1 + 3 * truth
+    Path("s.toml").write_text(SCHEMA)
+    return table, truth
+
+
+@pytest.mark.parametrize(("name", "count"), [("x.csv", "auto"), ("x.parquet", "2")])
+def test_a_table_of_people_needs_only_its_schema(cli, customers, name, count):
+    table, truth = customers
+    (table.to_csv if name == "x.csv" else table.to_parquet)(name, index=False)
+    outcome = cli(
+        f"cluster {name} --schema s.toml -k {count} --epsilon 2 --delta 1e-6 --out o --seed 0 --plot c.png"
+    )
+    labels = outcome.table()["cluster"]
+    assert accuracy(truth, labels) > 0.99
+    assert "NOT PUBLISHABLE" in outcome.err
+    centres, noise = (pd.read_csv(f"o/{file}.csv") for file in ("centres", "centre_noise"))
+    assert list(centres) == list(noise) == ["cluster", "size", "age", "spend", "home=own", "home=rent"]
+    exact = table["age"].groupby(labels).agg(size="size", age="mean")
+    assert (abs(centres[list(exact)] - exact) < 4 * noise[list(exact)]).all(axis=None)
+    assert noise["age"].max() < 0.5
+    assert Path("c.png").exists()
+    table[::-1].iloc[:, ::-1].to_csv("new.csv", index=False)
+    again = cli("predict o/model.npz new.csv --id-column name").table()
+    assert again["id"].tolist() == table["name"][::-1].tolist()
+    assert again["cluster"].tolist() == labels[::-1].tolist()
+
+
+def test_a_schema_takes_people_missing_values_and_a_profile(cli, customers):
+    table, truth = customers
+    table.loc[::10, "age"] = -99
+    pd.concat([table, table]).to_csv("x.csv", index=False)
+    Path("p.toml").write_text("[bounds]\nvisits = [0, 5]\n")
+    command = (
+        "cluster x.csv --schema s.toml -k 2 --person-column name --epsilon 2 --delta 1e-6 --out o --seed 0"
+    )
+    assert "--missing pairwise" in cli(f"{command} --missing -99", fails=True).err
+    outcome = cli(f"{command} --missing -99 --missing pairwise --profile p.toml")
+    assert accuracy(np.tile(truth, 2), outcome.table()["cluster"]) > 0.99
+    centres = pd.read_csv("o/centres.csv")
+    assert sorted(centres["age"]) == pytest.approx([30, 60], abs=1)
+    assert centres["size"].sum() == pytest.approx(4000, abs=100)
+    assert sorted(pd.read_csv("o/profiles.csv")["mean"]) == pytest.approx([1, 4], abs=0.2)
+
+
+@pytest.mark.parametrize(("setting", "scaled"), [("", True), ("standardize = false", False)])
+def test_a_schema_of_numbers_is_standardized_unless_it_says_otherwise(cli, customers, setting, scaled):
+    table, truth = customers
+    table.assign(wide=np.random.default_rng(1).normal(0, 1e4, 4000)).to_csv("x.csv", index=False)
+    Path("s.toml").write_text(f'{setting}\ncolumns = ["age", "visits", "wide"]\n')
+    outcome = cli("cluster x.csv --schema s.toml -k 2 --epsilon 4 --delta 1e-6 --out o --seed 0")
+    assert accuracy(truth, outcome.table()["cluster"]) == pytest.approx(1 if scaled else 0.5, abs=0.05)
+    assert cli("predict o/model.npz x.csv").out == outcome.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-k 2", "--schema, for a table of people"),
+        ("-k 0 --schema s.toml", "a whole number from 1, or auto"),
+        ("-k 2 --schema s.toml --max-norm 1", "--max-norm does not go with --schema"),
+        ("-k 2 --schema s.toml --profile p.toml", "Keep it in one"),
+        ("-k 2 --max-norm 1 --missing mean", "--missing needs --schema"),
+    ],
+)
+def test_flags_that_do_not_fit_a_table_cost_nothing(cli, customers, flags, message):
+    customers[0].to_csv("x.csv", index=False)
+    Path("p.toml").write_text('columns = ["age"]\n')
+    ledger = nt.Ledger.create("l.db", 5, 1e-6)
+    assert (
+        message
+        in cli(f"cluster x.csv {flags} --epsilon 1 --delta 1e-6 --out o --ledger l.db", fails=True).err
+    )
+    assert ledger.spent == 0

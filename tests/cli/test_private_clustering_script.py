@@ -69,3 +69,20 @@ def test_a_sweep_is_afforded_whole_or_not_started(tmp_path, monkeypatch, capsys)
     assert receipt["files"] == ["coherence.png", "model-4.npz", "model-5.npz", "report.html"]
     assert receipt["personal_files"] == ["labels.csv"]
     assert list(receipt["sha256"]) == receipt["files"]
+
+
+def test_a_sweep_of_a_table_finds_the_number_of_clusters(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    truth = np.arange(4000) % 2
+    values = np.random.default_rng(0).normal(1 + truth[:, None], [0.1, 0.1]) * [30, 2e4]
+    pd.DataFrame(values, columns=["age", "pay"]).assign(town="a").to_csv("x.csv", index=False)
+    Path("s.toml").write_text('columns = ["age", "pay"]\n')
+    flags = "x.csv --schema s.toml -k auto --epsilons 2,4 --delta 1e-6 --out o --seed 0"
+    monkeypatch.setattr("sys.argv", [SCRIPT.name, *flags.split()])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+    out, err = capsys.readouterr()
+    assert not stop.value.code, err
+    assert re.findall(r"^ε = \d +(\d+)", out, re.M) == ["2", "2"]
+    assert sorted(nt.load("o/model-2.npz").centres[:, 0]) == pytest.approx([30, 60], abs=1)
+    assert json.loads(Path("o/receipt.json").read_text())["personal_files"] == ["labels.csv"]
