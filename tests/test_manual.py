@@ -27,7 +27,7 @@ def code_of(page):
 
 def check_readme(page):
     assert captured_variance(page.people, page.pca.components_) > 0.7
-    assert len(set(page.clusters.predict(page.people))) == 3
+    assert accuracy(np.arange(9000) % 3, page.clusters.predict(page.ages_and_pay)) > 0.95
     assert set(page.model.fold_in((["me", "me"], [1, 5])).recommend("me", 5) % 4) == {1}
     assert page.embedding.method == "power"
     assert captured_variance(page.graph, page.embedding.components) > 0.9
@@ -64,6 +64,7 @@ def check_planning(page):
 
 
 def check_private_clustering(page):
+    assert accuracy(page.segment, page.segments.predict(page.customers)) > 0.95
     assert accuracy(page.truth, page.result.predict(page.points)) > 0.9
     assert 4 in page.untangled.subspace_dims
     assert sorted(page.named.profiles[:, 0]) == pytest.approx([30, 45, 60], abs=5)

@@ -135,7 +135,7 @@ def cluster(
     from npm_toolkit.cli.write import print_table
 
     declared: dict[str, Any] = {}
-    texts = None
+    texts: set[Any] | None = None
     if schema_file:
         matrix, declared = read_people(matrix_file, layout, schema_file, missing, person_column, key, profile)
         texts = {*declared["categories"], *declared.get("shares_of", ()), matrix.groups}

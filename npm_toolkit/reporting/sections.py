@@ -302,7 +302,7 @@ def _landmarks(result: "nt.PrivateLandmarks[Any]") -> Iterator[Section]:
     yield Section("Clusters", text, [_table(columns)])
     centres = _by_column(result.centres, "Cluster", 0, result.schema)
     text = "The noisy mean of each cluster's rows, after far rows were clipped."
-    limits = -np.inf, np.inf
+    limits: list[Any] = [-np.inf, np.inf]
     if result.limits is not None:
         *limits, shifts = np.array(result.limits)
         logged = ~np.isnan(shifts)
