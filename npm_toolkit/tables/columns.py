@@ -26,6 +26,7 @@ from npm_toolkit.privacy.row_sums import MISSING_POINT
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.svd.lengths import HIDDEN, significant
 from npm_toolkit.tables.bounds import Ranges
+from npm_toolkit.tables.moments import Z_95
 
 
 @dataclass(frozen=True)
@@ -181,12 +182,12 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     ends = anchor + _SIDES * np.clip(
         _SIDES * ends, np.where(spike > 0, 0, -np.inf), np.where(signs, np.inf, 0)
     )
-    # Where nearly all values are at the anchor, the model only guesses at the others.
-    is_hidden = spike > SETTINGS.rare_spike
 
     sensitivity = d if rows.pure else np.sqrt(d)
     share = rows.share_for(sensitivity, _LEAST_PEOPLE, SETTINGS.tails_share)
     noise = rows.noise_scale(sensitivity, share) / n
+    # Where few values are off the anchor, and they do not stand out of the noise, the model only guesses.
+    is_hidden = 1 - spike < np.clip(Z_95 * noise, SETTINGS.tails_noise, 1 - SETTINGS.rare_spike)
     for _ in range(SETTINGS.rounds if noise < SETTINGS.tails_noise else 0):
         moved, found, seen = _with_tails(rows, ranges, location, scale, share)
         is_hidden &= abs(seen - anchor).max(axis=0) < abs(location - anchor) + scale
