@@ -168,10 +168,6 @@ class ProtectedRows(Handle[Row]):
         rows = self._rows.unfilled().mapped(lambda block: block.marked(places), self.n_columns + len(places))
         return self._of(replace(rows, allows_missing=self._rows.allows_missing))
 
-    def clipped(self, radius: float) -> Self:
-        """Return a view of the same rows, clipped to `radius` instead."""
-        return self._of(self._rows, radius)
-
     def coarse(self, steps: int) -> Self:
         """Return a faster view, with about this many steps to the radius. Sparse rows and groups stay fine.
 
@@ -467,10 +463,9 @@ class ProtectedRows(Handle[Row]):
         self._public(centres, classifier.n_clusters, self.n_columns)
         middles = self._public(scaling.centre + centres / scaling.factors, None, self.n_columns)
         about = [replace(scaling, centre=middle) for middle in middles]
-        grids = [
-            Grid(check_positive("radius", radius), compiled=self._grid.compiled)
-            for radius in self._public(radii, len(centres)).tolist()
-        ]
+        # A step that is below the normal floats would be rounded up, and the offsets with it.
+        radii = self._public(radii, len(centres)).clamp(SHORTEST, 1 / SHORTEST)
+        grids = [Grid(radius, compiled=self._grid.compiled) for radius in radii.tolist()]
 
         def term(block: Block) -> Totals:
             labels = label(block)

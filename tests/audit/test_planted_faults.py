@@ -15,7 +15,7 @@ from npm_toolkit.audit.single_releases import SINGLE_RELEASES
 from npm_toolkit.audit.tape import Tape
 from npm_toolkit.data.matrix import blocks, inputs, passes
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.privacy import budget, integers, row_sums, user_sums, users
+from npm_toolkit.privacy import budget, integers, row_sums, rows, user_sums, users
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.noise import Sampler
@@ -265,6 +265,43 @@ def test_complete_rows_that_lose_their_persons_weight(monkeypatch):
 
     monkeypatch.setattr(blocks.DenseBlock, "complete", unweighted)
     assert "'row count' moved" in faults(CASES["PCA of complete rows, by person", True])["sensitivity"]
+
+
+@pytest.mark.parametrize("gaussian", [True, False])
+def test_weights_of_an_offset_that_add_up_to_too_much(gaussian, monkeypatch):
+    monkeypatch.setattr(rows, "OFFSET_WEIGHTS", (2, 2, 2))
+    case = first_pair(CASES["clustering, Row, by distance", gaussian])
+    assert "'centres and sizes' moved" in faults(case)["sensitivity"]
+
+
+def test_a_clusters_rows_that_lose_their_persons_weight(monkeypatch):
+    taken = blocks.DenseBlock.taken
+    monkeypatch.setattr(blocks.DenseBlock, "taken", lambda *args: replace(taken(*args), counts=None))
+    case = first_pair(CASES["clustering of a table, by person", True])
+    assert "'centres and sizes' moved" in faults(case)["sensitivity"]
+
+
+def test_landmarks_matched_to_the_wrong_rows(monkeypatch):
+    nearest = rows.nearest_centre
+    monkeypatch.setattr(rows, "nearest_centre", lambda *args: nearest(*args).sort().values)
+    case = CASES["clustering, Row, by distance", True]
+    assert (
+        "'landmarks' moved" in faults(replace(case, pairs={"huge": case.pairs["a huge row"]}))["sensitivity"]
+    )
+
+
+def test_gaps_that_count_rows_and_not_people(monkeypatch):
+    counts = ProtectedRows.nearest_counts
+
+    def unweighted(*args):
+        with monkeypatch.context() as inner:
+            inner.setattr(rows, "weights", lambda t: torch.full_like(t, row_sums.WEIGHT_STEPS))
+            return counts(*args)
+
+    monkeypatch.setattr(ProtectedRows, "nearest_counts", unweighted)
+    assert (
+        "'gaps' moved" in faults(first_pair(CASES["clustering of a table, by person", True]))["sensitivity"]
+    )
 
 
 def test_marks_that_are_read_from_the_next_row(monkeypatch):

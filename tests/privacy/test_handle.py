@@ -40,7 +40,7 @@ def test_rows_show_no_count_and_their_unit_cannot_be_swapped():
 
 def test_a_view_spends_its_parents_budget_at_its_own_sensitivity():
     rows = ProtectedRows(X, nt.Row(1), PrivacyParameters(1, 1e-6))
-    rows.clipped(7).total(0.75)
+    rows.scaled(Scaling.about(torch.zeros(rows.n_columns).double()), 7).total(0.75)
     assert rows.remaining == 0.25
     assert rows.claim().releases[0].sensitivity == 7
     with pytest.raises(RuntimeError, match="is left"):

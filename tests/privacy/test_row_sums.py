@@ -187,7 +187,7 @@ ROUTES = {
 
 
 def test_every_query_is_asked():
-    views = {"sample", "scaled", "clipped", "coarse", "directions", "embedded"}
+    views = {"sample", "scaled", "coarse", "directions", "embedded"}
     methods = {name for name, method in vars(ProtectedRows).items() if inspect.isfunction(method)}
     asked = set(ask_everything.__code__.co_names)
     assert {name for name in methods - views - asked if not name.startswith("_")} == set()

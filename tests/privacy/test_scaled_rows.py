@@ -41,6 +41,7 @@ def movements(added, scaling, radius, stored, delta, missing="filled"):
     tapes = Tape(0), Tape(0)
     tables = OTHERS, np.insert(OTHERS, 5, added, axis=0)
     groups = PEOPLE, np.insert(PEOPLE, 5, [-1] * len(added))
+    unscaled = Scaling.about(torch.zeros(2 * D, dtype=torch.float64))
     for table, people, tape in zip(tables, groups, tapes, strict=True):
         parameters = PrivacyParameters(1, delta, seed=tape)
         rows = ProtectedRows(
@@ -52,7 +53,9 @@ def movements(added, scaling, radius, stored, delta, missing="filled"):
         rows.cell_moments(scaling, D, 0.1)
         rows.count(0.05)
         view = (
-            rows.marked(np.arange(D)).clipped(radius) if missing == "marked" else rows.scaled(scaling, radius)
+            rows.marked(np.arange(D)).scaled(unscaled, radius)
+            if missing == "marked"
+            else rows.scaled(scaling, radius)
         )
         view.total(0.05)
         view.length_histogram(EDGES, 0.05, ahead=False)
@@ -109,7 +112,6 @@ def opened(cells, tape, **options):
 
 VIEWS = {
     "the same": lambda rows: rows,
-    "clipped": lambda rows: rows.clipped(0.1),
     "scaled": lambda rows: rows.scaled(scaling_of(**IDENTITY | {"centre": 0.3}), 1),
     "coarse": lambda rows: rows.coarse(100),
     "directions": lambda rows: rows.directions(),
