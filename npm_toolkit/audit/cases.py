@@ -26,7 +26,7 @@ from npm_toolkit.audit.forms import (
     table_forms,
 )
 from npm_toolkit.audit.neighbours import Pair
-from npm_toolkit.cluster import private_communities, private_mixture, private_people
+from npm_toolkit.cluster import private_communities, private_mixture, private_people, private_topics
 from npm_toolkit.cluster.private_clustering import private_cluster
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.schema import Schema
@@ -314,6 +314,7 @@ def _clustering_cases() -> Iterator[Case]:
     yield from _people_cases()
     yield from _projection_cases()
     yield from _search_cases()
+    yield from _topic_cases()
     yield from _profile_cases()
 
 
@@ -353,6 +354,19 @@ def _search_cases() -> Iterator[Case]:
 
     name = "clustering, Row, a search for subspaces"
     yield Case(name, fit, DELTA, neighbours.row_pairs())
+    yield Case(name, fit, 0.0, neighbours.row_pairs())
+    pairs = {"a person with many rows": neighbours.with_person(SHORT)}
+    yield Case(f"{name}, by person", _by_first_column(fit), DELTA, pairs)
+
+
+def _topic_cases() -> Iterator[Case]:
+    def fit(X: Any, **options: Any) -> Any:
+        # Any rows are taken for texts. The test that this skips is a `total`, as the background is.
+        with patch.object(private_topics, "holds_topics", return_value=True):
+            return private_cluster(X, 2, unit=Row(1), **options)
+
+    name = "clustering, Row, topics"
+    yield Case(name, fit, DELTA, *_rows())
     yield Case(name, fit, 0.0, neighbours.row_pairs())
     pairs = {"a person with many rows": neighbours.with_person(SHORT)}
     yield Case(f"{name}, by person", _by_first_column(fit), DELTA, pairs)

@@ -336,7 +336,7 @@ def private_cluster(
 
     earlier = Earlier.of(projection)
     if subspace_dim is not None and (n_components is not None or earlier):
-        raise ValueError("With subspace_dim nothing is compressed, so drop n_components and projection.")
+        raise ValueError("subspace_dim sets the compression, so drop n_components and projection.")
     schema = earlier.schema if earlier else None
     if is_table and not earlier:
         check_choice("missing", missing, (None, "pairwise", "mean", "drop"))

@@ -75,11 +75,17 @@ class Mixture:
 
 
 @dataclass(frozen=True)
-class _Components:
+class Components:
     """Each component's noisy Σ zzᵀ, and the spectral norm of the `noise` in one of those `moments`."""
 
     moments: Tensor
     noise: float
+
+    @classmethod
+    def of(cls, clusters: list[Tensor]) -> "Components":
+        """Start from each cluster's landmarks, which are trusted no further than an average eigenvalue."""
+        moments = torch.stack([landmarks.T @ landmarks for landmarks in clusters])
+        return cls(moments, float(_sizes(moments).mean()) / moments.shape[1])
 
     def __len__(self) -> int:
         return len(self.moments)
@@ -102,22 +108,22 @@ class _Components:
         weights = 1 / variances + variances.log().sum(dim=1, keepdim=True)
         return -(vectors * weights[:, None]) @ vectors.mT
 
-    def merged(self, count: int) -> "_Components":
+    def merged(self, count: int) -> "Components":
         """Merge, a pair at a time, the components that lose the least."""
         if len(self) <= count:
             return self
         first, second = divmod(int(_merging_losses(self.denoised(), self.ridge()).argmin()), len(self))
         others = [at for at in range(len(self)) if at not in (first, second)]
         union = self.moments[[first]] + self.moments[[second]]
-        return _Components(torch.cat([self.moments[others], union]), self.noise).merged(count)
+        return Components(torch.cat([self.moments[others], union]), self.noise).merged(count)
 
-    def above_noise(self) -> "_Components":
+    def above_noise(self) -> "Components":
         """Drop the components that have lost their points, but keep one at least."""
         heights = torch.linalg.eigvalsh(self.moments)[:, -1]
         least = heights.max().clamp(max=SETTINGS.least_height * self.noise)
-        return _Components(self.moments[heights >= least], self.noise)
+        return Components(self.moments[heights >= least], self.noise)
 
-    def split(self, count: int, rng: np.random.Generator) -> "_Components":
+    def split(self, count: int, rng: np.random.Generator) -> "Components":
         """Split the broadest component at random, until there are `count`."""
         if len(self) >= count:
             return self
@@ -130,7 +136,7 @@ class _Components:
         change = SETTINGS.split_change * root @ (random + random.T) @ root / math.sqrt(8 * p)
         half = self.moments[broadest] / 2
         moments = torch.cat([self.moments.index_copy(0, broadest, half + change), half - change])
-        return _Components(moments, self.noise).split(count, rng)
+        return Components(moments, self.noise).split(count, rng)
 
 
 def worth_a_search(points: ProtectedRows, mean_length: float, count: float, n_clusters: int) -> bool:
@@ -154,27 +160,36 @@ def private_mixture(
     points: ProtectedRows, clusters: list[Tensor], count: float, tracer: Tracer, progress: bool
 ) -> Mixture | None:
     """Spend the rest on EM, from each cluster's landmarks. Return None unless it finds subspaces."""
-    p = points.n_columns
-    k = len(clusters)
+    return _as_subspaces(fitted(points, Components.of(clusters), count, tracer, progress))
+
+
+def fitted(
+    points: ProtectedRows, found: Components, count: float, tracer: Tracer, progress: bool
+) -> Components:
+    """Spend the rest on rounds of EM from these components, with spare ones at first."""
+    k = len(found)
     affordable = _affordable_rounds(points, points.remaining, count, k)
     rounds = min(max(affordable, SETTINGS.fewest_rounds), SETTINGS.most_rounds)
     spares = round(k * min(max(affordable, rounds) / SETTINGS.rounds_per_spare, SETTINGS.spares))
-    moments = torch.stack([landmarks.T @ landmarks for landmarks in clusters])
-    # The landmarks give a rough start, so they are trusted no further than an average eigenvalue.
-    found = _Components(moments, float(_sizes(moments).mean()) / p)
     for left in track(range(rounds, 0, -1), rounds, "Private subspaces", progress):
         part = (left - SETTINGS.settling_rounds) / (SETTINGS.merging * rounds)
         wanted = k + math.ceil(spares * min(max(part, 0), 1))
         found = found.merged(wanted)
         if left > 1:
             found = found.above_noise().split(wanted, points.rng)
-        released, scale = points.cluster_moments(found.forms(), points.remaining / left)
-        found = _Components((released + released.mT) / 2, scale * math.sqrt(2 * p))
-        tracer.note("subspaces", found.moments.flatten(0, 1), scale)
-    return _as_subspaces(found)
+        found = released_components(points, found.forms(), points.remaining / left, tracer)
+    return found
 
 
-def _as_subspaces(found: _Components) -> Mixture | None:
+def released_components(points: ProtectedRows, forms: Tensor, share: float, tracer: Tracer) -> Components:
+    """Run one round: each point joins the component whose form scores it highest."""
+    released, scale = points.cluster_moments(forms, share)
+    found = Components((released + released.mT) / 2, scale * math.sqrt(2 * points.n_columns))
+    tracer.note("subspaces", found.moments.flatten(0, 1), scale)
+    return found
+
+
+def _as_subspaces(found: Components) -> Mixture | None:
     """Return the mixture if most of its components are flat, and most are distinct from every other.
 
     Cutting one cloud in two also gains likelihood, but less than it costs to say which half a point is in.

@@ -2,7 +2,7 @@
 
 Landmarks are placed by distance first. A table of people keeps them. So does a matrix whose clusters they
 explain, or that has too few people for more. Otherwise the rows are clustered by direction, which finds
-curved sheets and subspaces that cross.
+curved sheets and subspaces that cross. Sparse rows such as texts skip all that, and keep their columns.
 """
 
 import math
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from npm_toolkit.cluster import private_landmarks as by_direction
 from npm_toolkit.cluster import private_lloyd as by_distance
+from npm_toolkit.cluster import private_topics as topics
 from npm_toolkit.cluster.private_centres import Space, private_centres
 from npm_toolkit.cluster.private_landmarks import Landmarks, Subspace
 from npm_toolkit.cluster.private_lloyd import Cells
@@ -42,7 +43,7 @@ class PeopleSettings:
     most_unexplained: float = 0.22
     # A graph of directions needs at least this many landmarks for each cluster.
     least_for_graph: float = 4.0
-    # The share of what remains for the centres of clusters that were found by distance.
+    # The share of what remains for the centres of clusters that were found by distance, or as topics.
     centres_share: float = 0.22
     # The grid of the rows reaches this many times as far as the longest that were seen.
     room: float = 4.0
@@ -111,6 +112,9 @@ def cluster_people(
 ) -> Clusters:
     """Spend the rest on `n_clusters` clusters, or as many as show. `request.k` is a compression's width."""
     d = rows.n_columns
+    may_keep_columns = not (is_table or compress or earlier)
+    if may_keep_columns and n_clusters is not None and topics.holds_topics(rows, space.count):
+        return _by_topic(rows, space, n_clusters, request.progress)
     subspace, trace = earlier, Trace(())
     may_turn = (
         not is_table
@@ -183,14 +187,22 @@ def _by_direction(
 ) -> Clusters:
     coded = rows.sub_budget(rows.remaining - by_direction.SETTINGS.centres_share)
     found = by_direction.private_clusters(coded, subspace, space.count, n_clusters, progress)
-    return directions_finished(rows, space, subspace, replace(found, trace=trace + found.trace), n_clusters)
+    found = replace(found, trace=trace + found.trace)
+    restored = subspace.restored(found.points, space.spread)
+    return _directions_finished(rows, space, subspace, found, restored, n_clusters)
 
 
-def directions_finished(
-    rows: ProtectedRows, space: Space, subspace: Subspace, found: Landmarks, n_clusters: int
+def _by_topic(rows: ProtectedRows, space: Space, n_clusters: int, progress: bool) -> Clusters:
+    part = rows.sub_budget(rows.remaining * (1 - SETTINGS.centres_share))
+    subspace, found, means = topics.private_topics(part, space.count, n_clusters, progress)
+    return _directions_finished(rows, space, subspace, found, space.spread * means, n_clusters)
+
+
+def _directions_finished(
+    rows: ProtectedRows, space: Space, subspace: Subspace, found: Landmarks, restored: Tensor, n_clusters: int
 ) -> Clusters:
-    """Spend the rest on the centres of clusters that were found by direction."""
-    landmarks = (subspace.restored(found.points, space.spread).cpu().numpy() - space.centre) / space.scale
+    """Spend the rest on the centres. `restored` has the landmarks in the input's columns."""
+    landmarks = (restored.cpu().numpy() - space.centre) / space.scale
     members = np.eye(n_clusters)[found.labels.cpu().numpy()].T
     centres = members @ landmarks / members.sum(axis=1, keepdims=True).clip(min=1)
     spreads = np.sqrt((space.spread**2 - np.square(centres).sum(axis=1)).clip(min=space.spread**2 / 4))

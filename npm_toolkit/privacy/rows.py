@@ -296,32 +296,16 @@ class ProtectedRows(Handle[Row]):
         return self._budget.release(query, share, "singular values")
 
     def power_step(self, multiplier: Tensor, threshold: float, share: float) -> Noisy:
-        """Σ x zᵀ / max(‖z‖, τ) for z = Qᵀx: the power step XᵀXQ / τ, with each contribution clipped."""
+        """Σ x zᵀ / max(‖z‖, τ) for z = Qᵀx: the power step XᵀXQ / τ, with each contribution clipped.
+
+        A term has Frobenius norm at most B, and so summed magnitude at most B√(dp).
+        """
         operand = self._operand(multiplier)
         threshold = check_positive("threshold", threshold)
-        return self._release_products(
-            lambda rows: rows.products(rows.times(operand), threshold), share, "power step"
-        )
-
-    def subspace_step(self, bases: Tensor, share: float) -> Noisy:
-        """A power step for each of a stack of subspaces, side by side. A row adds to its nearest only."""
-        nearest = self._nearest_subspace(bases)
-        return self._release_products(
-            lambda rows: rows.products(nearest(rows)[0], SHORTEST), share, "subspace step"
-        )
-
-    def subspace_residual(self, bases: Tensor, share: float) -> Noisy:
-        """Σ of each row's squared distance from the nearest subspace. A term is kept from 0 to B²."""
-        nearest = self._nearest_subspace(bases)
-
-        def term(rows: IntegerRows) -> Total:
-            lengths = rows.lengths.clamp(max=rows.grid.bound)
-            inside = nearest(rows)[1]
-            distances = integers.root((lengths * lengths - inside * inside).clamp(min=0))
-            return rows.beside(distances[:, None], rows.grid.bound).column_squares()
-
-        query = Sensitive(self._sum(term).value()[0], self._square, self._square)
-        return self._budget.release(query, share, "residual")
+        value = self._sum(lambda rows: rows.products(rows.times(operand), threshold), keep=True).value()
+        bound = self._grid.bound
+        query = Sensitive(value, l2=bound, l1=bound * math.sqrt(value.numel()))
+        return self._budget.release(query, share, "power step")
 
     def landmark_sums(self, landmarks: Tensor, share: float) -> Noisy:
         """For each landmark, Σ x over the rows that are nearest to it in angle. A row is in one sum only."""
@@ -545,25 +529,6 @@ class ProtectedRows(Handle[Row]):
         classifier = Classifier(landmarks, given.labels, given.n_clusters, forms, bool(given.by_distance))
         compiled = self._grid.compiled
         return lambda block: classifier(unit_points(embedding(block, compiled), compiled))
-
-    def _nearest_subspace(self, bases: Tensor) -> Callable[[IntegerRows], tuple[Tensor, Tensor]]:
-        """Return the map to a row's coordinates, which are 0 outside its nearest subspace, and their norm."""
-        operand = self._operand(bases.transpose(0, 1).flatten(1))
-        count, _, dimension = bases.shape
-
-        def nearest(rows: IntegerRows) -> tuple[Tensor, Tensor]:
-            grouped = rows.times(operand).reshape(-1, count, dimension)
-            lengths = integers.lengths(DenseBlock(slice(None), grouped.flatten(0, 1)), rows.grid.compiled)
-            longest, best = lengths.view(-1, count).max(dim=1)
-            return (grouped * torch.nn.functional.one_hot(best, count)[:, :, None]).flatten(1), longest
-
-        return nearest
-
-    def _release_products(self, term: Callable[[IntegerRows], Total], share: float, name: str) -> Noisy:
-        """Σ x wᵀ, for ‖w‖ ≤ 1. A term has Frobenius norm at most B, and summed magnitude at most B√(dp)."""
-        value = self._sum(term, keep=True).value()
-        bound = self._grid.bound
-        return self._budget.release(Sensitive(value, bound, bound * math.sqrt(value.numel())), share, name)
 
     def _operand(self, multiplier: Tensor) -> Operand:
         return Operand.of(self._public(multiplier, self.n_columns, None), self._grid)

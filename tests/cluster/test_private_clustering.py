@@ -65,6 +65,16 @@ def test_subspaces_that_cross_are_untangled():
     assert accuracy(truth, by_row(points).predict(points)) > 0.98
 
 
+@pytest.mark.parametrize(("n_columns", "dimension"), [(40, 4), (90, 24)])
+def test_the_released_subspaces_hold_their_rows(n_columns, dimension):
+    points, truth = nt.datasets.union_of_subspaces(6000, n_columns, 3, dimension, seed=0)
+    result = by_row(points, subspace_dim=dimension, epsilon=200)
+    labels = result.predict(points)
+    assert accuracy(truth, labels) > 0.99
+    inside = np.linalg.norm(points @ result.subspaces.mT, axis=2).max(axis=0)
+    assert inside.mean() > 0.98
+
+
 def test_torch_in_gives_torch_out():
     points = torch.tensor(TALL[:200])
     assert isinstance(by_row(points).predict(points), torch.Tensor)
@@ -108,7 +118,7 @@ def test_normalizing_before_the_release_would_break_the_guarantee():
     [
         (by_row, {"subspace_dim": None, "projection": "sign"}, "apply to Entry"),
         (by_row, {"subspace_dim": 40}, "subspace_dim must be"),
-        (by_row, {"n_components": 5}, "nothing is compressed"),
+        (by_row, {"n_components": 5}, "sets the compression"),
         (by_entry, {"n_clusters": 601}, "number of rows"),
         (by_entry, {"n_components": 601}, "number of columns"),
         (by_entry, {"projection": "gaussian"}, "projection must be"),

@@ -62,7 +62,6 @@ def ask_everything(open_handle, kind, device):
 
     ones = public(D) ** 0
     axes = torch.tensor(np.linalg.qr(rng.normal(size=(D, D))).Q, device=device)
-    bases = axes[:, :6].T.reshape(3, 2, D).transpose(1, 2)
     # Two landmarks are equal, and so are two forms, so that rows tie.
     landmarks = torch.tensor(np.linalg.qr(rng.normal(size=(11, 4))).Q[[0, *range(11)]], device=device)
     landmarks /= torch.tensor(np.linalg.norm(landmarks.cpu(), axis=1, keepdims=True), device=device)
@@ -103,8 +102,6 @@ def ask_everything(open_handle, kind, device):
         view.power_step(axes[:, :3], 0.3, SHARE)
         view.projected_gram(axes[:, :3], SHARE)
         view.projected_squares(axes[:, :3], SHARE)
-        view.subspace_step(bases, SHARE)
-        view.subspace_residual(bases, SHARE)
         view.direction_sums(axes[[0, 0, 1, 2]], SHARE)
     rows.cluster_sums(embedding, by_vote, centred, centres, radii[:3], SHARE)
     rows.cluster_sums(replace(unnormalized, scaling=far), by_distance, far, centres, radii[:3], SHARE)

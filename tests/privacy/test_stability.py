@@ -58,7 +58,6 @@ CHOICES = {
     "nearest centre": lambda rows: rows.nearest_counts(LANDMARKS, 1),
     "offset from the nearest centre": lambda rows: rows.offset_sums(LANDMARKS, ONES[:12], 1),
     "a row's centre": lambda rows: cluster_sums(rows, BY_DISTANCE),
-    "nearest subspace": lambda rows: rows.subspace_step(LANDMARKS[:, :, None], 1),
     "nearest landmark": lambda rows: rows.landmark_sums(LANDMARKS, 1),
     "a code's entries": lambda rows: rows.code_gram(LANDMARKS, 1),
     "a code's vote": lambda rows: cluster_sums(rows, BY_CODE),
@@ -67,7 +66,6 @@ CHOICES = {
 }
 RESCALINGS = {
     "power step": lambda rows: rows.power_step(UNSEEN, 1e-9, 1),
-    "subspace step": lambda rows: rows.subspace_step(UNSEEN[None], 1),
     "embedding": lambda rows: rows.embedded(Embedding(UNSEEN, 0 * ONES, ONES, 1.0, False)).total(1),
 }
 # A row of zeros counts itself. It lies at a cluster's centre, and one radius from a landmark.
