@@ -171,7 +171,8 @@ def _stepped(
     sums, noise = points.offset_sums(centres, limits, share)
     found, deviations = moved(cells, radii, sums.cpu().numpy(), noise)
     steps = found.centres - cells.centres
-    kept = 1 - max(steps.shape[1] - 2, 0) * deviations**2 / np.square(steps).sum(axis=1)
+    squares = np.square(steps).sum(axis=1).clip(min=np.finfo(float).eps ** 4)
+    kept = 1 - max(steps.shape[1] - 2, 0) * deviations**2 / squares
     found = replace(found, centres=cells.centres + kept.clip(min=0)[:, None] * steps)
     tracer.note("landmarks", sums[:, :-2].T if len(sums) < points.n_columns else sums[:, :-2], noise)
     is_clear = found.sizes >= min(SETTINGS.least_count * noise / OFFSET_WEIGHTS[1], found.sizes.max())

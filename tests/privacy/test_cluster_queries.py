@@ -102,3 +102,11 @@ def test_unfit_arguments_are_refused_whatever_the_rows(change):
     arguments = {"classifier": NEAREST, "scaling": PLAIN, "centres": CENTRES, "radii": ONES[:2]}
     with pytest.raises(RuntimeError, match="A query needs"):
         opened(OTHERS[:0], Tape(0)).cluster_sums(IDENTITY, **arguments | change, share=1)
+
+
+@pytest.mark.parametrize("n_columns", [1, 2])
+def test_equal_rows_with_hardly_any_noise_do_not_stop_the_run_after_its_charge(n_columns):
+    """A landmark's step is then lost to rounding, and has the length 0."""
+    X = np.zeros((3000, n_columns))
+    result = nt.private_cluster(X, "auto", epsilon=1e4, delta=0, bounds=(0, None), log=[0], seed=42)
+    assert result.centres == pytest.approx(0 * result.centres, abs=1e-3)
