@@ -44,6 +44,8 @@ class LloydSettings:
     gap_depth: float = 0.2
     # That many people are at least this many standard deviations of the noise, for a usual landmark.
     gap_signal: float = 5.0
+    # Such a count also varies by about this much through sampling, however large the budget is.
+    gap_sampling: float = 4.0
 
 
 SETTINGS = LloydSettings()
@@ -112,7 +114,7 @@ def clustered(
         )
     gaps_share = points.remaining * SETTINGS.gaps_share / (SETTINGS.gaps_share + SETTINGS.joined_share)
     # A gap can show only between landmarks whose people far outnumber the noise.
-    noise = points.noise_scale(1, gaps_share / 2)
+    noise = max(points.noise_scale(1, gaps_share / 2), SETTINGS.gap_sampling)
     most = int(cells.sizes.sum() * SETTINGS.gap_depth / (SETTINGS.gap_signal * noise))
     cells = cells.joined(ward(cells, max(most, 2 * (n_clusters or SETTINGS.per_cluster))))
     pieces = _pieces(points, cells, gaps_share)

@@ -339,7 +339,7 @@ def _means(title: str, text: str, means: pd.DataFrame, noise: Any, limits: Any) 
     shown = means.iloc[rows, :MOST_ROWS]
     ends = [pd.DataFrame(side[rows, :MOST_ROWS]) for side in (low, high)]
     units = 1 / np.maximum(abs(low), abs(high))[rows].max(axis=1).clip(min=np.finfo(float).tiny)
-    parts = (slice(first, first + _SIDE_BY_SIDE) for first in range(0, shown.shape[1], _SIDE_BY_SIDE))
+    parts = np.array_split(range(shown.shape[1]), np.ceil(shown.shape[1] / _SIDE_BY_SIDE))
     charts = [bars(shown.iloc[:, part], [side.iloc[:, part] for side in ends], units, 1) for part in parts]
     return Section(title, text, charts)
 

@@ -168,6 +168,13 @@ def test_a_table_of_people_needs_only_its_schema(cli, customers, name, count):
     assert again["cluster"].tolist() == labels[::-1].tolist()
 
 
+def test_a_scheduler_clusters_a_table_as_one_machine_does(cli, customers, scheduler):
+    customers[0].to_parquet("x.parquet")
+    command = "cluster x.parquet --schema s.toml -k 2 --epsilon 2 --delta 1e-6 --seed 0"
+    assert cli(f"{command} --out here").out == cli(f"{command} --out there --scheduler {scheduler}").out
+    pd.testing.assert_frame_equal(pd.read_csv("here/centres.csv"), pd.read_csv("there/centres.csv"))
+
+
 def test_a_schema_takes_people_missing_values_and_a_profile(cli, customers):
     table, truth = customers
     table.loc[::10, "age"] = -99

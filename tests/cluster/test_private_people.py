@@ -181,6 +181,20 @@ def test_the_number_of_clusters_is_found(X, truth):
     assert accuracy(truth, result.predict(X)) > 0.98
 
 
+@pytest.mark.parametrize("n_columns", [1, 2, 6])
+def test_a_large_budget_does_not_take_chance_gaps_for_clusters(n_columns):
+    cloud = np.random.default_rng(0).normal(size=(1000, n_columns))
+    assert len(cluster(cloud, "auto", epsilon=100).centres) == 1
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("n_columns", [2, 3])
+def test_people_who_are_all_alike_are_their_own_centre(n_columns):
+    kinds = PEOPLE.to_numpy()[:2, :n_columns]
+    result = cluster(kinds[np.arange(N) % 2], "auto", epsilon=50)
+    np.testing.assert_allclose(result.centres[result.predict(kinds)], kinds, rtol=1e-3)
+
+
 @pytest.mark.parametrize("delta", [1e-6, 0])
 @pytest.mark.parametrize(("n", "count"), [(0, 3), (0, "auto"), (1, 1), (5, 12), (150, 3)])
 @pytest.mark.parametrize("bounds", [None, BOUNDS])
