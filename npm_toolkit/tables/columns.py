@@ -202,9 +202,9 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
         if is_settled.all() or rows.remaining - share < SETTINGS.least_left + SETTINGS.circle_share:
             break
 
-    # Hidden values may lie anywhere within the bounds.
+    # Hidden values may lie anywhere within the bounds. Equal bounds hide nothing, and give no scale.
     bounds = np.stack([ranges.low[:d], ranges.high[:d]])
-    is_bounded = is_hidden & np.isfinite(bounds).all(axis=0)
+    is_bounded = is_hidden & np.isfinite(bounds).all(axis=0) & (bounds[0] < bounds[1])
     ends = np.where(is_bounded, bounds, ends)
     scale = np.where(
         is_bounded, abs(ends - location).max(axis=0) * np.sqrt(min(noise, 1 - SETTINGS.rare_spike)), scale

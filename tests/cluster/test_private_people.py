@@ -80,6 +80,14 @@ def test_bounds_clamp_and_categories_become_shares():
     assert loss < 1.1 * KMeans(3, random_state=0, n_init=3).fit(scaled).inertia_
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("value", [0, 3])
+def test_a_column_with_equal_bounds_is_constant(value):
+    result = cluster(bounds=BOUNDS | {"age": (value, value)})
+    assert accuracy(TRUTH, result.predict(PEOPLE)) > 0.98
+    assert result.centres[:, 0].tolist() == [value] * 3
+
+
 def test_a_logged_column_has_its_geometric_mean():
     table = PEOPLE.assign(income=np.random.default_rng(1).lognormal(np.array([4, 8, 12])[TRUTH], 0.5))
     result = cluster(table, bounds={"age": None, "income": (1, None)}, log=["income"])
