@@ -92,8 +92,9 @@ def _numbers(
 ) -> Cells:
     d = ranges.n_numeric
     middle = (columns.low + columns.high) / 2
-    half = (columns.high - columns.low) / 2
-    padded = np.r_[middle, ranges.anchor[d:]], np.r_[np.where(half > 0, half, 1), np.ones(rows.n_columns - d)]
+    # A column with equal bounds has no width, and any other gives the same sums.
+    half = np.where(columns.high > columns.low, (columns.high - columns.low) / 2, 1)
+    padded = np.r_[middle, ranges.anchor[d:]], np.r_[half, np.ones(rows.n_columns - d)]
     sums, scale = rows.cell_moments(ranges.scaling(*padded, rows.device), d, share)
     first, complement, missing = sums.cpu().numpy().T / n
     present = _present(missing, scale / n) if rows.schema.allows_missing else np.ones(d)

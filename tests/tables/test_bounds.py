@@ -38,3 +38,14 @@ def test_an_absurd_length_of_rows_is_refused_before_the_charge(max_norm):
     with pytest.raises(ValueError, match="Rescale the data"):
         nt.private_svd(X * max_norm, 2, unit=nt.Row(max_norm), epsilon=1, delta=1e-6, ledger=ledger)
     assert ledger.spent == 0
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_column_with_equal_bounds_can_be_standardized():
+    random = np.random.default_rng(0)
+    X = random.random((6000, 3)) + random.random((6000, 1))
+    settings = {"epsilon": 2, "delta": 1e-6, "standardize": True, "random_state": 0}
+    with pytest.warns(UserWarning, match="unreliable: 0"):
+        pca = nt.PrivatePCA(1, bounds={0: (3, 3), 1: None, 2: None}, **settings).fit(X)
+    assert pca.mean_ == pytest.approx([3, 1, 1], abs=0.02)
+    assert abs(pca.components_[0]) == pytest.approx([0, 0.5**0.5, 0.5**0.5], abs=0.05)
