@@ -55,7 +55,7 @@ class ColumnSettings:
     deviations: float = 2.3
     # A range reaches this many times as far as the values that were seen.
     margin: float = 1.5
-    # A skewed column's reaches up to this many times as far again.
+    # A skewed column's reaches up to this many times as far again. A guess at a scale may be off as much.
     most_skew: float = 16.0
     # A declared bound is used instead if it is at most this many times as far.
     near_bound: float = 2.0
@@ -205,10 +205,11 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     # Hidden values may lie anywhere within the bounds. Equal bounds hide nothing, and give no scale.
     bounds = np.stack([ranges.low[:d], ranges.high[:d]])
     is_bounded = is_hidden & np.isfinite(bounds).all(axis=0) & (bounds[0] < bounds[1])
+    most = abs(bounds - location).max(axis=0) * np.sqrt(min(noise, 1 - SETTINGS.rare_spike))
+    # But bounds far beyond the model's guess are taken as loose: a scale from them would erase the column.
+    is_bounded &= most < SETTINGS.most_skew * scale
     ends = np.where(is_bounded, bounds, ends)
-    scale = np.where(
-        is_bounded, abs(ends - location).max(axis=0) * np.sqrt(min(noise, 1 - SETTINGS.rare_spike)), scale
-    )
+    scale = np.where(is_bounded, most, scale)
     columns = _with_ranges(location, scale, np.where(is_hidden, 1, scale_error), ends, bounds, noise)
     return replace(
         columns, mean_bias=np.where(is_hidden & ~is_bounded & (noise * n > 1), np.inf, columns.mean_bias)

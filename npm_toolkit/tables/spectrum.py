@@ -56,8 +56,10 @@ class Components:
         missed = marginals.unmeasured
         trust = (1 - missed @ self.vectors**2 / 2) * (1 - missed.mean() / 2)
         # What is left of the centre's error adds up to this variance, in a direction that is not known.
-        offset = np.square(marginals.mean_noise / marginals.units(standardize)).sum()
-        trust *= 1 - (offset / np.maximum(self.variances, offset or 1.0)) ** 2
+        # Standardizing has measured each column's own variance apart, free of that error.
+        if not marginals.standardized:
+            offset = np.square(marginals.mean_noise / marginals.units(standardize)).sum()
+            trust *= 1 - (offset / np.maximum(self.variances, offset or 1.0)) ** 2
         alignment = k / d + trust * (self.alignment - k / d)
         noisy = (self.variances < self.noise_floor) & (alignment < 0.5 + k / d)
         tensor = torch.from_numpy
