@@ -39,6 +39,7 @@ from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Edge, Entry, Row, refuse_groups
 from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import Receipt, receipt_of
+from npm_toolkit.svd.lengths import check_sizes
 from npm_toolkit.svd.private import SVDResult
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.svd.solver import resolve
@@ -313,6 +314,8 @@ def private_cluster(
     further = FurtherColumns.declared(means_of, shares_of)
     if further and not (isinstance(unit, Row) and subspace_dim is None):
         raise ValueError("means_of and shares_of need the unit Row, and do not go with subspace_dim.")
+    if isinstance(unit, Row):
+        check_sizes([], [], unit.max_norm)
     if isinstance(unit, Edge):
         refuse_groups(groups)
         if (n_components, subspace_dim, projection) != (None, None, "auto"):

@@ -215,3 +215,11 @@ def test_too_few_people_still_run_and_are_announced(n, count, bounds, delta, tmp
     result.save(tmp_path / "result.npz")
     nt.report(nt.load(tmp_path / "result.npz"), tmp_path / "report.html")
     assert "This result is mostly noise" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("size", [1e-100, 1e100])
+def test_an_absurd_max_norm_is_refused_before_the_charge(size):
+    ledger = nt.Ledger(2, 1e-5)
+    with pytest.raises(ValueError, match="Rescale"):
+        nt.private_cluster(size * np.eye(70), 2, unit=nt.Row(size), epsilon=1, delta=1e-6, ledger=ledger)
+    assert ledger.spent == 0
