@@ -261,6 +261,11 @@ def _completion_cases() -> Iterator[Case]:
             f"completion, {name}, catalogue", partial(fit, rank=rank, items=range(n_items)), DELTA, *inputs
         )
         yield Case(f"completion, {name}, selection", partial(fit, rank=rank), DELTA, *inputs)
+    inputs = neighbours.user_pairs(_FEW_ITEMS), rating_forms(neighbours.stored_users(_FEW_ITEMS))
+    table = partial(fit, items=range(_FEW_ITEMS))
+    yield Case("completion of a table", partial(table, standardize=True, rating_range=None), DELTA, *inputs)
+    # Beside this range every column is narrow, so the released test chooses the table.
+    yield Case("completion of a table, by its test", partial(table, rating_range=(0, 1e6)), DELTA, inputs[0])
 
 
 def _recommender_cases() -> Iterator[Case]:

@@ -61,8 +61,8 @@ def complete(
         Literal["auto", "altmin"], typer.Option(help="altmin recovers an exactly low-rank matrix at --rank.")
     ] = "auto",
     standardize: Annotated[
-        bool, typer.Option("--standardize", help="The columns have different units: fit each in its own.")
-    ] = False,
+        bool | None, typer.Option(help="The columns have different units: fit each in its own.")
+    ] = None,
     plot: options.Plot = None,
     json: options.Json = False,
     epsilon: options.Epsilon = None,
@@ -103,13 +103,11 @@ def complete(
         options.refuse("is for ratings, not for --implicit", rating_range=rating_range, **for_ratings)
     else:
         options.refuse("needs --implicit", min_rating=min_rating)
-    if epsilon is not None and rating_range is None and not implicit:
+    if epsilon is not None and rating_range is None and not implicit and not standardize:
         raise ValueError(
             "--epsilon needs --rating-range LO HI. Take it from the rating scale, not from the data. "
-            "For events such as clicks, pass --implicit instead."
+            "For events such as clicks pass --implicit instead, and for a table in mixed units --standardize."
         )
-    if epsilon is not None:
-        options.refuse("has no private form", standardize=standardize)
     if method == "altmin" and (epsilon is not None or rank is None):
         raise ValueError("--method altmin needs --rank, and has no private form.")
     account = options.open_ledger(context, ledger, note, [epsilon], delta, seed)
@@ -148,7 +146,7 @@ def complete(
     grid = file.grid
     held_out = read_ratings(test, test_layout).ratings if test else None
     if epsilon is None:
-        model = nt.complete(ratings, method=method, standardize=standardize, **settings)
+        model = nt.complete(ratings, method=method, standardize=bool(standardize), **settings)
     else:
         if catalogue is None and grid:
             # The columns of a wide table are public.
@@ -158,7 +156,7 @@ def complete(
         if rating_range and (n_clipped := (~ratings["rating"].between(*rating_range)).sum()):
             tell_curator(f"{n_clipped:,} ratings lie outside --rating-range, and are clipped to it.")
         named = under_own_name(ratings, file.roles)
-        settings["columns"] = tuple(named.columns)
+        settings |= {"columns": tuple(named.columns), "standardize": standardize}
         with on_cluster(named, scheduler) as (data, _):
             model = nt.private_complete(data, rating_range=rating_range, items=catalogue, **settings)
     _save(model, model_file, plot)

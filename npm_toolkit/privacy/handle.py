@@ -101,6 +101,12 @@ class Handle(Generic[BoundUnit]):
         """Return a view for one stage, which sees `share` of the budget as all of it."""
         return self._view(_budget=SubBudget(self._budget, share))
 
+    def spending(self, other: "Handle[Any]") -> Self:
+        """Return a view that spends `other`'s budget in place of its own. Both have the same neighbours."""
+        if self._whole.releases or other.unit.key != self._unit.key:
+            raise RuntimeError("Only an unused handle with the same neighbours can take over a budget.")
+        return self._view(_whole=other._whole, _budget=other._budget, _coins=other._coins, rng=other.rng)
+
     def include(self, earlier: Claim) -> None:
         """Make an earlier release part of this one, before any query. It must protect the same people."""
         grouped = self._whole.charge.grouped

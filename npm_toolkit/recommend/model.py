@@ -47,6 +47,7 @@ class Model(Saved, ABC):
     def method(self) -> str:
         """How it was fitted: "bayes" or "altmin"; if private, "biases", "power" or "item-item".
 
+        A private model of a table has "covariance".
         A ranking model has "spectral", or "popularity" if private factors did not help.
         """
         return self._fit.method

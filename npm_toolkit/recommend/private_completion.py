@@ -15,6 +15,7 @@ from npm_toolkit.data.ratings.triples import Ratings
 from npm_toolkit.linalg.loop import Record
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.ratings import NOISE_VARIANCE, ProtectedRatings, prior_variances
+from npm_toolkit.privacy.user_table import ProtectedTable
 from npm_toolkit.reading.rating_input import rating_format
 from npm_toolkit.recommend.catalogue import (
     LARGEST_CAP,
@@ -31,10 +32,11 @@ from npm_toolkit.recommend.rating_mechanism import (
     mean_of,
     release_statistics,
     release_user_count,
-    standardize,
 )
+from npm_toolkit.recommend.rating_mechanism import standardize as standardized
 from npm_toolkit.recommend.rating_model import RatingModel
 from npm_toolkit.recommend.rating_state import Beliefs, Fit, Scale, StoredPrior
+from npm_toolkit.recommend.table_mechanism import MOST_TESTED_COLUMNS, fit_table, has_unlike_columns
 from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.tensors import to_numpy
@@ -49,6 +51,7 @@ def private_complete(
     delta: float,
     items: Iterable[Any] | None = None,
     columns: Columns = None,
+    standardize: bool | None = None,
     rank: int | None = None,
     max_items_per_user: int = MAX_ITEMS_PER_USER,
     allow_unusable: bool = False,
@@ -68,6 +71,7 @@ def private_complete(
         A `NotRatingsWarning` describes the raw data, so it is for the curator only.
     rating_range : (float, float)
         The lowest and highest possible rating, known without looking at the data. Ratings are clipped to it.
+        A table with ``standardize=True`` needs none.
     epsilon, delta : float
         The guarantee. `delta` must be above 0, and should be well below one over the number of users.
     items : sequence, optional
@@ -76,6 +80,10 @@ def private_complete(
     columns : (user, item, rating), optional
         A data frame's columns for these roles. It is needed unless the user's column is called "user" or
         "user_id", in any case or spelling.
+    standardize : bool, optional
+        True fits a table, each of whose columns (items) has a unit of its own, from its released means and
+        covariances. False fits ratings on one scale. By default a released test chooses, if there is a
+        catalogue of at most 1,000 items.
     rank : int, optional
         The number of factors, 0 for biases only. By default it is chosen from released values.
     max_items_per_user : int
@@ -113,20 +121,30 @@ def private_complete(
     >>> len(mine.recommend("me", 3))
     3
     """
-    scale = _range_scale(rating_range)
+    scale = None if standardize and rating_range is None else _range_scale(rating_range)
     parameters = PrivacyParameters(epsilon, delta, ledger, seed, "private_complete")
     device = resolve_device(device, ratings)
     cap = check_count("max_items_per_user", max_items_per_user, 1, LARGEST_CAP)
     catalogue = public_catalogue(ratings, items)
     width = _checked_width(catalogue, rank, device)
-    check_ratings(ratings, columns, highest=scale.high)
+    check_ratings(ratings, columns, warn=not standardize, highest=scale.high if scale else -math.inf)
 
     read = rating_format(ratings, columns, private=True)
-    users = ProtectedRatings(ratings, read, catalogue, cap, parameters, device, width, allow_unusable)
-    users = users.rescaled(scale.offset, scale.unit, (scale.low, scale.high))
+    table = ProtectedTable(ratings, read, catalogue, cap, parameters, device, width, allow_unusable)
+    if standardize:
+        table, _, note = catalogued(table, catalogue, listed=items is not None)
+        if not len(table.catalogue):
+            raise ValueError("No column was selected, so there is no table to fit. List them in items.")
+        return RatingModel(fit_table(table, scale, rank, note))
+    assert scale is not None
+    users: ProtectedRatings = table.rescaled(scale.offset, scale.unit, (scale.low, scale.high))
     n_users = release_user_count(users)
-    users, mean, spread = standardize(users, n_users)
+    users, mean, spread = standardized(users, n_users)
+    scale = replace(scale, offset=scale.offset + scale.unit * mean, unit=scale.unit * spread)
     users, counts, note = catalogued(users, catalogue, listed=items is not None)
+    is_tested = standardize is None and catalogue is not None and len(catalogue) <= MOST_TESTED_COLUMNS
+    if is_tested and has_unlike_columns(table, scale):
+        return RatingModel(fit_table(table, scale, rank, note))
     catalogue = users.catalogue
     trace: list[Record] = []
     popularity = None
@@ -143,7 +161,6 @@ def private_complete(
     variances = prior_variances(posterior.means)
     prior = Prior.constant(torch.zeros_like(variances), variances.diag(), len(posterior.means))
     unknown_user = Posterior(prior.weights[:1], pack(prior.covariance)[None])
-    scale = replace(scale, offset=scale.offset + scale.unit * mean, unit=scale.unit * spread)
     receipt = receipt_of(
         users, note, f"Ratings were clipped to [{scale.low:g}, {scale.high:g}], at most {cap:,} for a user."
     )
@@ -171,7 +188,8 @@ def _range_scale(rating_range: Any) -> Scale:
     if not 0 < high - low < math.inf:
         raise ValueError(
             f"rating_range must be the lowest and the highest possible rating, such as (1, 5), not "
-            f"{rating_range!r}. Take them from the rating scale, not from the data."
+            f"{rating_range!r}. Take them from the rating scale, not from the data. "
+            "For a table whose columns have units of their own, pass standardize=True instead."
         )
     return Scale(low / 2 + high / 2, (high - low) / 4, low, high)
 

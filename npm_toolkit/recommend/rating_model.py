@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from npm_toolkit.data.ratings.triples import Ratings
 
 INTERVAL_HALF_WIDTH = NormalDist().inv_cdf(0.95)
+# A table's errors have heavier tails. This is the same point of Student's t₅, scaled to variance 1.
+TABLE_HALF_WIDTH = 1.561
 
 
 class RatingModel(Model):
@@ -76,12 +78,13 @@ class RatingModel(Model):
         spread = variances(self._users.side, self._fit.items, rows, columns)
         deviations = np.sqrt(spread.astype(np.float64).clip(min=0) + self._fit.noise)
         units = fit.scale.unit * (fit.item_scales.units[columns] if fit.item_scales else 1)
+        half_widths = deviations * (TABLE_HALF_WIDTH if self.method == "covariance" else INTERVAL_HALF_WIDTH)
         return pd.DataFrame(
             {
                 "prediction": fit.to_ratings(values, columns),
                 "std": units * deviations,
-                "low": fit.to_ratings(values - INTERVAL_HALF_WIDTH * deviations, columns),
-                "high": fit.to_ratings(values + INTERVAL_HALF_WIDTH * deviations, columns),
+                "low": fit.to_ratings(values - half_widths, columns),
+                "high": fit.to_ratings(values + half_widths, columns),
                 "unknown_user": rows < 0,
                 "unknown_item": columns < 0,
             }

@@ -113,8 +113,12 @@ class Fit:
         vars(self).update(_without_tensors(state))
 
     def to_values(self, ratings: np.ndarray, items: np.ndarray) -> np.ndarray:
-        own = self.item_scales
-        return self.scale.to_values(own.to_standard(ratings, items) if own else ratings)
+        if own := self.item_scales:
+            items = items.clip(max=len(self.item_ids))
+            # A private fit has seen no value beyond these limits, so it does not extrapolate from one.
+            ratings = ratings.clip(own.lows[items], own.highs[items]) if self.receipt else ratings
+            ratings = own.to_standard(ratings, items)
+        return self.scale.to_values(ratings)
 
     def to_ratings(self, values: np.ndarray, items: np.ndarray) -> np.ndarray:
         ratings = self.scale.to_ratings(values)

@@ -10,10 +10,10 @@ _LEAST_EIGENVALUE = 0.02
 _BATCH_CELLS = 2**22
 
 
-def precision_of(correlation: np.ndarray, noise: float) -> np.ndarray:
-    """Invert a correlation matrix whose entries have this noise, with a floor under its eigenvalues."""
+def precision_of(correlation: np.ndarray, floor: float) -> np.ndarray:
+    """Invert a correlation matrix with a `floor` under its eigenvalues, which keeps noise from growing."""
     values, axes = np.linalg.eigh(correlation)
-    return axes / values.clip(min=max(_LEAST_EIGENVALUE, noise * np.sqrt(len(values)))) @ axes.T
+    return axes / values.clip(min=max(_LEAST_EIGENVALUE, floor)) @ axes.T
 
 
 def conditional(scores: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,12 +9,14 @@ An estimated covariance is off by a sum of independent symmetric matrices:
 """
 
 import math
+import warnings
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 import torch
 
+from npm_toolkit.notices import UnmeasuredColumnWarning
 from npm_toolkit.svd.covariance import symmetric_noise
 
 # A 95% interval reaches this many standard errors to either side.
@@ -200,6 +202,18 @@ def categories(n_columns: int, n_levels: tuple[int, ...]) -> list[slice]:
     """Return the columns of each category that has several levels. A single level is a flag."""
     stops = n_columns - sum(n_levels) + np.cumsum(n_levels, dtype=int)
     return [slice(stop - size, stop) for stop, size in zip(stops, n_levels, strict=True) if size > 1]
+
+
+def warn_of_unmeasured(names: list[Any]) -> None:
+    if names:
+        shown = ", ".join(map(repr, names[:10])) + (", ..." if names[10:] else "")
+        warnings.warn(
+            f"The scale of these columns was not found, so what is said of them is unreliable: {shown}. "
+            "A column may be constant or rarely other than 0. "
+            "What would help: tighter bounds, or a larger epsilon.",
+            UnmeasuredColumnWarning,
+            stacklevel=4,
+        )
 
 
 def _forms(matrix: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import math
 import os
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -24,7 +23,6 @@ from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.names import names_person
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
-from npm_toolkit.notices import UnmeasuredColumnWarning
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Row
@@ -35,7 +33,7 @@ from npm_toolkit.tables.bounds import Ranges, declared_ranges, declared_schema
 from npm_toolkit.tables.estimation import estimate_moments
 from npm_toolkit.tables.filling import conditional, precision_of
 from npm_toolkit.tables.measurements import measure
-from npm_toolkit.tables.moments import Marginals, Moments
+from npm_toolkit.tables.moments import Marginals, Moments, warn_of_unmeasured
 from npm_toolkit.tables.preparation import Preparation, prepare
 from npm_toolkit.types import GroupIds, Matrix
 
@@ -161,15 +159,7 @@ class TableEstimator(SavedEstimator, BaseEstimator):
         self.unmeasured_ = [self.column_names_[at] for at in np.flatnonzero(marginals.unmeasured)]
 
     def _warn_of_preparation(self, prepared: Preparation) -> None:
-        if self.unmeasured_:
-            shown = ", ".join(map(repr, self.unmeasured_[:10])) + (", ..." if self.unmeasured_[10:] else "")
-            warnings.warn(
-                f"The scale of these columns was not found, so what is said of them is unreliable: {shown}. "
-                "A column may be constant or rarely other than 0. "
-                "What would help: tighter bounds, or a larger epsilon.",
-                UnmeasuredColumnWarning,
-                stacklevel=3,
-            )
+        warn_of_unmeasured(self.unmeasured_)
         if prepared.lengths.distortion(prepared.radius) > _LARGE_DISTORTION:
             warn_if_clipped(
                 self.clipped_share_, "What would help: a larger epsilon, or log= (--log) for skewed columns."
@@ -209,7 +199,9 @@ class TableEstimator(SavedEstimator, BaseEstimator):
         correlation, noise = (
             part[columns][:, columns] / np.outer(spreads, spreads) for part in (moments.matrix, moments.noise)
         )
-        precision = mean.new_tensor(precision_of(correlation, float(np.median(noise))))
+        precision = mean.new_tensor(
+            precision_of(correlation, float(np.median(noise)) * math.sqrt(len(noise)))
+        )
         ratios = scale / mean.new_tensor(spreads)
 
         def filled_times(block: Block) -> Tensor:

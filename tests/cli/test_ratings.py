@@ -172,5 +172,18 @@ def test_standardize_fills_holes_in_the_tables_units(cli):
     assert "--standardize" in cli(line).err
     assert "Warning" not in cli(f"{line} --standardize").err
     np.testing.assert_allclose(pd.read_csv("f.csv"), truth, rtol=0.05)
-    private = "--standardize --epsilon 1 --delta 1e-6 --rating-range 0 9"
-    assert "no private form" in cli(f"{line} {private}", fails=True).err
+
+
+def test_a_private_table_is_filled_with_no_range(cli):
+    rng = np.random.default_rng(0)
+    whole = (rng.normal(size=(1500, 1)) + 0.3 * rng.normal(size=(1500, 3)) + 5) * [1, 8, 5000]
+    holes = rng.random(whole.shape) < 0.15
+    pd.DataFrame(np.where(holes, np.nan, whole), columns=["score", "age", "pay"]).to_csv("t.csv", index=False)
+    line = "complete t.csv --wide --model m.npz --filled f.csv --epsilon 5 --delta 1e-6 --seed 0"
+    for hint in "--standardize", "--rating-range 0 50000":
+        assert "covariance" in cli(f"{line} {hint} --plot p.png").out
+        errors = (pd.read_csv("f.csv").to_numpy() - whole) / whole.std(0)
+        assert np.sqrt(np.mean(errors[holes] ** 2)) < 0.5
+        assert abs(errors[~holes]).max() < 1e-5
+    assert "inside their 90% interval" in cli("evaluate m.npz t.csv --wide --history t.csv").out
+    assert "covariance" not in cli(f"{line} --rating-range 0 50000 --no-standardize").out

@@ -63,6 +63,8 @@ def open_rows(
     Decoded Parquet is kept for later passes, unless the rows will be read just `once`.
     With `groups`, each block knows how many rows each of its rows' people have.
     """
+    if isinstance(matrix, Rows):
+        return matrix
     resolved = resolve_device(device, matrix)
     matrix = opened(matrix)
     schema = schema or Schema()
