@@ -17,10 +17,14 @@ _ROW_LABEL = r"seqn|(sample|record|row|case|serial|study)(id|no|nr|num|number)"
 # These repeat among different people: namesakes, and row numbers that start anew in each piece of a table.
 _LOOSE_LABEL = "name|index|row|unnamed0|indexlevel0"
 _ID_WORDS = {"id", "uuid", "guid"}
-# Words that end in "id" and are not a noun followed by it.
+# Words that end in "id" and are not a noun followed by it. A word that is missing here costs only a flag,
+# while an id that is taken for a word costs privacy. So any text may precede only the endings that no noun is
+# likely to give: "uricacid" is a word, and "arrivalid" is an id.
 _NOT_IDS = (
-    ".*(oid|paid|maid|acid|lipid|valid|fluid|liquid|solid|covid|hybrid|grid|morbid|carotid|amid)"
-    "|(a|medica|ra|sa|afra|b|k|ar|hum|rap|rig|tim|viv|orch|squ|madr|dav)id"
+    ".*(paid|acid|fluid|liquid|covid|hybrid|morbid|carotid|thyroid|steroid|opioid|enoid|(?<![cs])lipid)"
+    "|(is|has|in|un|non|not|on|off)?(valid|solid|grid|humid|rapid|rigid|arid|void|aid|bid|kid)"
+    "|(medica|ra|sa|afra|ma|tim|viv|orch|squ|madr|dav|pyram)id"
+    "|(av|andr|fibr|sigm|centr|typh|amyl|alkal|myel|lymph|dipl|cannabin|flavon|paran|rheumat)oid"
 )
 _FIELD_TYPE = re.compile(r":(token|float)(_seq)?$")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")

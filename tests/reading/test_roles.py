@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from npm_toolkit.data.names import is_id_name, names_person
+from npm_toolkit.data.names import is_id_name, names_person, possible_ids
 from npm_toolkit.reading.roles import event_roles, rating_roles, says_time
 
 # The user, the item and the rating, and then columns that must not be taken for them.
@@ -123,3 +123,9 @@ def test_times_and_ids():
     assert not any(map(is_id_name, ["paid", "valid", ""]))
     assert all(map(names_person, ["ID", "PatientID", "idcode", "subject", "study_participant_id"]))
     assert not any(map(names_person, ["school_id", "name", "patient_age", "index"]))
+
+
+def test_any_noun_may_stand_before_id_but_a_word_that_ends_in_it_is_no_id():
+    ids = "photoid subjectid videoid GEOID teamid famid examid arrivalid mgrid clipid schemaid"
+    words = "paid valid acid humid grid covid lipid isvalid amountpaid uricacid hypothyroid opioid android"
+    assert sorted(possible_ids([*ids.split(), *words.split()])) == sorted(ids.split())
