@@ -6,6 +6,8 @@ from os.path import commonprefix
 
 import numpy as np
 
+# The rows of a chart or table that fit on a page and can still be read.
+MOST_ROWS = 40
 _LENGTH = 36
 # Names that differ only in the middle keep this many letters of their start, and as many before they differ.
 _CONTEXT = 8
@@ -38,7 +40,11 @@ def _shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[:half]}…{text[1 - half :]}"
 
 
-def clearest(centres: np.ndarray, noise: np.ndarray, most: int) -> np.ndarray:
+def largest(sizes: np.ndarray, most: int = MOST_ROWS) -> np.ndarray:
+    """Return the positions of the `most` largest sizes, in rising order of position."""
+    return np.sort(np.argsort(-sizes, kind="stable")[:most])
+
+
+def clearest(centres: np.ndarray, noise: np.ndarray, most: int = MOST_ROWS) -> np.ndarray:
     """Return the positions of the columns in which the centres differ most against their noise, in order."""
-    contrasts = np.ptp(centres, axis=0) / noise.mean(axis=0).clip(min=np.finfo(np.float32).tiny)
-    return np.sort(np.argsort(-contrasts, kind="stable")[:most])
+    return largest(np.ptp(centres, axis=0) / noise.mean(axis=0).clip(min=np.finfo(np.float32).tiny), most)

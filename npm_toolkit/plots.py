@@ -1,7 +1,6 @@
 """Pictures of results. Each function returns a matplotlib figure and draws only what it is given."""
 
 import math
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
@@ -14,10 +13,12 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
-from npm_toolkit.labels import clearest, short_labels
+from npm_toolkit.labels import clearest, largest, short_labels
 from npm_toolkit.storage.atomic import atomic_path
+from npm_toolkit.tensors import to_numpy
+from npm_toolkit.types import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,10 +43,8 @@ _STAGE_STYLES = ("o-", "s--", "^:")
 # With more cells than this a side, a sparse graph's single edges are too small to see.
 _MAX_AFFINITY_CELLS = 150
 # What fits on a page and can still be read.
-_MAX_LOADING_ROWS = 40
 _MAX_LOADING_PANELS = 8
 _MAX_CENTRE_PANELS = 12
-_CENTRE_PANELS_ACROSS = 4
 
 
 def trace(records: "Sequence[Record] | Mapping[str, Sequence[Record]]") -> Figure:
@@ -158,7 +157,7 @@ def loadings(table: "pd.DataFrame") -> Figure:
     2
     """
     shown = table.iloc[:, :_MAX_LOADING_PANELS]
-    rows = np.sort(np.argsort(-shown.abs().max(axis=1).to_numpy())[:_MAX_LOADING_ROWS])
+    rows = largest(shown.abs().max(axis=1).to_numpy())
     shown = shown.iloc[rows]
     height, width = shown.shape
     figure = Figure(figsize=(3 + 1.7 * width, 1.4 + 0.25 * height), layout="constrained")
@@ -168,8 +167,7 @@ def loadings(table: "pd.DataFrame") -> Figure:
         axes.axvline(0, color="0.3", linewidth=0.8)
         axes.set_title(str(component), parse_math=False)
         axes.grid(alpha=0.3)
-    labels = short_labels(table.index)
-    texts, families = _drawable({row + 1: labels[table.index[row]] for row in rows})
+    texts, families = _drawable(table.index, rows)
     panels[0].set_yticks(range(height), texts, parse_math=False, family=families)
     panels[0].set_ylim(height - 0.5, -0.5)
     part = f" ({height} of {len(table)} columns, {width} of {table.shape[1]} components)"
@@ -177,18 +175,22 @@ def loadings(table: "pd.DataFrame") -> Figure:
     return figure
 
 
-def _drawable(labels: Mapping[int, str]) -> tuple[list[str], list[str]]:
-    """Return the labels, and font families that draw them. One that no font can draw becomes its number."""
-    default = FontProperties()
-    families = list(default.get_family())
-    lacking = _lacking(findfont(default), set("".join(labels.values())) - {"\n"})
-    for name in sorted(fontManager.get_font_names()):
+def _drawable(names: Any, shown: np.ndarray) -> tuple[list[str], list[str]]:
+    """Return the labels at the `shown` positions, and font families that have their letters.
+
+    A name that no font can draw becomes its column's number.
+    """
+    short = short_labels(names)
+    labels = {at + 1: short[names[at]] for at in shown}
+    lacking = set("".join(labels.values())) - {"\n"}
+    families = list(FontProperties().get_family())
+    for name in [*families, *sorted(fontManager.get_font_names())]:
         # Matplotlib's font of last resort has a box for every letter.
         if lacking and not name.startswith("Last Resort"):
-            left = _lacking(findfont(FontProperties(family=[name])), lacking)
-            if left != lacking:
+            font = get_font(findfont(FontProperties(family=[name])))
+            if drawn := {letter for letter in lacking if font.get_char_index(ord(letter))}:
                 families.append(name)
-            lacking = left
+                lacking -= drawn
     if lacking:
         warnings.warn(
             "No installed font has the letters of some column names, so the plot numbers those columns. "
@@ -198,15 +200,10 @@ def _drawable(labels: Mapping[int, str]) -> tuple[list[str], list[str]]:
     return [f"column {at}" if lacking & set(label) else label for at, label in labels.items()], families
 
 
-def _lacking(font_file: str, letters: set[str]) -> set[str]:
-    font = get_font(font_file)
-    return {letter for letter in letters if not font.get_char_index(ord(letter))}
-
-
 def _by_component(what: str, sizes: Any, noise_floor: float | None, noise: Any) -> Figure:
     figure, axes = _one_panel("Component", what)
-    values = _array(sizes)
-    spread = None if noise is None else 2 * _array(noise)
+    values = to_numpy(sizes)
+    spread = None if noise is None else 2 * to_numpy(noise)
     label = f"{what.lower()}s" + ("" if noise is None else " ± 2 sd of error")
     axes.errorbar(np.arange(len(values)) + 1, values, spread, fmt="o-", capsize=3, label=label)
     if noise_floor is not None:
@@ -245,12 +242,11 @@ def accuracy(
     """
     figure, axes = _one_panel("ε (smaller is more private)", _literal(label))
     order = np.argsort(epsilons)
-    axes.plot(np.take(epsilons, order), np.take(scores, order), "o-", label="private")
+    axes.semilogx(np.take(epsilons, order), np.take(scores, order), "o-", label="private")
     if baseline is not None:
         axes.axhline(baseline, color="0.3", linestyle="--", label="not private")
-    axes.set_xscale("log")
     axes.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
-    axes.xaxis.set_minor_locator(NullLocator())
+    axes.minorticks_off()
     axes.legend()
     return figure
 
@@ -273,11 +269,8 @@ def affinity(weights: Any, labels: Any) -> Figure:
     >>> affinity(np.eye(4), [1, 0, 1, 0]).axes[0].images[0].get_array().shape
     (4, 4)
     """
-    cells = scipy.sparse.coo_array(weights if scipy.sparse.issparse(weights) else _array(weights))
-    labels = _array(labels)
+    cells, labels = _graph(weights, labels)
     n = len(labels)
-    if cells.shape != (n, n) or not n:
-        raise ValueError(f"weights has shape {cells.shape} and there are {n} labels. Pass one for each row.")
     side = min(n, _MAX_AFFINITY_CELLS)
     tile = np.argsort(np.argsort(labels, kind="stable")) * side // n
     image = np.zeros((side, side))
@@ -314,13 +307,11 @@ def centres(values: Any, noise: Any, names: Sequence[Any] | None = None) -> Figu
     >>> centres([[30, 0.2], [60, 0.7]], [[1, 0.1], [2, 0.1]], ["age", "owner"]).axes[1].get_title()
     'owner'
     """
-    values, noise = _array(values), _array(noise)
+    values, noise = to_numpy(values), to_numpy(noise)
     k, d = values.shape
-    names = list(range(1, d + 1) if names is None else names)
     shown = clearest(values, noise, _MAX_CENTRE_PANELS)
-    labels = short_labels(names)
-    titles, families = _drawable({column + 1: labels[names[column]] for column in shown})
-    across = min(len(shown), _CENTRE_PANELS_ACROSS)
+    titles, families = _drawable(list(range(1, d + 1) if names is None else names), shown)
+    across = math.ceil(math.sqrt(len(shown)))
     down = math.ceil(len(shown) / across)
     figure = Figure(figsize=(1 + 2.4 * across, 0.5 + down * min(1 + 0.2 * k, 5)), layout="constrained")
     for place, (column, title) in enumerate(zip(shown, titles, strict=True), 1):
@@ -355,10 +346,8 @@ def landmark_graph(weights: Any, labels: Any) -> Figure:
     >>> len(landmark_graph(np.ones((4, 4)), [1, 0, 1, 0]).axes[0].collections[0].get_segments())
     6
     """
-    graph = weights.toarray() if scipy.sparse.issparse(weights) else _array(weights)
-    labels = _array(labels)
-    if graph.shape != (len(labels),) * 2 or not len(labels):
-        raise ValueError(f"weights has shape {graph.shape} and there are {len(labels)} labels.")
+    cells, labels = _graph(weights, labels)
+    graph = cells.toarray()
     places = _spring_layout(graph, labels)
     figure = Figure(figsize=(7, 6), layout="constrained")
     axes = figure.add_subplot(title="Landmarks, linked by the people who use both", aspect="equal")
@@ -376,6 +365,14 @@ def landmark_graph(weights: Any, labels: Any) -> Figure:
     return figure
 
 
+def _graph(weights: Any, labels: Any) -> tuple[scipy.sparse.coo_array, np.ndarray]:
+    cells = scipy.sparse.coo_array(weights if scipy.sparse.issparse(weights) else to_numpy(weights))
+    n = len(labels)
+    if cells.shape != (n, n) or not n:
+        raise ValueError(f"weights has shape {cells.shape} and there are {n} labels. Pass one for each row.")
+    return cells, to_numpy(labels)
+
+
 def _spring_layout(graph: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """A force-directed layout: links attract and all pairs repel. Each cluster starts on its own spot."""
     groups = np.unique(labels, return_inverse=True)[1]
@@ -389,7 +386,7 @@ def _spring_layout(graph: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.column_stack([spots.real, spots.imag])
 
 
-def save(figure: Figure, path: str | os.PathLike[str]) -> None:
+def save(figure: Figure, path: PathLike) -> None:
     """Write a figure in the format of the path's suffix. A failure leaves an existing file whole.
 
     Parameters
@@ -422,7 +419,3 @@ def _fit_scale(axes: Axes) -> None:
     else:
         top = values.max(initial=0) or 1
         axes.set_ylim(-0.04 * top, 1.08 * top)
-
-
-def _array(values: Any) -> np.ndarray:
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def to_numpy(values: Any) -> np.ndarray:
     """Return an array or a tensor as NumPy, sharing its memory where that is on the CPU."""
-    return np.asarray(values.cpu() if is_tensor(values) else values)
+    return np.asarray(values.detach().cpu() if is_tensor(values) else values)
 
 
 def like_input(result: "Tensor", given: Any) -> Any:

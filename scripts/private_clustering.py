@@ -14,16 +14,12 @@ import typer
 
 import npm_toolkit as nt
 from npm_toolkit.cli import options, run
-from npm_toolkit.cli.cluster_commands import (
-    SchemaFile,
-    cluster_count,
-    clustered_unit,
-    read_people,
-    with_column_names,
-)
+from npm_toolkit.cli.budget_commands import numbers
+from npm_toolkit.cli.cluster_commands import cluster_count, clustered_unit
+from npm_toolkit.cli.cluster_files import read_rows, with_column_names
 from npm_toolkit.cli.console import announce_exact, announce_personal, print_rows
-from npm_toolkit.cli.options import open_ledger
-from npm_toolkit.cli.outputs import labelled, prepare
+from npm_toolkit.cli.outputs import prepare
+from npm_toolkit.cli.write import labelled
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.privacy.accounting import check_budget
 from npm_toolkit.reading.layout import Layout
@@ -35,17 +31,16 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.command()
-@options.with_layout(without=("wide", "missing", "columns"))
+@options.with_flags(without=("wide", "missing", "columns", "epsilon", "scheduler"))
 def sweep(
-    context: typer.Context,
     matrix_file: options.MatrixFile,
     clusters: Annotated[str, typer.Option("--clusters", "-k", help="A number or, for people, auto.")],
-    delta: options.Delta,
     out: Annotated[
         Path, typer.Option(help="A folder for the labels, plot, report and receipt.", metavar="DIR")
     ],
     layout: Layout,
-    schema_file: SchemaFile = None,
+    flags: options.Run,
+    schema_file: options.SchemaFile = None,
     missing: options.Missing = None,
     max_norm: options.MaxNorm = None,
     person_column: options.PersonColumn = None,
@@ -54,37 +49,32 @@ def sweep(
     components: Annotated[int | None, typer.Option(help="Compress to this many columns.", min=1)] = None,
     projection: Annotated[str | None, typer.Option(help="With --max-change: subspace, sign or auto.")] = None,
     truth: Annotated[Path | None, typer.Option(help="The true labels, one a line, to score against.")] = None,
-    ledger: options.LedgerFile = None,
-    note: options.Note = None,
-    seed: options.Seed = None,
-    device: options.Device = None,
     key: options.Key = None,
 ) -> None:
     """Private subspace, compression, Lasso and spectral step, once for each ε."""
     unit = clustered_unit(schema_file, max_norm, max_change)
     count = cluster_count(clusters)
     by_row = max_change is None
-    if not by_row:
-        options.refuse("needs --max-norm or --schema", person_column=person_column)
     if schema_file is None:
-        options.refuse("needs --schema", missing=missing or None)
-    try:
-        budgets = sorted({float(part) for part in epsilons.split(",")})
-    except ValueError:
-        raise ValueError(f'--epsilons is "{epsilons}". Pass numbers with commas, such as 1,2,4.') from None
+        options.refuse("needs --schema", missing=missing)
+    budgets = sorted(set(numbers("--epsilons", epsilons)))
+    delta = flags.delta
+    seed = flags.seed
+    if delta is None:
+        raise ValueError("Pass --delta, well below one over the number of people, such as 1e-6.")
     for epsilon in budgets:
         check_budget(epsilon, delta)
-    account = open_ledger(context, ledger, note, budgets, delta, seed)
+    account = flags.settings(*budgets)["ledger"]
     models = [f"model-{epsilon:.15g}.npz" for epsilon in budgets]
     names = ["labels.csv", "coherence.png", *models]
-    destination = prepare(context, out, names, [matrix_file, schema_file, truth, ledger])
+    destination = prepare(flags.context, out, names, [matrix_file, schema_file, truth])
 
     declared: dict[str, Any] = {}
-    if schema_file:
-        matrix, declared = read_people(matrix_file, layout, schema_file, missing, person_column, key)
+    if by_row:
+        matrix, declared = read_rows(matrix_file, layout, schema_file, missing, person_column, key)
     else:
-        matrix = read_matrix(matrix_file, layout, key=key, person=person_column, by_row=by_row)
-    settings = {"n_components": components, "device": device}
+        matrix = read_matrix(matrix_file, layout, key=key)
+    settings = {"n_components": components, "device": flags.device}
     if truth:
         reference = read_id_list(truth, "label", layout.encoding).codes
         n_rows = matrix.values.shape[0] if hasattr(matrix.values, "shape") else matrix.values.count_rows()

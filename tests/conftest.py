@@ -1,14 +1,25 @@
+import functools
 import os
 
 import psutil
 import pytest
 import torch
+import typer.main
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_needless_waits():
+    """No test can see a write reach the disk, and the commands' parsers need to be built only once."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])

@@ -6,12 +6,11 @@ import sys
 import typer
 
 from npm_toolkit.cli.budget_commands import ledger, plan
-from npm_toolkit.cli.check_commands import audit, inspect
+from npm_toolkit.cli.check_commands import audit, demo, inspect
 from npm_toolkit.cli.cluster_commands import cluster
 from npm_toolkit.cli.console import messages_on_stderr, say
 from npm_toolkit.cli.covariance_commands import combine, describe, regress
 from npm_toolkit.cli.decomposition_commands import pca, svd
-from npm_toolkit.cli.demo_commands import demo
 from npm_toolkit.cli.model_commands import export, predict, recommend, similar, transform
 from npm_toolkit.cli.rating_commands import complete, evaluate
 

@@ -3,24 +3,20 @@
 from dataclasses import asdict
 from decimal import ROUND_CEILING, Context
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+import npm_toolkit as nt
 from npm_toolkit.cli import options
 from npm_toolkit.cli.console import as_json, print_rows, print_text, say
 from npm_toolkit.cli.outputs import check_outputs
-
-if TYPE_CHECKING:
-    from npm_toolkit.tables.forecast import Forecast
 
 ledger = typer.Typer(help="Keep one privacy budget for many runs, and report on it.")
 
 LedgerFile = Annotated[Path, typer.Argument(metavar="FILE", help="The ledger's file.")]
 
 _EPSILONS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
-_DELTA = 1e-6
-_SHARES_SHOWN = 10
 
 
 @ledger.command()
@@ -44,9 +40,7 @@ def create(
     ] = 0.0,
 ) -> None:
     """Make a new ledger. An existing file is never overwritten."""
-    from npm_toolkit.storage.ledger import Ledger
-
-    Ledger.create(file, epsilon, delta, selection_delta, pure_epsilon=pure_epsilon)
+    nt.Ledger.create(file, epsilon, delta, selection_delta, pure_epsilon=pure_epsilon)
     print_text(
         f"Created {file} with ε = {epsilon:g}, δ = {delta:g}. Give it to each private run with --ledger."
     )
@@ -65,9 +59,7 @@ def record(
     ] = None,
 ) -> None:
     """Charge a release that another tool makes. Do so first, as one that does not fit is refused."""
-    from npm_toolkit.storage.ledger import Ledger
-
-    number = Ledger.open(file).record(note, epsilon=epsilon, mu=mu)
+    number = nt.Ledger.open(file).record(note, epsilon=epsilon, mu=mu)
     print_text(f"Recorded as charge {number} of {file}.")
 
 
@@ -81,9 +73,7 @@ def split(
     ] = None,
 ) -> None:
     """Print the ε of each of N equal releases that use up what is left. Nothing is charged."""
-    from npm_toolkit.storage.ledger import Ledger
-
-    print(f"{Ledger.open(file).split(n, delta=delta):g}")
+    print(f"{nt.Ledger.open(file).split(n, delta=delta):g}")
 
 
 @ledger.command()
@@ -95,15 +85,11 @@ def show(
     json: options.Json = False,
 ) -> None:
     """Report each release, the total, what is left, and what the guarantee means."""
-    from npm_toolkit.storage.ledger import Ledger
-
     if json and form not in (None, "json"):
         raise ValueError(f"--json and --format {form} ask for different things. Pass one of them.")
-    report = Ledger.open(file).report()
-    if json or form == "json":
-        print(as_json(report.to_dict()))
-    else:
-        print_text(report.to_markdown() if form == "markdown" else report)
+    report = nt.Ledger.open(file).report()
+    forms = {"text": report, "markdown": report.to_markdown(), "json": as_json(report.to_dict())}
+    print_text(forms["json" if json else form or "text"])
 
 
 def plan(
@@ -137,18 +123,16 @@ def plan(
     json: options.Json = False,
 ) -> None:
     """Forecast the accuracy of a private SVD or PCA. Reads no data and spends no budget."""
-    epsilons = sorted(set(_numbers("--epsilon", ",".join(epsilon)))) if epsilon else _EPSILONS
-    shares = None if variance_shares is None else _numbers("--variance-shares", variance_shares)
+    epsilons = sorted(set(numbers("--epsilon", ",".join(epsilon)))) if epsilon else _EPSILONS
+    shares = None if variance_shares is None else numbers("--variance-shares", variance_shares)
     check_outputs([], plot=plot)
 
-    from npm_toolkit.tables.forecast import forecast
-
-    found = forecast(
+    found = nt.forecast(
         rows,
         columns,
         k,
         epsilon=epsilons,
-        delta=min(_DELTA, 1 / (10 * rows)) if delta is None else delta,
+        delta=min(options.USUAL_DELTA, 1 / (10 * rows)) if delta is None else delta,
         variance_shares=shares,
         pca=pca,
         standardize=standardize,
@@ -161,9 +145,9 @@ def plan(
     # Rounded up, so that the figure shown does reach the target.
     needed = float(Context(3, ROUND_CEILING).create_decimal(repr(found.epsilon_for(target))))
     if plot:
-        from npm_toolkit import plots
-
-        plots.save(plots.accuracy(epsilons, captured, baseline=1, label="Forecast captured variance"), plot)
+        nt.plots.save(
+            nt.plots.accuracy(epsilons, captured, baseline=1, label="Forecast captured variance"), plot
+        )
     if json:
         curve = {"epsilon": list(epsilons), "captured_variance": captured, "rows_for_target": people}
         wanted = {"target": target, "epsilon_for_target": needed}
@@ -176,17 +160,17 @@ def plan(
     print(f"With {rows:,} people, a captured variance of {target:g} needs ε = {needed:g}.")
 
 
-def _numbers(flag: str, text: str) -> list[float]:
+def numbers(flag: str, text: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:
         raise ValueError(f'{flag} is "{text}". Pass numbers with commas between them: 0.5,0.25.') from None
 
 
-def _assumptions(found: "Forecast[Any]", n_given: int) -> str:
+def _assumptions(found: "nt.Forecast[Any]", n_given: int) -> str:
     kind = "Standardized PCA" if found.standardize else "PCA" if found.pca else "SVD"
-    shares = ", ".join(f"{share:.3g}" for share in found.variance_shares[:_SHARES_SHOWN])
-    more = ", …" if found.k > _SHARES_SHOWN else ""
+    shares = ", ".join(f"{share:.3g}" for share in found.variance_shares[: options.LIST_LENGTH])
+    more = ", …" if found.k > options.LIST_LENGTH else ""
     guessed = found.k - n_given
     note = f" ({guessed} guessed: pass --variance-shares if you know better)" if guessed > 0 else ""
     tails = "heavy" if found.heavy_tails else "light"

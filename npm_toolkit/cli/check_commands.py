@@ -1,25 +1,23 @@
-"""``inspect`` checks a result or a release, and ``audit`` checks the mechanisms."""
+"""``inspect`` checks a result or a release, ``audit`` the mechanisms, and ``demo`` shows them at work."""
 
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+import npm_toolkit as nt
 from npm_toolkit.cli import options
-from npm_toolkit.cli.console import as_json, on_terminal, print_rows, print_text, say
-from npm_toolkit.cli.model_commands import describe, print_model
+from npm_toolkit.cli.console import as_json, on_terminal, print_result, print_rows, print_text, say
+from npm_toolkit.cli.model_commands import print_model
 from npm_toolkit.cli.outputs import check_outputs
 from npm_toolkit.storage.folder import RECEIPT, verify_folder
 
-if TYPE_CHECKING:
-    from npm_toolkit.audit.report import Finding
-
-_RUNS = 40
 # Fewer runs could not show an ε above the claim of 1, however little noise there was.
 _FEWEST_RUNS = 20
+_RUNS = 2 * _FEWEST_RUNS
 
 
 def inspect(
@@ -36,36 +34,26 @@ def inspect(
         _inspect_folder(path if path.is_dir() else path.parent, json, ledger)
         return
 
-    import npm_toolkit as nt
-
     check_outputs([path], plot=plot)
     result = nt.load(path)
     trace = getattr(result, "trace", None) or getattr(result, "trace_", ())
-    records = [asdict(record) for record in trace]
     receipt = getattr(result, "receipt", None) or getattr(result, "receipt_", None)
     if ledger:
         _check_charges(receipt.to_dict() if receipt else {}, ledger)
-    if isinstance(result, nt.RatingModel | nt.RankingModel):
-        if json:
-            print(as_json({**describe(result), "trace": records}))
-        else:
-            print_model(result)
-    elif json:
-        about = {"kind": type(result).__name__, "description": repr(result)}
-        print(as_json({**about, "receipt": receipt and receipt.to_dict(), "trace": records}))
+    stated = {"receipt": receipt and receipt.to_dict(), "trace": list(map(asdict, trace))}
+    if isinstance(result, nt.Model):
+        print_model(result, json, **stated)
     else:
-        print_text(
-            f"{result!r}\n{receipt or 'Not private: this result reveals the rows that it was fitted to.'}"
-        )
+        about = {"kind": type(result).__name__, "description": repr(result)}
+        caveat = "Not private: this result reveals the rows that it was fitted to."
+        print_result(json, about | stated, [], repr(result), receipt or caveat)
     if plot:
         nt.plots.save(nt.plots.trace(trace), plot)
 
 
 def _check_charges(receipt: dict[str, Any], path: Path) -> None:
     """Raise unless the ledger is named by the receipt, and holds every charge for which it is named."""
-    from npm_toolkit.storage.ledger import Ledger
-
-    report = Ledger.open(path).report()
+    report = nt.Ledger.open(path).report()
     held = [(number, charge.id) for number, charge in enumerate(report.account.charges, 1)]
     calls = list(_calls(receipt))
     named = [call for call in calls if call.get("ledger_id") == report.ledger_id]
@@ -144,11 +132,9 @@ def audit(
     settings = (0, QUICK_COPIES, seed or 0) if quick else (runs or _RUNS, COPIES, seed)
     findings = list(run_audit(*settings, progress=on_terminal()))
     failed = [finding for finding in findings if finding.faults]
-    if json:
-        print(as_json({"passed": not failed, "findings": [asdict(finding) for finding in findings]}))
-    else:
-        header = "mechanism", "δ", "claimed ε", "95% lower bound", "ε reached", "runs", "checks"
-        print_rows([header, *map(_audit_row, findings)])
+    header = "mechanism", "δ", "claimed ε", "95% lower bound", "ε reached", "runs", "checks"
+    verdict = {"passed": not failed, "findings": list(map(asdict, findings))}
+    print_result(json, verdict, [header, *map(_audit_row, findings)])
     if skipped := sorted({form for finding in findings for form in finding.skipped}):
         say(f"Not tried: {' and '.join(skipped)}. To audit Dask input too, install the dask extra.")
     for finding in failed:
@@ -160,8 +146,18 @@ def audit(
     say(f"All {len(findings)} claims passed. An audit can find a fault, and cannot prove that there is none.")
 
 
-def _audit_row(finding: "Finding") -> tuple[object, ...]:
+def _audit_row(finding: Any) -> tuple[object, ...]:
     measured = ("-" if value is None else f"{value:.2f}" for value in (finding.lower_bound, finding.reached))
     runs = f"{finding.runs:,}" if finding.runs else "-"
     verdict = f"FAILED: {', '.join(finding.faults)}" if finding.faults else "ok"
     return finding.name, finding.delta, finding.epsilon, *measured, runs, verdict
+
+
+def demo(
+    out: Annotated[Path | None, typer.Option(help="Save the pictures in this folder.", metavar="DIR")] = None,
+    device: options.Device = None,
+) -> None:
+    """Run each use on bundled and generated data, each beside its non-private baseline."""
+    from npm_toolkit.cli.demonstration import demonstrate
+
+    demonstrate(out, device)

@@ -10,21 +10,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from npm_toolkit.notices import (
-    ClippingWarning,
-    MostlyNoiseWarning,
-    NotRatingsWarning,
-    SeededRunWarning,
-    UnknownIdsWarning,
-    UnlikeUnitsWarning,
-)
+from npm_toolkit import notices
 from npm_toolkit.reading.spelling import escaped, escaped_json, one_line
 
 _CURATOR_ONLY = "[curator only]"
 # Each end of a line keeps this many characters, which holds any message's cause and its advice.
 _KEPT_LENGTH = 400
 # Any other warning, such as one from Dask about a task's size, may describe the raw data.
-_PUBLISHABLE = (ClippingWarning, MostlyNoiseWarning, SeededRunWarning, UnlikeUnitsWarning)
+_PUBLISHABLE = (
+    notices.ClippingWarning,
+    notices.MostlyNoiseWarning,
+    notices.SeededRunWarning,
+    notices.UnlikeUnitsWarning,
+)
 # The library gives its advice as "keyword=value (--flag)".
 _KEYWORD_AND_FLAG = re.compile(r"\b\w+=\w* \((--?[a-z][^)]*)\)")
 
@@ -69,7 +67,7 @@ def messages_on_stderr() -> Iterator[None]:
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            for notice in (*_PUBLISHABLE, NotRatingsWarning, UnknownIdsWarning):
+            for notice in (*_PUBLISHABLE, notices.NotRatingsWarning, notices.UnknownIdsWarning):
                 warnings.simplefilter("default", notice)
             warnings.showwarning = _show_warning
             yield
@@ -79,7 +77,7 @@ def messages_on_stderr() -> Iterator[None]:
 
 def without_unknown_ids_warning() -> warnings.catch_warnings:
     """Silence the library's warning where a command counts the unknown ids itself."""
-    return warnings.catch_warnings(action="ignore", category=UnknownIdsWarning)
+    return warnings.catch_warnings(action="ignore", category=notices.UnknownIdsWarning)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
@@ -110,3 +108,15 @@ def print_rows(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_result(
+    json: bool, data: Mapping[str, Any], rows: Iterable[Sequence[object]], *notes: object
+) -> None:
+    """Print `data` as JSON, or else aligned `rows` with a line for each note below them."""
+    if json:
+        print(as_json(data))
+    else:
+        print_rows(rows)
+        for note in notes:
+            print_text(note)

@@ -2,21 +2,19 @@
 
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from npm_toolkit.cli import model_commands, options
-from npm_toolkit.cli.console import as_json, print_rows, print_text, records
+import npm_toolkit as nt
+from npm_toolkit.cli import options
+from npm_toolkit.cli.console import print_result, records
+from npm_toolkit.cli.model_commands import print_model
 from npm_toolkit.cli.outputs import MODEL, check_outputs, prepare
 from npm_toolkit.cli.pca_folder import FILES, Components, Folder, Varimax, how_many, publish
+from npm_toolkit.cli.write import write_table
 from npm_toolkit.notices import UnmeasuredColumnWarning
 from npm_toolkit.storage.folder import verify_folder
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from npm_toolkit import PrivateCovariance, PrivatePCA
 
 Release = Annotated[
     Path, typer.Argument(metavar="DIR", help="A folder from pca or combine, or a saved file.")
@@ -71,8 +69,6 @@ def combine(
         raise ValueError("Pass -k and --out for a PCA, or --model FILE for models from complete --implicit.")
     n_components = how_many(components)
 
-    import npm_toolkit as nt
-
     saved = [_load(path) for path in releases]
     if standardize is None:
         standardize = bool(saved[0].standardize)
@@ -84,7 +80,6 @@ def combine(
 
 
 def _combine_models(paths: list[Path], model_file: Path, same_people: bool, json: bool) -> None:
-    import npm_toolkit as nt
 
     check_outputs(paths, files=[model_file])
     models = [None if path.is_dir() else nt.load(path) for path in paths]
@@ -93,10 +88,7 @@ def _combine_models(paths: list[Path], model_file: Path, same_people: bool, json
             raise ValueError(f"{path} is no model from complete --implicit, and --model joins only those.")
     joined = nt.combine(models, same_people=same_people)
     joined.save(model_file)
-    if json:
-        print(as_json(model_commands.describe(joined)))
-    else:
-        model_commands.print_model(joined)
+    print_model(joined, json)
 
 
 def describe(
@@ -155,7 +147,7 @@ def regress(
     _answer(covariance, "coefficients", fit.summary(sampling), facts, notes, out, json)
 
 
-def _opened(release: Path, out: Path | None) -> "tuple[PrivateCovariance, dict[str | None, Any]]":
+def _opened(release: Path, out: Path | None) -> "tuple[nt.PrivateCovariance, dict[str | None, Any]]":
     """Return a release's covariance, and its columns by their text. An array's columns are numbers."""
     from npm_toolkit.tables.combined_tables import as_covariance
 
@@ -165,16 +157,15 @@ def _opened(release: Path, out: Path | None) -> "tuple[PrivateCovariance, dict[s
 
 
 def _answer(
-    covariance: "PrivateCovariance",
+    covariance: "nt.PrivateCovariance",
     key: str,
-    table: "pd.DataFrame",
+    table: Any,
     facts: dict[str, Any],
     notes: list[str],
     out: Path | None,
     json: bool,
 ) -> None:
     """Print a table of intervals with its `notes`, or as JSON under `key` with its `facts`."""
-    from npm_toolkit.cli.write import write_table
     from npm_toolkit.reporting.sections import about_intervals
 
     shown = {*table.index.get_level_values(-1), facts.get("target")}
@@ -184,37 +175,32 @@ def _answer(
     table = (table.rename_axis(["level", "column"]) if facts.get("by") else table).reset_index()
     if out:
         write_table([table], out)
-    if json:
-        facts = {**facts, "log": logged, "unmeasured": unmeasured, key: records(table)}
-        print(as_json({**facts, "receipt": covariance.receipt_.to_dict()}))
-        return
-    print_rows([tuple(table), *table.itertuples(index=False)])
     for what, names in ("As logarithms", logged), ("Scale not found", unmeasured):
         if names:
             notes.append(f"{what}: {', '.join(map(repr, names))}.")
-    print_text("\n".join([*notes, about_intervals(table, facts["sampling"]), str(covariance.receipt_)]))
+    receipt = covariance.receipt_
+    facts |= {"log": logged, "unmeasured": unmeasured, key: records(table), "receipt": receipt.to_dict()}
+    rows = [tuple(table), *table.itertuples(index=False)]
+    print_result(json, facts, rows, *notes, about_intervals(table, facts["sampling"]), receipt)
 
 
 def _files(path: Path) -> list[Path]:
     return list(path.iterdir()) if path.is_dir() else [path]
 
 
-def _load(path: Path) -> "PrivateCovariance | PrivatePCA":
-    import npm_toolkit as nt
+def _load(path: Path) -> "nt.PrivateCovariance | nt.PrivatePCA":
 
-    file = path
-    if path.is_dir():
-        file = path / MODEL
-        if verify_folder(path)[1].get(MODEL) == "differs":
-            raise ValueError(f"{file} differs from its receipt. Restore it.")
+    file = path / MODEL if path.is_dir() else path
+    if path.is_dir() and verify_folder(path)[1].get(MODEL) == "differs":
+        raise ValueError(f"{file} differs from its receipt. Restore it.")
     saved = None if path.is_dir() and not file.exists() else nt.load(file)
     if isinstance(saved, nt.RankingModel):
         raise ValueError(
             f"{path} holds a ranking model, and no covariance. Join those with combine --model FILE."
         )
-    if isinstance(saved, nt.PrivateCovariance):
-        return saved
-    if isinstance(saved, nt.PrivatePCA) and saved.release_ is not None:
+    if isinstance(saved, nt.PrivateCovariance) or (
+        isinstance(saved, nt.PrivatePCA) and saved.release_ is not None
+    ):
         return saved
     raise ValueError(
         f"{path} holds no covariance. Only pca keeps one, since version 0.3, and always with -k auto. "

@@ -1,45 +1,42 @@
 """``predict``, ``transform``, ``recommend``, ``similar`` and ``export`` use a saved result."""
 
-import math
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+import npm_toolkit as nt
+from npm_toolkit import reading
 from npm_toolkit.cli import options
 from npm_toolkit.cli.console import (
     announce_personal,
-    print_rows,
-    print_text,
+    print_result,
     say,
     tell_curator,
     without_unknown_ids_warning,
 )
 from npm_toolkit.cli.data_files import read_events, read_ratings
-from npm_toolkit.cli.outputs import check_outputs, labelled
-from npm_toolkit.reading.layout import Layout
+from npm_toolkit.cli.outputs import MODEL, check_outputs
+from npm_toolkit.cli.write import print_table, write_table
+from npm_toolkit.storage.atomic import atomic_path
 
 if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
 
-    from npm_toolkit import Model
-    from npm_toolkit.data.schema import Schema
-    from npm_toolkit.reading.matrices import Matrix
 
 _IDS = "ids with commas between, or a file of ids. May be repeated."
 _FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".parquet", ".xlsx", ".gz", ".zip")
 
 
-@options.with_layout()
+@options.with_flags()
 def predict(
     model_file: Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model, clustering or PCA.")],
     pairs_file: Annotated[
         Path, typer.Argument(metavar="TABLE", help="Pairs of user and item, or else rows.")
     ],
-    layout: Layout,
+    layout: reading.Layout,
     history: options.History = None,
     min_rating: options.MinRating = None,
     json: options.Json = False,
@@ -47,24 +44,26 @@ def predict(
     key: options.Key = None,
 ) -> None:
     """Print each (user, item) pair's rating or score, or each row's cluster or coordinates, as CSV."""
-    import npm_toolkit as nt
-    from npm_toolkit.cli.write import print_table
-    from npm_toolkit.reading.long import read_pairs
 
     saved = _applicable(model_file)
-    if not isinstance(saved, nt.RatingModel | nt.RankingModel):
+    if not isinstance(saved, nt.Model):
         if not hasattr(saved, "predict") and not hasattr(saved, "transform"):
             raise ValueError(
                 f"{model_file} holds a {type(saved).__name__}, which does not apply to new rows. "
                 "Use the model of pca, or of cluster with --schema, --max-norm or --model."
             )
-        for_pairs = {"history": history, "min_rating": min_rating, "columns": layout.columns or None}
-        options.refuse("is for a model from complete", **for_pairs)
+        options.refuse(
+            "is for a model from complete", history=history, min_rating=min_rating, columns=layout.columns
+        )
+        from npm_toolkit.cli.new_rows import print_rows_through
+
         print_rows_through(saved, pairs_file, layout, key, device, json)
         return
     options.refuse("is for a matrix, not for pairs", key=key)
     # The pairs are always long, so flags for a wide history do not describe them.
-    pairs = read_pairs(pairs_file, Layout(encoding=layout.encoding) if layout.wide else layout)
+    pairs = reading.read_pairs(
+        pairs_file, reading.Layout(encoding=layout.encoding) if layout.wide else layout
+    )
     model, _ = with_history(saved, history, layout, min_rating, device)
     table = predictions(model, pairs)
     report_unknown(table["unknown_user"].sum(), table["unknown_item"].sum(), len(table))
@@ -72,17 +71,18 @@ def predict(
     print_table(table, json=json)
 
 
-@options.with_layout(without=("wide", "columns", "skip_columns"))
+@options.with_flags(without=("wide", "columns", "skip_columns"))
 def transform(
-    model_file: Annotated[Path, typer.Argument(metavar="MODEL", help="The model.npz that `pca` wrote.")],
+    model_file: Annotated[Path, typer.Argument(metavar="MODEL", help="A folder from pca, or its model.npz.")],
     table_file: Annotated[Path, typer.Argument(metavar="TABLE", help="Rows with the declared columns.")],
-    layout: Layout,
+    layout: reading.Layout,
     json: options.Json = False,
     device: options.Device = None,
     key: options.Key = None,
 ) -> None:
     """Print each row's coordinates under a saved PCA, as CSV. They are not private."""
-    import npm_toolkit as nt
+
+    from npm_toolkit.cli.new_rows import print_rows_through
 
     result = _applicable(model_file)
     if not isinstance(result, nt.PrivatePCA):
@@ -90,10 +90,10 @@ def transform(
     print_rows_through(result, table_file, layout, key, device, json)
 
 
-@options.with_layout()
+@options.with_flags()
 def recommend(
     model_file: options.ModelFile,
-    layout: Layout,
+    layout: reading.Layout,
     user: Annotated[
         list[str] | None,
         typer.Option(
@@ -121,14 +121,10 @@ def recommend(
     import numpy as np
     import pandas as pd
 
-    import npm_toolkit as nt
-    from npm_toolkit.cli.write import print_table
-    from npm_toolkit.reading.table import to_id
-
     timing = checked_timing(repeats, history, time, time_format=time_format, now=now, half_life=half_life)
     model, folded_in = with_history(nt.load_model(model_file), history, layout, min_rating, device, **timing)
     everyone = model.user_ids if folded_in is None else folded_in
-    users = pd.Index([to_id(text.strip()) for text in user] if user else everyone).unique()
+    users = pd.Index([reading.to_id(text.strip()) for text in user] if user else everyone).unique()
     if not len(users):
         raise ValueError("There is nobody to recommend for. Pass --history, or --user for a newcomer's list.")
     known = set(model._candidates(repeats).text)  # noqa: SLF001
@@ -166,20 +162,18 @@ def recommend(
     print_table(table.drop(columns="unknown_item"), json=json)
 
 
-def _items(flag: str, values: list[str], known: set[str], layout: Layout) -> list[str]:
+def _items(flag: str, values: list[str], known: set[str], layout: reading.Layout) -> list[str]:
     """Return the model's items that a flag lists. An item's own id wins over a file of that name."""
-    from npm_toolkit.reading.long import read_id_list
-    from npm_toolkit.reading.table import to_id
 
     ids: set[str] = set()
     for value in values:
-        parts = {to_id(part.strip()) for part in value.split(",")}
+        parts = {reading.to_id(part.strip()) for part in value.split(",")}
         # A long list of ids is too long for a file's name, and Path.is_file would raise.
         is_file = os.path.isfile(value)  # noqa: PTH113
-        if (whole := to_id(value.strip())) in known:
+        if (whole := reading.to_id(value.strip())) in known:
             ids.add(whole)
         elif is_file or (value.lower().endswith(_FILE_SUFFIXES) and not parts & known):
-            ids.update(read_id_list(Path(value), "item", layout.encoding).categories)
+            ids.update(reading.read_id_list(Path(value), "item", layout.encoding).categories)
         else:
             ids |= parts
     if unknown := ids - known:
@@ -196,14 +190,10 @@ def similar(
     """Print the items most like a given one, as CSV."""
     import pandas as pd
 
-    import npm_toolkit as nt
-    from npm_toolkit.cli.write import print_table
-    from npm_toolkit.reading.table import to_id
-
     model = nt.load_model(model_file)
     known = set(model.item_ids.astype(str))
     tables = []
-    for wanted in dict.fromkeys(to_id(text.strip()) for text in item):
+    for wanted in dict.fromkeys(reading.to_id(text.strip()) for text in item):
         if wanted not in known:
             raise ValueError(f'{model_file} has no item "{wanted}". `npm-toolkit export` lists its items.')
         ids, scores = model.similar_items(wanted, top, scores=True)
@@ -221,8 +211,6 @@ def export(
     ] = None,
 ) -> None:
     """Print a model's item ids and vectors as CSV, for a serving system."""
-    import npm_toolkit as nt
-    from npm_toolkit.cli.write import print_table, write_parquet, write_table
 
     if out and out.suffix.lower() not in (".csv", ".tsv", ".parquet"):
         raise ValueError(f"Cannot write {out}: name it .csv, .tsv or .parquet.")
@@ -232,7 +220,8 @@ def export(
     if out is None:
         print_table(table)
     elif out.suffix.lower() == ".parquet":
-        write_parquet(table, out)
+        with atomic_path(out) as scratch:
+            table.to_parquet(scratch, index=False)
     else:
         write_table([table], out)
     say(model.receipt or "NOT PRIVATE: these vectors come from a model that was fitted without --epsilon.")
@@ -248,16 +237,15 @@ def checked_timing(repeats: bool, history: Path | None, time: str | None, **othe
 
 
 def with_history(
-    model: "Model",
+    model: "nt.Model",
     history: Path | None,
-    layout: Layout,
+    layout: reading.Layout,
     min_rating: float | None,
     device: str | None,
     time: str | None = None,
     **timing: Any,
-) -> "tuple[Model, pd.Index | None]":
+) -> "tuple[nt.Model, pd.Index | None]":
     """Return the model with the users of `history` folded in, and their ids."""
-    import npm_toolkit as nt
 
     ranks = isinstance(model, nt.RankingModel)
     if history is None or not ranks:
@@ -280,9 +268,8 @@ def with_history(
     return model, rows["user"].cat.categories
 
 
-def predictions(model: "Model", pairs: "pd.DataFrame") -> "pd.DataFrame":
+def predictions(model: "nt.Model", pairs: "pd.DataFrame") -> "pd.DataFrame":
     """Return `pairs` with a rating and its interval, or with a score, and flags for unknown ids."""
-    import npm_toolkit as nt
 
     with without_unknown_ids_warning():
         if isinstance(model, nt.RatingModel):
@@ -291,7 +278,7 @@ def predictions(model: "Model", pairs: "pd.DataFrame") -> "pd.DataFrame":
         return flag_unknown(model, scored, cast(nt.RankingModel, model).personalized_user_ids)
 
 
-def flag_unknown(model: "Model", pairs: "pd.DataFrame", user_ids: "np.ndarray") -> "pd.DataFrame":
+def flag_unknown(model: "nt.Model", pairs: "pd.DataFrame", user_ids: "np.ndarray") -> "pd.DataFrame":
     return pairs.assign(
         unknown_user=_unknown(pairs["user"], user_ids),
         unknown_item=_unknown(pairs["item"], model.item_ids),
@@ -309,99 +296,27 @@ def report_unknown(n_users: int, n_items: int, n_rows: int) -> None:
             tell_curator(f"{n:,} of {n_rows:,} rows have an unknown {role}.")
 
 
-def describe(model: "Model") -> dict[str, Any]:
-    return {**model.summary(), "receipt": model.receipt and model.receipt.to_dict()}
-
-
-def print_model(model: "Model") -> None:
-    import npm_toolkit as nt
-
-    print_rows(
-        (name.replace("_", " "), value) for name, value in model.summary().items() if value is not None
-    )
+def print_model(model: "nt.Model", json: bool, **more: Any) -> None:
+    """Print a model's summary and its receipt. JSON has the keys of `more` too."""
+    summary = model.summary()
     what = "events" if isinstance(model, nt.RankingModel) else "ratings"
-    print_text(model.receipt or f"Not private: this model reveals its users' {what}.")
+    print_result(
+        json,
+        {**summary, "receipt": model.receipt and model.receipt.to_dict(), **more},
+        ((name.replace("_", " "), value) for name, value in summary.items() if value is not None),
+        model.receipt or f"Not private: this model reveals its users' {what}.",
+    )
 
 
-def _applicable(model_file: Path) -> Any:
-    import npm_toolkit as nt
-
-    saved = nt.load(model_file)
+def _applicable(path: Path) -> Any:
+    """Load a saved result, or the one in a release's folder."""
+    if path.is_dir() and not (path / MODEL).is_file():
+        raise ValueError(f"{path} is a folder with no {MODEL}. Pass a saved file, or the --out of a release.")
+    saved = nt.load(path / MODEL if path.is_dir() else path)
     # Naming the class would import torch, which a model of ratings does not need.
     if hasattr(saved, "regression"):
         raise ValueError(
-            f"{model_file} holds a covariance, which has no components yet. "
+            f"{path} holds a covariance, which has no components yet. "
             "Pass it to combine with -k and --out, and use the model.npz that this writes."
         )
     return saved
-
-
-def print_rows_through(
-    result: Any, path: Path, layout: Layout, key: str | None, device: str | None, json: bool
-) -> None:
-    """Print each row's coordinates under a PCA, or its cluster."""
-    from npm_toolkit.cli.write import print_table
-
-    is_estimator = hasattr(result, "set_params")
-    is_pca = hasattr(result, "loadings")
-    if is_estimator:
-        result.set_params(device=device)
-    rows = _read(result, path, layout, key)
-    if is_pca:
-        table = labelled(result.transform(rows.values), "id", rows.row_ids, result.loadings().columns)
-    else:
-        labels = result.predict(rows.values, **({} if is_estimator else {"device": device}))
-        table = labelled(labels[:, None], "id", rows.row_ids, ["cluster"])
-    announce_personal("the coordinates on standard output" if is_pca else "the labels on standard output")
-    print_table(table, json=json)
-
-
-def _read(result: Any, path: Path, layout: Layout, key: str | None) -> "Matrix":
-    import pandas as pd
-    import scipy.sparse
-
-    from npm_toolkit.data.schema import Schema
-    from npm_toolkit.reading.matrices import loaded, read_matrix
-    from npm_toolkit.reading.sources import is_array
-
-    schema = getattr(result, "schema_", None) or getattr(result, "schema", None) or Schema()
-    names = schema.columns or list(getattr(result, "feature_names_in_", ()))
-    is_table = schema.levels or schema.allows_missing or schema.unlisted_is_missing
-    if schema.columns and (is_table or hasattr(result, "loadings")) and not is_array(path):
-        return _read_declared(schema, path, layout)
-    matrix = read_matrix(path, layout, key=key)
-    if not names or scipy.sparse.issparse(matrix.values):
-        return matrix
-    if matrix.column_ids is None:
-        if (width := matrix.values.shape[1]) != len(names):
-            raise ValueError(f"{path} has {width:,} unnamed columns, and the model takes {len(names):,}.")
-        return replace(matrix, values=pd.DataFrame(matrix.values, columns=names, copy=False))
-    wanted = list(map(str, names))
-    Schema(tuple(wanted)).check(list(matrix.column_ids))
-    frame = loaded(matrix.values).set_axis(matrix.column_ids, axis=1)
-    return replace(matrix, values=frame[wanted].set_axis(names, axis=1))
-
-
-def _read_declared(schema: "Schema", path: Path, layout: Layout) -> "Matrix":
-    from npm_toolkit.reading.declared import Schema as Declared
-    from npm_toolkit.reading.declared import read_declared
-    from npm_toolkit.reading.matrices import Matrix, loaded
-
-    numeric = [str(name) for name in schema.numeric or ()]
-    id_column = None if layout.id_column == "none" else layout.id_column
-    declared = Declared(
-        dict.fromkeys(numeric, (-math.inf, math.inf)),
-        {str(name): list(levels) for name, levels in schema.levels.items()},
-        missing="mean",
-        person=id_column,
-    )
-    table = read_declared(path, replace(layout, id_column=None), declared)
-    frame = loaded(table, texts=set(declared.names) - set(numeric))
-    missing = frame[numeric].isna().any()
-    if missing.any() and not schema.allows_missing:
-        raise ValueError(
-            f'{path} has missing values in "{missing.idxmax()}", and the model was fitted without '
-            "--missing pairwise. Fill them in, or remove their rows."
-        )
-    values = frame[list(map(str, schema.columns))].set_axis(schema.columns, axis=1)
-    return Matrix(values, list(frame[id_column]) if id_column else None)

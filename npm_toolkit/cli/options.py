@@ -1,25 +1,28 @@
-"""Flags that several commands share, the checks on them, and the record of those that were given."""
+"""Flags that several commands share, and the record of those that were given."""
 
 import functools
 import inspect
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, is_dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
+import npm_toolkit as nt
+from npm_toolkit.cli.console import on_terminal
+from npm_toolkit.cli.flag_rules import check_flags, refuse
 from npm_toolkit.reading.layout import Layout
 
-if TYPE_CHECKING:
-    from npm_toolkit.privacy.units import Entry, Row
-    from npm_toolkit.storage.ledger import Ledger
-
-
 LIST_LENGTH = 10
+USUAL_DELTA = 1e-6
 
 # A seed gives away the noise of any run that shares it, and the others are the curator's own business.
 _WITHHELD = ("seed", "scheduler", "note")
+# A layout holds tuples, which are typed with commas or as a repeated flag.
+_AS_TYPED = {"missing": list[str] | None, "columns": str | None, "skip_columns": str | None}
 
 
 def flag(panel: str, text: str, *names: str, **settings: Any) -> Any:
@@ -33,9 +36,7 @@ def _not_empty(name: str | None) -> str | None:
     return name
 
 
-_EPSILON = flag("Privacy", "The privacy budget ε. Smaller is more private.")
-Epsilon = Annotated[float | None, _EPSILON]
-RequiredEpsilon = Annotated[float, _EPSILON]
+Epsilon = Annotated[float | None, flag("Privacy", "The privacy budget ε. Smaller is more private.")]
 Delta = Annotated[float | None, flag("Privacy", "δ, well below one over the number of people, such as 1e-6.")]
 MaxNorm = Annotated[
     float | None, flag("Privacy", "Protect whole rows, shrinking any that is longer than this.")
@@ -116,97 +117,93 @@ Missing = Annotated[
 ]
 Top = Annotated[int, typer.Option("--top", "-n", help="Items for each user.", min=1)]
 
-_LAYOUT_FLAGS: dict[str, tuple[Any, ...]] = {
-    "wide": (bool, "Ratings have a row for each user and a column for each item.", "--wide"),
-    "missing": (list[str] | None, "A mark for a missing rating. May be repeated."),
-    "columns": (str | None, "A long table's columns in order, by name or position: 2,1,3."),
-    "id_column": (str | None, "A wide table's column of ids, by name or position, or none."),
-    "skip_columns": (str | None, "A wide table's columns to leave out, by name or position: 1,age."),
-    "header": (bool | None, "Whether the first row names the columns.", "--header/--no-header"),
-    "header_rows": (int | None, "The number of rows in the header, of which the first has the names."),
-    "skip_lines": (int | None, "The number of lines above the table."),
-    "separator": (str | None, "comma, semicolon, tab, space, pipe, or the characters themselves."),
-    "quotes": (
-        str | None,
-        'How a quote is written in a cell: double (""), backslash, or none for plain text.',
-    ),
-    "comments": (str | None, "What starts a comment line: #, %, #% or none."),
-    "row_names": (
-        bool | None,
-        "Whether the header lacks the first column, as in R.",
-        "--row-names/--no-row-names",
-    ),
-    "decimal": (str | None, "The decimal mark: . or ,"),
-    "encoding": (str | None, "The text's encoding, such as cp1252, if it is not Unicode."),
-    "sheet": (str | None, "The workbook's sheet."),
-}
+SchemaFile = Annotated[
+    Path | None, flag("Privacy", "The columns of a table of people, as for pca.", "--schema", metavar="FILE")
+]
 
 
-def with_layout(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the flags for reading tables, and hand them to it as its argument `layout`."""
-    added = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=False if kind is bool else None,
-            annotation=Annotated[kind, flag("Reading files", *text_and_names)],
+@dataclass(frozen=True)
+class Run:
+    """The flags of every command that can make a private release."""
+
+    context: typer.Context
+    epsilon: Epsilon = None
+    delta: Delta = None
+    ledger: LedgerFile = None
+    note: Note = None
+    seed: Seed = None
+    device: Device = None
+    scheduler: Scheduler = None
+
+    def settings(self, *epsilons: float) -> dict[str, Any]:
+        """Return the library's arguments. A ledger must afford the run, or all of the runs at `epsilons`."""
+        settings = {"seed": self.seed, "device": self.device, "progress": on_terminal()}
+        if self.epsilon is None and not epsilons:
+            return settings
+        ledger = open_ledger(
+            self.context, self.ledger, self.note, epsilons or (self.epsilon,), self.delta, self.seed
         )
-        for name, (kind, *text_and_names) in _LAYOUT_FLAGS.items()
-        if name not in without
-    ]
+        return settings | {"epsilon": self.epsilon, "delta": self.delta, "ledger": ledger}
+
+
+def _flags_of(group: Any) -> Iterator[inspect.Parameter]:
+    """Yield the parameters from which typer makes a flag for each field of a dataclass."""
+    for name, field in inspect.signature(group).parameters.items():
+        if group is not Layout:
+            yield field
+        elif name != "private":
+            kind, text = get_args(field.annotation)
+            option = flag("Reading files", text, *([f"--{name}"] if kind is bool else []))
+            default = False if kind is bool else None
+            yield field.replace(annotation=Annotated[_AS_TYPED.get(name, kind), option], default=default)
+
+
+def with_flags(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Turn each argument that is a dataclass, such as `Layout` or `Run`, into flags, and check all flags."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = inspect.signature(command).parameters
+        groups = {
+            name: [each for each in _flags_of(parameter.annotation) if each.name not in without]
+            for name, parameter in own.items()
+            if is_dataclass(parameter.annotation)
+        }
+
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
-            given = {parameter.name: values.pop(parameter.name) for parameter in added}
-            for name in ("columns", "skip_columns"):
-                given[name] = (
-                    tuple(part.strip() for part in given[name].split(",")) if given.get(name) else ()
-                )
-            given["missing"] = tuple(given.get("missing") or ())
             private = values.get("epsilon", values.get("epsilons")) is not None
-            command(layout=Layout(**given, private=private), **values)
+            check_flags(values["context"], private)
+            for name, flags in groups.items():
+                given = {each.name: _parsed(each, values[each.name]) for each in flags}
+                values[name] = own[name].annotation(**given)
+            values["layout"] = replace(values["layout"], private=private)
+            command(**{name: values[name] for name in own})
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "layout"]
-        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
+        context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+        plain = (parameter for name, parameter in own.items() if name not in groups)
+        flat = {
+            each.name: each.replace(kind=context.kind) for each in chain([context], plain, *groups.values())
+        }
+        wrapper.__signature__ = inspect.Signature(list(flat.values()))  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {name: each.annotation for name, each in flat.items()}
         return wrapper
 
     return decorate
 
 
-def check_privacy_flags(epsilon: float | None, delta: float | None, **private_only: object) -> None:
-    """Refuse a privacy flag without --epsilon, so that nobody gets a non-private result by accident."""
-    if epsilon is None:
-        refuse(
-            "is for a private run. Pass --epsilon too, or drop it for a NON-private result",
-            delta=delta,
-            **private_only,
-        )
-    else:
-        required_delta(delta)
+def _parsed(parameter: inspect.Parameter, value: Any) -> Any:
+    if parameter.name not in _AS_TYPED:
+        return value
+    return tuple(map(str.strip, value.split(",")) if value and isinstance(value, str) else value or ())
 
 
-def required_delta(delta: float | None) -> float:
-    if delta is None:
-        raise ValueError("--epsilon needs --delta, well below one over the number of people, such as 1e-6.")
-    return delta
-
-
-def refuse(reason: str, **flags: object) -> None:
-    """Raise if any of these flags was given."""
-    for name, value in flags.items():
-        if value is not None and value is not False:
-            raise ValueError(f"--{name.replace('_', '-')} {reason}.")
-
-
-def choose_unit(max_norm: float | None, max_change: float | None, symmetric: bool = False) -> "Row | Entry":
-    from npm_toolkit.privacy.units import Entry, Row
-
+def choose_unit(
+    max_norm: float | None, max_change: float | None, symmetric: bool = False
+) -> "nt.Row | nt.Entry":
     if max_norm is not None and max_change is None:
-        return Row(max_norm)
+        return nt.Row(max_norm)
     if max_change is not None and max_norm is None:
-        return Entry(max_change, symmetric)
+        return nt.Entry(max_change, symmetric)
     raise ValueError(
         "Pass either --max-norm, to protect whole rows, or --max-change, to protect single entries. "
         "Choose the bound without looking at the data."
@@ -245,17 +242,15 @@ def open_ledger(
     epsilons: Sequence[float | None],
     delta: float | None,
     seed: int | None,
-) -> "Ledger | None":
+) -> "nt.Ledger | None":
     """Open the ledger, if there is one, and refuse runs that it cannot afford all together."""
     if path is None:
-        refuse("is kept in a ledger, so it needs --ledger", note=note)
         return None
     refuse("makes a run NOT private, so no ledger can account for it. Drop it, or --ledger", seed=seed)
 
     from npm_toolkit.privacy.accounting import Cost, Guarantee, check_budget, compose
-    from npm_toolkit.storage.ledger import Ledger
 
-    ledger = Ledger.open(path, note=note, command=shlex.join(arguments(context)))
+    ledger = nt.Ledger.open(path, note=note, command=shlex.join(arguments(context)))
     calls = [Guarantee(*check_budget(epsilon, delta)) for epsilon in epsilons]
     account = ledger.report().account
     # One run's method is not chosen yet, and may be a pure one. The call then checks what it does cost.

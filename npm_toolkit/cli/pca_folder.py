@@ -1,17 +1,14 @@
 """The folder that ``pca`` and ``combine`` write, and the flags that they share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from npm_toolkit.cli.console import as_json, print_rows, print_text, records, say
-from npm_toolkit.cli.outputs import MODEL, Destination, labelled, stated
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from npm_toolkit.tables.pca import PrivatePCA
+import npm_toolkit as nt
+from npm_toolkit.cli.console import print_result, records, say
+from npm_toolkit.cli.outputs import MODEL, Destination, stated
+from npm_toolkit.cli.write import labelled
 
 FILES = (
     "loadings.csv",
@@ -38,9 +35,8 @@ Folder = Annotated[
 Varimax = Annotated[bool, typer.Option("--varimax", help="Rotate the components to few large loadings.")]
 
 
-def publish(model: "PrivatePCA", destination: Destination, json: bool) -> None:
+def publish(model: "nt.PrivatePCA", destination: Destination, json: bool) -> None:
     """Write the folder, and print its summary."""
-    import npm_toolkit as nt
 
     with destination.keeping(model, model.receipt_):
         tables = _released_tables(model)
@@ -57,17 +53,19 @@ def publish(model: "PrivatePCA", destination: Destination, json: bool) -> None:
         pictures = {"scree.png": scree, "loadings.png": nt.plots.loadings(model.loadings())}
     destination.write({**tables, **pictures, MODEL: model}, stated(model.receipt_, **facts))
     variances = tables["variances.csv"]
-    if json:
-        # Its header is the user's, whose names may clash as keys.
-        tables.pop("correlations.csv", None)
-        released = {Path(name).stem: records(frame) for name, frame in tables.items()}
-        print(as_json({**facts, **released, "receipt": model.receipt_.to_dict()}))
-    else:
-        print_rows([tuple(variances), *variances.itertuples(index=False)])
-        print_text(f"Noise floor: {model.noise_floor_:.4g}. Clipping removed {model.clipped_share_:.1%}.")
-        if model.unmeasured_:
-            print_text(f"Scale not found: {', '.join(map(repr, model.unmeasured_))}.")
-        print_text(model.receipt_)
+    # The header of the correlations is the user's, whose names may clash as keys.
+    released = {
+        Path(name).stem: records(tables[name]) for name in tables if json and name != "correlations.csv"
+    }
+    unmeasured = ", ".join(map(repr, model.unmeasured_))
+    print_result(
+        json,
+        {**facts, **released, "receipt": model.receipt_.to_dict()},
+        [tuple(variances), *variances.itertuples(index=False)],
+        f"Noise floor: {model.noise_floor_:.4g}. Clipping removed {model.clipped_share_:.1%}.",
+        *([f"Scale not found: {unmeasured}."] if unmeasured else []),
+        model.receipt_,
+    )
 
 
 def how_many(text: str) -> int | float | Literal["auto"]:
@@ -85,7 +83,7 @@ def how_many(text: str) -> int | float | Literal["auto"]:
     return int(text)
 
 
-def _released_tables(model: "PrivatePCA") -> "dict[str, pd.DataFrame]":
+def _released_tables(model: "nt.PrivatePCA") -> dict[str, Any]:
     import pandas as pd
 
     from npm_toolkit.reporting.sections import by_level

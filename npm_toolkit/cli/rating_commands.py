@@ -20,14 +20,14 @@ from npm_toolkit.cli.console import (
 from npm_toolkit.cli.data_files import EventsFile, read_events, read_ratings, under_own_name
 from npm_toolkit.cli.model_commands import (
     checked_timing,
-    describe,
     flag_unknown,
     print_model,
     report_unknown,
     with_history,
 )
-from npm_toolkit.cli.outputs import check_outputs, labelled
+from npm_toolkit.cli.outputs import check_outputs
 from npm_toolkit.cli.scheduler import on_cluster
+from npm_toolkit.cli.write import labelled
 from npm_toolkit.reading.layout import Layout
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 _CHUNK_CELLS = 2**20
 
 
-@options.with_layout()
+@options.with_flags()
 def complete(
     context: typer.Context,
     ratings_file: Annotated[
@@ -88,21 +88,6 @@ def complete(
 
     With --epsilon it is private for each user, and may be published. Then `recommend` makes the lists.
     """
-    options.check_privacy_flags(
-        epsilon,
-        delta,
-        rating_range=rating_range,
-        items=items,
-        max_items_per_user=max_items_per_user,
-        allow_unusable=allow_unusable,
-        scheduler=scheduler,
-        ledger=ledger,
-    )
-    if implicit:
-        for_ratings = {"filled": filled, "standardize": standardize, "method": method != "auto"}
-        options.refuse("is for ratings, not for --implicit", rating_range=rating_range, **for_ratings)
-    else:
-        options.refuse("needs --implicit", min_rating=min_rating)
     if epsilon is not None and rating_range is None and not implicit and not standardize:
         raise ValueError(
             "--epsilon needs --rating-range LO HI. Take it from the rating scale, not from the data. "
@@ -177,12 +162,9 @@ def _save(model: "Model", path: Path, plot: Path | None) -> None:
 
 
 def _report(model: "Model", scores: dict[str, Any] | None, json: bool) -> None:
-    if json:
-        print(as_json({**describe(model), "test": scores}))
-    else:
-        print_model(model)
-        if scores:
-            print_scores(scores)
+    print_model(model, json, test=scores)
+    if scores and not json:
+        print_scores(scores)
     if scores:
         announce_exact()
 
@@ -231,7 +213,7 @@ def fit_privately(
         )
 
 
-@options.with_layout()
+@options.with_flags()
 def evaluate(
     model_file: options.ModelFile,
     test: Annotated[Path, typer.Argument(metavar="TEST", help="Held-out ratings or events.")],

@@ -6,13 +6,15 @@ from importlib.util import find_spec
 from itertools import accumulate, pairwise
 from typing import Any
 
+from npm_toolkit import reading
+
 # Large enough to outweigh a task's overhead, and small enough for any worker.
 _CHUNK_CELLS = 2**22
 
 
 @contextmanager
 def on_cluster(
-    data: Any, address: str | None, groups: Any = False, *, texts: Collection[str] | None = None
+    data: Any, address: str | None, groups: Any = False, texts: Collection[str] | None = None
 ) -> Iterator[tuple[Any, Any]]:
     """Yield `data` as a Dask collection while connected to the scheduler, or as it is if there is none.
 
@@ -43,12 +45,13 @@ def _as_collection(data: Any, texts: Collection[str] | None = None, ids: Any = N
 
     from npm_toolkit.data.matrix.inputs import as_matrix
     from npm_toolkit.data.matrix.parquet_files import files_of, read_file
-    from npm_toolkit.reading.matrices import to_frame
 
     if hasattr(data, "get_fragments"):
         files = list(files_of(data, data.schema.names))
-        frames = [dask.delayed(to_frame)(dask.delayed(read_file)(*file), texts or ()) for file in files]
-        meta = to_frame(data.schema.empty_table(), texts or ())
+        frames = [
+            dask.delayed(reading.to_frame)(dask.delayed(read_file)(*file), texts or ()) for file in files
+        ]
+        meta = reading.to_frame(data.schema.empty_table(), texts or ())
         if ids is not None:
             ends = pairwise(accumulate((file.metadata.num_rows for file, _ in files), initial=0))
             own_ids = (ids[start:stop] for start, stop in ends)

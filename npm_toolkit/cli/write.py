@@ -1,25 +1,28 @@
 """Tables out, through Arrow's CSV writer. Text stays text in a spreadsheet, and ids read back the same."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterable
 from json import dumps
 from pathlib import Path
-from typing import TextIO
-
-import pandas as pd
-import pyarrow as pa
-import pyarrow.csv
+from typing import TYPE_CHECKING, Any, TextIO
 
 from npm_toolkit.reading.spelling import escaped_json, one_line, to_cell
-from npm_toolkit.storage.atomic import atomic_path, check_writable
+from npm_toolkit.storage.atomic import atomic_path
 
-_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".gz", ".zip", ".json")
+if TYPE_CHECKING:
+    import pandas as pd
 
 
-def check_table_path(path: Path) -> None:
-    check_writable(path)
-    if path.suffix.lower() in _OTHER_FORMATS:
-        raise ValueError(f"Cannot write {path}: tables are written as text. Name it .csv or .tsv.")
+def labelled(values: Any, id_name: str, row_ids: Any = None, column_ids: Any = None) -> pd.DataFrame:
+    """Return a matrix as a table with a first column of ids. Ids that are not given count from 1."""
+    import pandas as pd
+
+    n_rows, n_columns = values.shape
+    frame = pd.DataFrame(values, columns=range(1, n_columns + 1) if column_ids is None else column_ids)
+    frame.insert(0, id_name, range(1, n_rows + 1) if row_ids is None else row_ids, allow_duplicates=True)
+    return frame
 
 
 def print_table(table: pd.DataFrame, *, json: bool = False) -> None:
@@ -36,12 +39,10 @@ def write_table(chunks: Iterable[pd.DataFrame], path: Path, *, header: bool = Tr
         _write_chunks(chunks, stream, "\t" if path.suffix.lower() == ".tsv" else ",", header)
 
 
-def write_parquet(table: pd.DataFrame, path: Path) -> None:
-    with atomic_path(path) as scratch:
-        table.to_parquet(scratch, index=False)
-
-
 def _write_chunks(chunks: Iterable[pd.DataFrame], stream: TextIO, separator: str, header: bool) -> None:
+    import pyarrow as pa
+    import pyarrow.csv
+
     # A pipe or a file gets the ids exactly, so that they read back.
     shown = one_line if stream.isatty() else str
 
@@ -52,24 +53,20 @@ def _write_chunks(chunks: Iterable[pd.DataFrame], stream: TextIO, separator: str
         texts = pa.array([to_cell(shown(value)) for value in distinct], pa.string())
         return texts.take(pa.array(codes, mask=codes < 0))
 
-    for chunk in chunks:
-        if header:
-            stream.write(_lines([pa.array([to_cell(shown(name))]) for name in chunk.columns], separator))
-            header = False
-        stream.write(_lines([cells(column) for _, column in chunk.items()], separator))
-
-
-def _lines(columns: list[pa.Array], separator: str) -> str:
-    """Return rows as text. Arrow quotes all text or none, so one cell that needs quotes gives them to all."""
-    table = pa.table(columns, [str(position) for position in range(len(columns))])
-
-    def written(quoting: str) -> str:
+    def write(columns: list[pa.Array], quoting: str = "none") -> None:
         sink = pa.BufferOutputStream()
         options = pyarrow.csv.WriteOptions(include_header=False, delimiter=separator, quoting_style=quoting)
-        pyarrow.csv.write_csv(table, sink, options)
-        return str(sink.getvalue(), "utf-8")
+        try:
+            pyarrow.csv.write_csv(pa.table(columns, ["" for _ in columns]), sink, options)
+        except pa.ArrowInvalid:
+            if quoting != "none":
+                raise
+            # Arrow quotes all text or none, so one cell that needs quotes gives them to all.
+            write(columns, "needed")
+        else:
+            stream.write(str(sink.getvalue(), "utf-8"))
 
-    try:
-        return written("none")
-    except pa.ArrowInvalid:
-        return written("needed")
+    for number, chunk in enumerate(chunks):
+        if header and not number:
+            write([pa.array([to_cell(shown(name))]) for name in chunk.columns])
+        write([cells(column) for _, column in chunk.items()])

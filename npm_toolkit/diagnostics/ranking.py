@@ -16,9 +16,6 @@ from npm_toolkit.reading.roles import find_roles
 from npm_toolkit.recommend.model import Model
 from npm_toolkit.recommend.ranking_model import RankingModel
 
-# The popular lists are made in batches of about this many candidates.
-BATCH_CELLS = 2**22
-
 
 def top_n(
     model: Model, test_events: tuple[Any, ...] | pd.DataFrame, n: int = 10, *, repeats: bool = False
@@ -105,17 +102,13 @@ def _users_and_items(events: Any) -> tuple[Any, Any]:
 
 def _popular_lists(order: np.ndarray, seen: scipy.sparse.csr_array, n: int) -> np.ndarray:
     """Return each user's first `n` unseen items of `order`, then -1 if they run out."""
-    lists = np.full((seen.shape[0], min(n, len(order))), -1)
-    # No list reaches further down than its length and the items that its user has seen.
-    order = order[: n + int(np.diff(seen.indptr).max())]
-    seen = seen[:, order]
-    size = 1 + BATCH_CELLS // (1 + len(order))
-    for start in range(0, len(lists), size):
-        unseen = ~seen[start : start + size].toarray().astype(bool)
-        places = unseen.cumsum(axis=1, dtype=np.int32)
-        users, at = np.nonzero(unseen & (places <= lists.shape[1]))
-        lists[start + users, places[users, at] - 1] = order[at]
-    return lists
+    ranked = seen[:, order].sorted_indices().tocoo()
+    # The j-th unseen item has rank j plus the number of seen items with at most j unseen ones before them.
+    unseen_before = ranked.col - (np.arange(ranked.nnz) - np.searchsorted(ranked.row, ranked.row))
+    skips = np.zeros((seen.shape[0], min(n, len(order)) + 1), dtype=np.int64)
+    np.add.at(skips, (ranked.row, unseen_before.clip(max=skips.shape[1] - 1)), 1)
+    ranks = (skips + 1).cumsum(axis=1)[:, :-1] - 1
+    return np.append(order, -1)[ranks.clip(max=len(order))]
 
 
 def _most_frequent(counts: scipy.sparse.csr_array, n: int) -> np.ndarray:

@@ -9,3 +9,7 @@ a flag. Each place where a run without privacy goes on instead tests ``layout.pr
 A file goes through `sources`, `text`, `outline` and `delimited` to become a `table`. From that, `long`,
 `wide`, `matrices`, `declared` and `edge_lists` take what a command needs.
 """
+
+from npm_toolkit.lazy import attach
+
+__getattr__, _ = attach(__name__, __file__)

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,8 @@ import scipy.sparse
 
 from npm_toolkit.data.limits import check_side, require_host_memory
 from npm_toolkit.data.matrix.sparse_checks import checked_sparse
-from npm_toolkit.storage.archive import check_ratio, declared_shapes, unpacked_bytes
+from npm_toolkit.storage.packed import CHUNK, check_unpacked_size, declared_shapes
 
-# Larger arrays belong in a .npy file, which is streamed.
-MAX_UNPACKED_BYTES = 8 * 10**9
-_CHUNK_BYTES = 2**22
 # An entry as text, as parsed, and as compressed rows.
 _ENTRY_BYTES = 64
 _FORTRAN_EXPONENTS = bytes.maketrans(b"dD", b"eE")
@@ -47,7 +45,8 @@ def _load_numpy(path: Path, key: str | None) -> Any:
     if isinstance(loaded, np.ndarray):
         return loaded
     with loaded as archive:
-        _check_size(unpacked_bytes(archive.zip), path.stat().st_size)
+        # A dense matrix that is mostly zeros shrinks by any ratio.
+        check_unpacked_size(path, archive.zip, ratio=math.inf)
         shapes = declared_shapes(archive.zip)
         if {"format", "shape", "data"} <= set(shapes):
             return _load_sparse(path, archive)
@@ -55,14 +54,6 @@ def _load_numpy(path: Path, key: str | None) -> Any:
         if len(names) != 1 or names[0] not in shapes:
             raise ValueError(f"it holds the arrays {', '.join(archive)}. Choose a matrix with --key.")
         return archive[names[0]]
-
-
-def _check_size(unpacked: int, packed: int) -> None:
-    advice = "Save the matrix uncompressed, or as .npy, which is streamed."
-    if unpacked > max(MAX_UNPACKED_BYTES, packed):
-        limit = f"{MAX_UNPACKED_BYTES / 1e9:g} GB"
-        raise ValueError(f"it unpacks to {unpacked / 1e9:,.1f} GB, and the limit is {limit}. {advice}")
-    require_host_memory(unpacked, "Loading it", "Save the matrix as .npy, which is streamed.")
 
 
 def _load_sparse(path: Path, archive: Any) -> Any:
@@ -80,19 +71,19 @@ def _read_market(path: Path) -> Any:
 
     SciPy trusts the header, and reads a number only up to its first odd character.
     """
-    with path.open("rb") as raw, gzip.open(raw) if path.suffix.lower() == ".gz" else raw as stream:
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
         header = _header(stream)
         _check_declared(header)
         text = io.BytesIO()
         n_lines = header.count(b"\n")
         text.write(header)
-        while chunk := stream.read(_CHUNK_BYTES):
-            rest = stream.readline(_CHUNK_BYTES)
-            if len(rest) == _CHUNK_BYTES:
+        while chunk := stream.read(CHUNK):
+            rest = stream.readline(CHUNK)
+            if len(rest) == CHUNK:
                 raise ValueError("it has a line of several megabytes. Write one entry on each line.")
             text.write(_numbers(chunk + rest, n_lines))
             n_lines += chunk.count(b"\n") + rest.count(b"\n")
-            check_ratio(text.tell(), raw.tell())
+            check_unpacked_size(path, text.tell())
     text.write(b"\n")
     text.seek(0)
     return scipy.io.mmread(text, spmatrix=False)
@@ -100,8 +91,8 @@ def _read_market(path: Path) -> Any:
 
 def _header(stream: Any) -> bytes:
     # Read as integers, a value of 1.5 would become 1.
-    header = bytearray(re.sub(rb"(?i)\b(unsigned-)?integer\b", b"real", stream.readline(_CHUNK_BYTES)))
-    while len(header) < _CHUNK_BYTES and (line := stream.readline(_CHUNK_BYTES)):
+    header = bytearray(re.sub(rb"(?i)\b(unsigned-)?integer\b", b"real", stream.readline(CHUNK)))
+    while len(header) < CHUNK and (line := stream.readline(CHUNK)):
         header += line
         if line.strip()[:1] not in (b"", b"%"):
             return bytes(header)

@@ -72,6 +72,11 @@ class Schema:
     def names(self) -> list[str]:
         return [*self.bounds, *self.categories, *([self.person] if self.person else [])]
 
+    @property
+    def texts(self) -> set[str]:
+        """The columns that do not hold numbers."""
+        return set(self.names) - set(self.bounds)
+
 
 def template(names: Iterable[str]) -> str:
     """Return a schema to fill in. It says nothing of the columns but their names."""

@@ -15,6 +15,7 @@ from npm_toolkit.reading.outline import UNIT_SEPARATOR, Header, Outline, Row, fi
 from npm_toolkit.reading.spelling import shown
 from npm_toolkit.reading.table import Table
 from npm_toolkit.reading.text import MEMORY_PER_BYTE, MEMORY_PER_CELL, require_memory, rewrite
+from npm_toolkit.storage.packed import CHUNK
 
 # A quoted cell, and all text in which no mark or separator counts, for each value of --quotes.
 _QUOTED = {"double": r'"(?:[^"]|"")*"', "backslash": r'"(?:[^"\\]|\\[\s\S]|"")*"', "none": r"[^\s\S]"}
@@ -22,7 +23,6 @@ _LITERAL = _QUOTED | {"backslash": rf"\\[\s\S]|{_QUOTED['backslash']}"}
 # Measured with 20,000 columns.
 _MEMORY_PER_COLUMN = 10_000
 # A record must fit in a block, and each block costs time for each column.
-_BLOCK_BYTES = 2**22
 _BLOCK_BYTES_PER_COLUMN = 2**10
 
 
@@ -62,7 +62,7 @@ def _parse(path: Path, text: bytes, layout: Layout, outline: Outline, delimiter:
     schema = pa.schema((str(column), pa.string()) for column in range(outline.width))
     if not text.strip():
         return schema.empty_table()
-    block_size = _BLOCK_BYTES + _BLOCK_BYTES_PER_COLUMN * outline.width
+    block_size = CHUNK + _BLOCK_BYTES_PER_COLUMN * outline.width
     reading = pyarrow.csv.ReadOptions(column_names=schema.names, use_threads=False, block_size=block_size)
     parsing = pyarrow.csv.ParseOptions(
         delimiter=delimiter,

@@ -25,17 +25,26 @@ from npm_toolkit.reading.table import Table, log, read_ids, read_numbers
 
 @dataclass(frozen=True)
 class Matrix:
-    """An array, memory map, sparse array or Parquet data set, with the ids that its file gives."""
+    """An array, memory map, sparse array or Parquet data set, with the ids that its file gives.
+
+    A table that a schema declares also has `texts`, the columns that do not hold numbers.
+    """
 
     values: Any
     row_ids: list[str] | pd.Index | None = None
     column_ids: list[str] | pd.Index | None = None
     people: pd.Series | str | None = None
+    texts: set[str] | None = None
 
     @property
     def groups(self) -> pd.Series | str | Literal[False]:
         """False tells the library that single rows are meant: the reader has looked for people who repeat."""
         return False if self.people is None else self.people
+
+    def named_values(self) -> Any:
+        """Return the values as a frame if they are in memory and have names, and otherwise as they are."""
+        is_table = self.column_ids is not None and isinstance(self.values, np.ndarray)
+        return pd.DataFrame(self.values, columns=self.column_ids, copy=False) if is_table else self.values
 
 
 def read_matrix(

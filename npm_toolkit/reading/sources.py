@@ -25,11 +25,11 @@ from npm_toolkit.reading.spelling import from_cell, shown
 from npm_toolkit.reading.table import Table, is_empty, log
 from npm_toolkit.reading.text import (
     MEMORY_PER_CELL,
-    check_unpacked_size,
     content_suffix,
     read_text,
     require_memory,
 )
+from npm_toolkit.storage.packed import check_unpacked_size
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".mtx", ".mtx.gz")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -228,7 +228,7 @@ def _read_workbook(path: Path, layout: Layout, header: Header) -> Table:
 def _check_workbook_size(path: Path) -> None:
     """Refuse a sheet that declares a vast range, all of which the library would allot."""
     with zipfile.ZipFile(path) as archive:
-        check_unpacked_size(path, sum(member.file_size for member in archive.infolist()))
+        check_unpacked_size(path, archive)
         for name in archive.namelist():
             with archive.open(name) as part:
                 declared = _SHEET_RANGE.search(part.read(4096))

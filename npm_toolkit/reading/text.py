@@ -12,14 +12,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npm_toolkit.data.limits import host_memory
+from npm_toolkit.data.limits import require_host_memory
+from npm_toolkit.storage.packed import CHUNK, check_unpacked_size
 
-# Above the hundred million Netflix ratings, which are 2.6 GB as CSV.
-MAX_UNPACKED_BYTES = 4 * 10**9
-# Tables shrink about tenfold. Past this size, one that shrank by the ratio below is not a table.
-_ALWAYS_UNPACKED_BYTES = 2**25
-_MAX_RATIO = 500
-_CHUNK_BYTES = 2**22
 # The measured peak is below the sum of these: copies of the text, and each cell's offset and number.
 MEMORY_PER_BYTE = 4
 MEMORY_PER_CELL = 14
@@ -55,29 +50,17 @@ def content_suffix(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
-def check_unpacked_size(path: Path, n_bytes: int) -> None:
-    limit = min(max(_MAX_RATIO * path.stat().st_size, _ALWAYS_UNPACKED_BYTES), MAX_UNPACKED_BYTES)
-    if n_bytes > limit:
-        raise ValueError(
-            f"{path} unpacks to over {limit / 1e9:.2g} GB, the most for a file of its size. "
-            "If it is a real table, unpack it, or save it as Parquet."
-        )
-    require_memory(path, MEMORY_PER_BYTE * n_bytes)
-
-
 def require_memory(path: Path, needed: int) -> None:
-    if needed > (free := host_memory()[0]):
-        raise MemoryError(
-            f"Reading {path} needs more than the {free / 1e9:,.1f} GB of memory that is free. "
-            "Drop the columns that are not needed, or save a matrix as .npy or Parquet, which are streamed."
-        )
+    advice = "Drop the columns that are not needed, or save a matrix as .npy or Parquet, which are streamed."
+    require_host_memory(needed, f"Reading {path}", advice)
 
 
 def _unpack(path: Path) -> bytes:
     chunks: list[bytes] = []
     with _OPENERS[path.suffix.lower()](path) as stream:
-        while chunk := stream.read(_CHUNK_BYTES):
-            check_unpacked_size(path, len(chunks) * _CHUNK_BYTES + len(chunk))
+        while chunk := stream.read(CHUNK):
+            check_unpacked_size(path, n_bytes := len(chunks) * CHUNK + len(chunk))
+            require_memory(path, MEMORY_PER_BYTE * n_bytes)
             chunks.append(chunk)
     return b"".join(chunks)
 

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from rich.cells import cell_len
 
-from npm_toolkit.labels import short_labels
+from npm_toolkit.labels import MOST_ROWS, largest, short_labels
+from npm_toolkit.tensors import is_tensor, to_numpy
 
 Exhibit = dict[str, Any]
 
-# What fits on a printed page and can still be read.
-MOST_ROWS = 40
+# The panels that fit across a printed page.
 MOST_PANELS = 6
 # The loading plot's radius, and the size of a letter in it, in pixels.
 _RADIUS = 170
@@ -30,20 +30,22 @@ def number(value: Any) -> str:
     return format(value, ",.0f" if 99.95 <= abs(float(value)) < 1e9 else "z#.3g").replace("-", "−")
 
 
-def table(frame: pd.DataFrame) -> Exhibit:
-    shown = frame.head(MOST_ROWS)
+def table(columns: dict[str, Any]) -> Exhibit:
+    """Show the first rows of these columns. One that is None, as the result lacks it, is left out."""
+    known = {name: values for name, values in columns.items() if values is not None}
+    frame = pd.DataFrame({name: to_numpy(each) if is_tensor(each) else each for name, each in known.items()})
     return {
         "kind": "table",
-        "head": list(shown),
-        "rows": list(shown.itertuples(index=False)),
-        "note": f"The first {len(shown)} of {len(frame):,} rows." if len(shown) < len(frame) else "",
+        "head": list(frame),
+        "rows": list(frame.head(MOST_ROWS).itertuples(index=False)),
+        "note": f"The first {MOST_ROWS} of {len(frame):,} rows." if len(frame) > MOST_ROWS else "",
     }
 
 
-def scree(label: str, values: np.ndarray, errors: np.ndarray | None, floor: float, kept: int) -> Exhibit:
+def scree(label: str, values: Any, errors: Any, floor: float, kept: int) -> Exhibit:
     """Place values by rank, with heights as fractions of the axis. The first `kept` are filled."""
-    values = values[:MOST_ROWS]
-    reach = 0 if errors is None else 2 * errors[:MOST_ROWS]
+    values = to_numpy(values)[:MOST_ROWS]
+    reach = 0 if errors is None else 2 * to_numpy(errors)[:MOST_ROWS]
     highest = max((values + reach).max(), floor) or 1.0
     steps = 10 ** np.floor(np.log10(highest)) * np.array([0.2, 0.5, 1, 2])
     step = steps[highest / steps <= 6][0]
@@ -72,7 +74,7 @@ def bars(
     """
     cells = np.stack([each.to_numpy(float) for each in (values, *intervals)], axis=2)[:, :MOST_PANELS]
     lengths = cells if units is None else cells * units[:, None, None]
-    rows = _largest(abs(lengths[..., 0]).max(axis=1))
+    rows = largest(abs(lengths[..., 0]).max(axis=1))
     # An unbounded interval runs to the edges.
     longest = abs(lengths[rows]).max(initial=reach, where=np.isfinite(lengths[rows]))
     places = (50 + 50 * lengths / (longest or 1)).clip(0, 100).round(1)
@@ -94,7 +96,7 @@ def bars(
 
 def heatmap(correlations: pd.DataFrame) -> Exhibit:
     matrix = correlations.to_numpy()
-    rows = _largest(abs(matrix - np.eye(len(matrix))).max(axis=1))
+    rows = largest(abs(matrix - np.eye(len(matrix))).max(axis=1))
     labels = short_labels(correlations.index)
     return {
         "kind": "heatmap",
@@ -106,7 +108,7 @@ def heatmap(correlations: pd.DataFrame) -> Exhibit:
 def plane(loadings: pd.DataFrame) -> Exhibit:
     """Place each column by its first two loadings, with its name in the nearest spot that is free."""
     vectors = loadings.to_numpy()[:, :2]
-    rows = _largest(np.hypot(*vectors.T))
+    rows = largest(np.hypot(*vectors.T))
     limit = np.ceil(20 * abs(vectors).max()) / 20
     places = (vectors[rows] * [_RADIUS, -_RADIUS] / limit).round(1).tolist()
     # Each box is a left edge, a right edge and a height.
@@ -134,11 +136,6 @@ def plane(loadings: pd.DataFrame) -> Exhibit:
 
 def _loading(value: float) -> str:
     return f"{value:z.3f}".replace("-", "−")
-
-
-def _largest(sizes: np.ndarray) -> np.ndarray:
-    """Return the positions of the rows that fit, in their own order."""
-    return np.sort(np.argsort(-sizes, kind="stable")[:MOST_ROWS])
 
 
 def _rows_note(count: int, which: str) -> str:

@@ -1,6 +1,7 @@
 """What a report says of each kind of result. It reads only what the saved release holds."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -8,28 +9,16 @@ import numpy as np
 import pandas as pd
 
 import npm_toolkit as nt
-from npm_toolkit.labels import clearest
-from npm_toolkit.reporting.exhibits import (
-    MOST_PANELS,
-    MOST_ROWS,
-    Exhibit,
-    bars,
-    heatmap,
-    number,
-    plane,
-    scree,
-    table,
-)
-from npm_toolkit.storage.public_receipt import Receipt
+from npm_toolkit.labels import MOST_ROWS, clearest
+from npm_toolkit.reporting.exhibits import MOST_PANELS, Exhibit, bars, heatmap, number, plane, scree, table
 from npm_toolkit.tensors import to_numpy
 
 # ruff: noqa: SLF001
 
 # Beyond this many columns, a further bootstrap of the release would keep its curator waiting.
 _WIDE = 300
-_COMPONENTS_IF_WIDE = 6
 # This many clusters fit across a page with their intervals written out.
-_SIDE_BY_SIDE = 3
+_SIDE_BY_SIDE = MOST_PANELS // 2
 _Z_95 = NormalDist().inv_cdf(0.975)
 _ALIGNMENT = (
     "Alignment estimates the squared cosine of a component with the span of the exact leading ones: "
@@ -45,7 +34,7 @@ class Section(NamedTuple):
     exhibits: Sequence[Exhibit] = ()
 
 
-def described(result: Any) -> tuple[str, Receipt, list[Section]]:
+def described(result: Any) -> tuple[str, nt.Receipt, list[Section]]:
     """Return the title, the receipt and the sections of a result's page."""
     receipt = getattr(result, "receipt_", getattr(result, "receipt", None))
     for kind, (title, sections) in _KINDS.items():
@@ -90,19 +79,17 @@ def _holds_scores(model: "nt.Regression") -> bool:
 
 
 def _pca(pca: "nt.PrivatePCA") -> Iterator[Section]:
-    release = pca.release_
-    yield _overview(pca, release)
-    yield from _components(pca, release, "")
-    if release is not None:
-        yield from _table_of(release)
+    yield _overview(pca, pca.release_)
+    yield from _components(pca, pca.release_, "")
+    if pca.release_ is not None:
+        yield from _table_of(pca.release_)
 
 
 def _covariance(release: "nt.PrivateCovariance") -> Iterator[Section]:
     yield _overview(release, release)
     yield from _table_of(release)
     if len(release.column_names_) > _WIDE:
-        pca = release.pca(_COMPONENTS_IF_WIDE)
-        yield from _components(pca, release, "")
+        yield from _components(release.pca(MOST_PANELS), release, "")
     else:
         why = "Kept are those above both privacy noise and sampling noise, and at least one. "
         yield from _components(release.pca("auto"), release, why)
@@ -122,11 +109,7 @@ def _overview(fitted: Any, release: "nt.PrivateCovariance | None") -> Section:
     elif fitted.missing:
         sentences.append("Any missing value counts as its column's mean.")
     if fitted._logs:
-        logged = [
-            name
-            for name, shift in zip(fitted.column_names_, fitted._logs[0], strict=True)
-            if np.isfinite(shift)
-        ]
+        logged = list(compress(fitted.column_names_, np.isfinite(fitted._logs[0])))
         sentences.append(f"Analysed as logarithms: {_listed(logged)}.")
     if fitted.unmeasured_:
         sentences.append(
@@ -144,9 +127,9 @@ def _components(pca: "nt.PrivatePCA", release: "nt.PrivateCovariance | None", wh
     standardized, rotated = getattr(pca, "_analysis", (pca.standardize, False))
     costly = release is not None and d > _WIDE
     full = pca if release is None or costly else release.pca(min(d, MOST_ROWS), standardize=standardized)
-    variances = to_numpy(full.explained_variance_)
+    variances = full.explained_variance_
     shown = min(len(variances), MOST_ROWS)
-    errors = _optional(full.explained_variance_noise_)
+    errors = full.explained_variance_noise_
     text = (
         f"The variance of {'all' if shown == d else f'the first {shown} of'} {d:,} components, "
         f"{'of standardized columns' if standardized else 'in the units of the columns'}"
@@ -158,11 +141,11 @@ def _components(pca: "nt.PrivatePCA", release: "nt.PrivateCovariance | None", wh
 
     columns = {
         "Component": loadings.columns,
-        "Variance": to_numpy(pca.explained_variance_),
-        "Standard error": _optional(pca.explained_variance_noise_),
+        "Variance": pca.explained_variance_,
+        "Standard error": pca.explained_variance_noise_,
         "Share": [f"{share:.1%}" for share in to_numpy(pca.explained_variance_ratio_)],
-        "Alignment": _optional(pca.alignment_),
-        "Own alignment": _optional(pca.component_alignment_),
+        "Alignment": pca.alignment_,
+        "Own alignment": pca.component_alignment_,
         "Above the noise": np.where(to_numpy(pca.explained_variance_) < pca.noise_floor_, "no", "yes")
         if pca.noise_floor_
         else None,
@@ -170,7 +153,7 @@ def _components(pca: "nt.PrivatePCA", release: "nt.PrivateCovariance | None", wh
     text = "This result was saved without estimates of its alignment."
     if pca.alignment_ is not None:
         text = f"{_ALIGNMENT} Own alignment is with the exact one of its rank, and falls when neighbours mix."
-    yield Section("Components" + (", after varimax" if rotated else ""), text, [_table(columns)])
+    yield Section("Components" + (", after varimax" if rotated else ""), text, [table(columns)])
 
     text = "The weight of each column in each component. A component's sign is arbitrary. "
     if costly or pca.component_alignment_ is None:
@@ -201,19 +184,16 @@ def _table_of(release: "nt.PrivateCovariance") -> Iterator[Section]:
         "Measured": ["no" if name in release.unmeasured_ else "yes" for name in release.column_names_],
     }
     text = "With noise. The mean of a level is its share among those who answered. "
-    yield Section("Columns", text + about_intervals(whole, sampling=True), [_table(columns)])
+    yield Section("Columns", text + about_intervals(whole, sampling=True), [table(columns)])
     for name, levels in by_level(release).items() if len(whole) <= _WIDE else ():
         means = [
             f"{number(mean)} ({text})" for mean, text in zip(levels["mean"], _intervals(levels), strict=True)
         ]
         heads = [f"{name}={level}" for level in release.schema_.levels[name]]
-        cells = np.reshape(means, (len(heads), -1))
-        columns = {
-            "Column": levels.index.get_level_values(-1)[: cells.shape[1]],
-            **dict(zip(heads, cells, strict=True)),
-        }
+        by_head = dict(zip(heads, np.reshape(means, (len(heads), -1)), strict=True))
+        columns = {"Column": levels.index.get_level_values(-1)[: len(levels) // len(heads)], **by_head}
         text = f"The means among the people at each level. {about_intervals(levels, sampling=True)}"
-        yield Section(f"Means by {name}", text, [_table(columns)])
+        yield Section(f"Means by {name}", text, [table(columns)])
 
 
 def _intervals(frame: pd.DataFrame) -> list[str]:
@@ -245,18 +225,18 @@ def _regression(model: "nt.Regression") -> Iterator[Section]:
     if model.left_out_:
         text += f" Left out, as constant or not measured: {_listed(model.left_out_)}."
     spreads = np.sqrt(release.covariance_.diagonal()[model._used])
-    intercepts = _table({"Target": panels, "Intercept": intercepts_of(model)})
+    intercepts = table({"Target": panels, "Intercept": intercepts_of(model)})
     yield Section("Coefficients", text, [bars(coef, intervals, spreads), intercepts])
 
 
 def _svd(result: "nt.SVDResult[Any]") -> Iterator[Section]:
     values = to_numpy(result.singular_values)
-    noise = to_numpy(result.singular_value_noise)
+    noise = result.singular_value_noise
     columns = {
         "Component": range(1, len(values) + 1),
         "Singular value": values,
         "Standard error": noise,
-        "Alignment": _optional(result.alignment),
+        "Alignment": result.alignment,
         "Above the noise": np.where(values < result.noise_floor, "no", "yes"),
     }
     text = (
@@ -264,7 +244,7 @@ def _svd(result: "nt.SVDResult[Any]") -> Iterator[Section]:
         f"noise. {_ALIGNMENT}"
     )
     chart = scree("Singular value", values, noise, result.noise_floor, len(values))
-    yield Section("Singular values", text, [chart, _table(columns)])
+    yield Section("Singular values", text, [chart, table(columns)])
     text = "The right singular vectors. Columns count from 1, and a component's sign is arbitrary."
     yield Section("Components", text, [bars(_by_column(result.components, "Component", 1))])
 
@@ -273,7 +253,7 @@ def _labels(result: Any) -> Iterator[Section]:
     labels, sizes = np.unique(to_numpy(result.labels), return_counts=True)
     shares = [f"{share:.1%}" for share in sizes / sizes.sum()]
     text = f"Counts of the {sizes.sum():,} released labels. Noise may have put any member in a wrong cluster."
-    yield Section("Clusters", text, [_table({"Cluster": labels, "Members": sizes, "Share": shares})])
+    yield Section("Clusters", text, [table({"Cluster": labels, "Members": sizes, "Share": shares})])
 
 
 def _landmarks(result: "nt.PrivateLandmarks[Any]") -> Iterator[Section]:
@@ -286,7 +266,7 @@ def _landmarks(result: "nt.PrivateLandmarks[Any]") -> Iterator[Section]:
         "People, about": [f"{size:,.0f}" for size in sizes],
         "95% interval": ends if margin else None,
         "Landmarks": np.bincount(to_numpy(result.landmark_labels), minlength=k),
-        "Dimension": _optional(result.subspace_dims),
+        "Dimension": result.subspace_dims,
     }
     if result.mostly_noise:
         text = (
@@ -299,7 +279,7 @@ def _landmarks(result: "nt.PrivateLandmarks[Any]") -> Iterator[Section]:
         text += (
             " The clusters were found to be subspaces through the mean of all rows, so centres say little."
         )
-    yield Section("Clusters", text, [_table(columns)])
+    yield Section("Clusters", text, [table(columns)])
     centres = _by_column(result.centres, "Cluster", 0, result.schema)
     text = "The noisy mean of each cluster's rows, after far rows were clipped."
     limits: list[Any] = [-np.inf, np.inf]
@@ -331,7 +311,7 @@ def _means(title: str, text: str, means: pd.DataFrame, noise: Any, limits: Any) 
         " The mean of a level is its share of the cluster, and each column's bars have their own scale. "
         f"These are 95% intervals for the noise. {_NOT_SAMPLING}"
     )
-    rows = clearest(means.to_numpy().T, margins, MOST_ROWS)
+    rows = clearest(means.to_numpy().T, margins)
     if len(rows) < len(means):
         text += f" Of {len(means):,} columns, the {len(rows)} in which the clusters differ most are shown."
     if means.shape[1] > MOST_ROWS:
@@ -374,9 +354,11 @@ def _items(model: "nt.Model", columns: dict[str, Any], sizes: np.ndarray) -> Ite
         "any one user, and no measure of accuracy, which would take held-out data."
     )
     yield Section("The model", text)
-    known = {name: values for name, values in columns.items() if values is not None}
-    items = pd.DataFrame({"Item": model.item_ids, **known}).iloc[np.argsort(-sizes, kind="stable")]
-    items = items.loc[model._listed[items.index]]
+    order = np.argsort(-sizes, kind="stable")
+    order = order[model._listed[order]]
+    items = {
+        name: each[order] for name, each in {"Item": model.item_ids, **columns}.items() if each is not None
+    }
     yield Section("Leading items", "What the model says for a user of whom it knows nothing.", [table(items)])
 
 
@@ -384,15 +366,6 @@ def _by_column(rows: Any, what: str, first: int, schema: Any = None) -> pd.DataF
     k, d = rows.shape
     names = pd.Index((schema and schema.encoded_names) or range(1, d + 1), tupleize_cols=False)
     return pd.DataFrame(to_numpy(rows).T, names, [f"{what} {at}" for at in range(first, first + k)])
-
-
-def _table(columns: dict[str, Any]) -> Exhibit:
-    """Leave out the columns that this result lacks."""
-    return table(pd.DataFrame({name: values for name, values in columns.items() if values is not None}))
-
-
-def _optional(values: Any) -> np.ndarray | None:
-    return None if values is None else to_numpy(values)
 
 
 def _listed(names: Sequence[Any]) -> str:

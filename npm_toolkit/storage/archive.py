@@ -1,22 +1,18 @@
 """The one file for every result: NumPy arrays and a JSON header in one .npz. See docs/model-files.md."""
 
-import io
 import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, ClassVar, Self, cast
-from zipfile import ZipFile
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
 
 import npm_toolkit
-from npm_toolkit.data import limits
-from npm_toolkit.data.limits import require_host_memory
 from npm_toolkit.data.matrix.sparse_checks import checked_sparse
 from npm_toolkit.data.ratings.ids import Ids
 from npm_toolkit.data.schema import Schema
@@ -24,12 +20,11 @@ from npm_toolkit.linalg.trace import Trace
 from npm_toolkit.pickling import Pickled, plain_schema, plain_trace, read_trace
 from npm_toolkit.storage.atomic import atomic_path
 from npm_toolkit.storage.folder import kept_on_failure
+from npm_toolkit.storage.packed import check_unpacked_size, declared_shapes
 from npm_toolkit.storage.public_receipt import Receipt
 from npm_toolkit.tensors import is_tensor, to_numpy
 from npm_toolkit.types import PathLike
 
-# Real numbers do not compress by more than this.
-_MAX_RATIO = 200
 FORMAT = "npm-toolkit model"
 VERSION = 4
 # The public class of each kind. It is imported only when a file holds it.
@@ -47,8 +42,6 @@ _CLASSES = _MODELS | {
 # These arguments of an estimator belong to one run on one machine. A seed would also give the noise away.
 _NOT_SAVED = ("ledger", "random_state", "device", "progress")
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {"tuple": tuple, "mapping": dict, "float": float}
-# An array's header may claim to be 4 GB long, and NumPy accepts 10,000 bytes.
-_ARRAY_HEADER_BYTES = 2**14
 
 
 @dataclass(frozen=True)
@@ -70,10 +63,10 @@ class Archive:
         """Add what every header has. `arrays` may be tensors, and any that is None is left out."""
         start = {"format": FORMAT, "version": VERSION, "kind": kind}
         end = {"trace": plain_trace(trace), "receipt": receipt and receipt.to_dict()}
-        present = {name: to_numpy(array) for name, array in arrays.items() if array is not None}
-        return cls(
-            {**start, **header, **end}, {name: np.require(present[name], None, "C") for name in present}
-        )
+        present = {
+            name: np.require(to_numpy(each), None, "C") for name, each in arrays.items() if each is not None
+        }
+        return cls({**start, **header, **end}, present)
 
     @property
     def trace(self) -> Trace:
@@ -245,10 +238,8 @@ def _read(path: PathLike, classes: Mapping[str, str]) -> Any:
     with Path(path).open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
-                members = cast("ZipFile", stored.zip)
-                check_ratio(size := unpacked_bytes(members), Path(path).stat().st_size)
-                require_host_memory(size, f"Loading {path}", "Use a machine with more memory.")
-                declared_shapes(members)
+                check_unpacked_size(path, stored.zip)
+                declared_shapes(stored.zip)
                 header = json.loads(stored["header"].tobytes())
                 if header["format"] != FORMAT or header["version"] < 1:
                     raise ValueError("its header is of another kind")
@@ -268,34 +259,6 @@ def _read(path: PathLike, classes: Mapping[str, str]) -> Any:
         f"{path} has format version {header['version']}, and this npm-toolkit reads up to version {VERSION}. "
         "Upgrade npm-toolkit."
     )
-
-
-def declared_shapes(archive: ZipFile) -> dict[str, tuple[int, ...]]:
-    """Return each array's shape. Refuse a header that promises more than its member holds."""
-    shapes = {}
-    for member in archive.infolist():
-        if not member.filename.endswith(".npy"):
-            continue
-        name = member.filename.removesuffix(".npy")
-        with archive.open(member) as stream:
-            start = io.BytesIO(stream.read(_ARRAY_HEADER_BYTES))
-        first = np.lib.format.read_magic(start) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        shapes[name], _, dtype = read(start)
-        if not dtype.hasobject and math.prod(shapes[name]) * dtype.itemsize > member.file_size:
-            raise ValueError(f"its array {name} declares the shape {shapes[name]}, and holds less")
-    return shapes
-
-
-def check_ratio(unpacked: int, packed: int) -> None:
-    """Refuse compressed data that has grown further than real numbers do."""
-    if unpacked > max(limits.SMALL_BYTES, _MAX_RATIO * packed):
-        raise ValueError(f"it unpacks to over {_MAX_RATIO} times its size, which is the limit")
-
-
-def unpacked_bytes(archive: ZipFile) -> int:
-    """Return the size of all members. The zip reader stops at what each declares."""
-    return sum(member.file_size for member in archive.infolist())
 
 
 def _packed(value: Any, name: str, arrays: dict[str, Any]) -> Any:

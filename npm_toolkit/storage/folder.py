@@ -6,8 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -29,9 +28,6 @@ _LISTS = ("files", "personal_files", "unfinished")
 _UNFINISHED = "INCOMPLETE: a run was killed while it replaced these files. Publish none, and run it again."
 
 Writer = Callable[[Path], object]
-
-# A model's file that is part of a release folder is kept with that folder, and not once more by itself.
-_GUARDED = ContextVar("guarded", default=False)
 
 
 def check_folder(folder: Path, names: Iterable[str]) -> list[str]:
@@ -162,17 +158,14 @@ def _read_receipt(folder: Path) -> dict[str, Any] | None:
     path = folder / RECEIPT
     if not os.path.lexists(path):
         return None
-    try:
-        record = json.loads(path.read_bytes())
-    except ValueError:
-        record = None
-    match record:
-        case {"statement": str(), "files": list()} if (
-            all(isinstance(record.get(key, []), list) for key in _LISTS)
-            and all(isinstance(name, str) for name in _listed(record))
-            and isinstance(record.get("sha256", {}), dict)
-        ):
-            return dict(record)
+    with suppress(ValueError):
+        match record := json.loads(path.read_bytes()):
+            case {"statement": str(), "files": list()} if (
+                all(isinstance(record.get(key, []), list) for key in _LISTS)
+                and all(isinstance(name, str) for name in _listed(record))
+                and isinstance(record.get("sha256", {}), dict)
+            ):
+                return dict(record)
     raise ValueError(
         f"{path} is damaged or is not an npm-toolkit receipt. Restore it, or use another folder."
     )
@@ -215,32 +208,26 @@ def kept_on_failure(target: Path, writers: Sequence[Writer]) -> Iterator[None]:
 
     Each of `writers` fills an empty folder. The first that succeeds is used.
     """
-    nested = _GUARDED.get()
-    token = _GUARDED.set(True)
     try:
         yield
     except Exception as error:
-        kept = None if nested else _keep(target.absolute(), writers)
-        if kept is None:
-            raise
-        kind = type(error) if isinstance(error, OSError) else OSError
-        raise kind(
-            f"{str(error).rstrip('.')}. The private result is kept in {kept}. "
-            "Take it from there: another run would spend budget again."
-        ) from error
-    finally:
-        _GUARDED.reset(token)
+        # Beside `target` or, failing that, in the system's temporary folder.
+        for write, parent in product(writers, (target.absolute().parent, None)):
+            if kept := _filled_folder(write, f"{target.absolute().stem[:NAME_LENGTH]}-kept-", parent):
+                kind = type(error) if isinstance(error, OSError) else OSError
+                raise kind(
+                    f"{str(error).rstrip('.')}. The private result is kept in {kept}. "
+                    "Take it from there: another run would spend budget again."
+                ) from error
+        raise
 
 
-def _keep(target: Path, writers: Sequence[Writer]) -> Path | None:
-    """Write beside `target` or, failing that, in the system's temporary folder."""
-    for write, parent in product(writers, (target.parent, None)):
-        with suppress(OSError):
-            folder = Path(tempfile.mkdtemp(prefix=f"{target.stem[:NAME_LENGTH]}-kept-", dir=parent))
-            try:
-                write(folder)
-            except Exception:
-                shutil.rmtree(folder)
-            else:
-                return folder
+def _filled_folder(write: Writer, prefix: str, parent: Path | None) -> Path | None:
+    """Return a new folder that `write` has filled. If that fails, leave none."""
+    with suppress(Exception), ExitStack() as cleanup:
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        cleanup.callback(shutil.rmtree, folder)
+        write(folder)
+        cleanup.pop_all()
+        return folder
     return None

@@ -26,6 +26,7 @@ from npm_toolkit.privacy.accounting import (
 from npm_toolkit.privacy.ledger_store import BaseLedger, FileStore, MemoryStore
 from npm_toolkit.storage.atomic import scratch_folder, sync_folder
 from npm_toolkit.storage.public_receipt import rounded_up
+from npm_toolkit.types import PathLike
 
 _COLUMNS = ("No.", "Date (UTC)", "Command", "Unit", "ε", "δ", "Total ε", "Note")
 # Past this ε the factor e^ε is too large to tell a reader anything.
@@ -92,7 +93,7 @@ class Ledger(Pickled, BaseLedger):
     @classmethod
     def create(
         cls,
-        path: str | os.PathLike[str],
+        path: PathLike,
         epsilon: float,
         delta: float,
         selection_delta: float = 0,
@@ -115,9 +116,7 @@ class Ledger(Pickled, BaseLedger):
         return cls.open(path)
 
     @classmethod
-    def open(
-        cls, path: str | os.PathLike[str], *, note: str | None = None, command: str | None = None
-    ) -> Self:
+    def open(cls, path: PathLike, *, note: str | None = None, command: str | None = None) -> Self:
         """Open a ledger's file. One that is missing or damaged is an error, and never a fresh budget.
 
         Parameters
@@ -255,7 +254,7 @@ def _text(name: str, value: str | None) -> str:
     return (value or "").encode(errors="backslashreplace").decode()
 
 
-def _create_file(path: str | os.PathLike[str], cap: Guarantee) -> None:
+def _create_file(path: PathLike, cap: Guarantee) -> None:
     target = Path(path).absolute()
     taken = f"{path} already exists, and a ledger never overwrites a file. Use it, or choose another name."
     if os.path.lexists(target):

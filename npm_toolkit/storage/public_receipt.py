@@ -95,10 +95,8 @@ class Receipt(Claim):
     def _spending(self) -> list[str]:
         if self.parts:
             return self._combination()
-        shares: dict[str, float] = {}
-        for release in self.releases:
-            shares[release.name] = shares.get(release.name, 0) + release.share
         counts = Counter(release.name for release in self.releases)
+        shares = {name: sum(each.share for each in self.releases if each.name == name) for name in counts}
         spent = (f"{name}{f' ×{n}' if n > 1 else ''} {100 * shares[name]:.3g}%" for name, n in counts.items())
         return [f"Budget spent on: {', '.join(spent)}."]
 

@@ -31,7 +31,7 @@ def test_a_model_with_a_singular_prior_is_damaged(cli, stored):
 
 def test_a_model_that_unpacks_too_far_is_refused(cli, stored, monkeypatch):
     monkeypatch.setattr(limits, "SMALL_BYTES", 1000)
-    np.savez_compressed("m.npz", **stored, padding=np.zeros(10**6))
+    np.savez_compressed("m.npz", **stored, padding=np.zeros(3 * 10**6))
     assert "unpacks to" in cli("inspect m.npz", fails=True).err
 
 

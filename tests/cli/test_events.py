@@ -89,7 +89,7 @@ def test_a_private_ranking_names_its_column_and_folds_users_in(cli, train):
         ("ratings.csv --min-rating 3", "needs --implicit"),
         ("clicks.csv --implicit --min-rating 3", "needs a column"),
         ("ratings.csv --implicit --min-rating 6", "no events"),
-        ("ratings.csv --implicit --filled f.csv", "not for --implicit"),
+        ("ratings.csv --implicit --filled f.csv", "does not go with --implicit"),
     ],
 )
 def test_flags_that_do_not_suit_the_file_stop_the_fit(cli, train, flags, cause):

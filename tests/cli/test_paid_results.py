@@ -143,7 +143,7 @@ def test_the_model_is_kept_when_a_table_cannot_be_made(cli, monkeypatch, command
     def fail(*_):
         raise RuntimeError("no table")
 
-    module = {"svd": "decomposition_commands", "pca": "pca_folder", "cluster": "cluster_commands"}[command]
+    module = {"svd": "decomposition_commands", "pca": "pca_folder", "cluster": "cluster_files"}[command]
     monkeypatch.setattr(f"npm_toolkit.cli.{module}.labelled", fail)
     folder = kept(cli(SVD.replace("svd", command).replace("-k 1", "-k 2"), fails=True).err)
     assert verify_folder(folder)[1] == {"model.npz": "ok"}

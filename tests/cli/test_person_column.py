@@ -56,8 +56,14 @@ def test_clustering_labels_every_row(cli):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (f"svd x.csv {RUN.replace('norm', 'change')} --person-column member_id", "needs --max-norm"),
-        (f"cluster x.csv {RUN.replace('norm', 'change')} --person-column member_id", "needs --max-norm"),
+        (
+            f"svd x.csv {RUN.replace('norm', 'change')} --person-column member_id",
+            "does not go with --max-change",
+        ),
+        (
+            f"cluster x.csv {RUN.replace('norm', 'change')} --person-column member_id",
+            "does not go with --max-change",
+        ),
         ("cluster x.csv --person-column member_id", "for a private run"),
         (f"svd x.csv {RUN} --person-column who", 'column "who"'),
         (f"svd parts {RUN} --person-column who", 'column "who"'),

@@ -111,7 +111,9 @@ def test_a_saved_pca_transforms_its_declared_columns(cli, name):
     assert "NOT PUBLISHABLE" in outcome.err
     assert outcome.table()["id"].tolist() == TABLE["name"].tolist()
     assert np.allclose(outcome.table().iloc[:, 1:], nt.load("o/model.npz").transform(TABLE))
-    assert cli(f"predict o/model.npz {name} --id-column id").out == outcome.out
+    for command in "predict o/model.npz", "transform o":
+        assert cli(f"{command} {name} --id-column id").out == outcome.out
+    assert "is a folder with no model.npz" in cli(f"transform . {name}", fails=True).err
 
 
 @pytest.mark.parametrize(

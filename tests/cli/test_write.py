@@ -5,7 +5,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from npm_toolkit.cli.write import check_table_path, write_table
+from npm_toolkit.cli.outputs import check_outputs
+from npm_toolkit.cli.write import write_table
 from npm_toolkit.reading.layout import Layout
 from npm_toolkit.reading.long import read_long
 from npm_toolkit.reading.wide import read_wide
@@ -47,7 +48,7 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path, failure):
 @pytest.mark.parametrize("name", ["absent/out.csv", ".", "out.xlsx"])
 def test_a_path_that_cannot_be_written_is_refused(tmp_path, name):
     with pytest.raises((OSError, ValueError), match="Cannot write"):
-        check_table_path(tmp_path / name)
+        check_outputs([], table=tmp_path / name)
 
 
 def test_a_carriage_return_starts_no_cell(tmp_path):

@@ -116,7 +116,7 @@ def test_results_for_an_apple_gpu_are_float32(monkeypatch):
 
 def test_running_out_of_gpu_memory_is_one_line(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(
-        "npm_toolkit.cli.demo_commands._svd", Mock(side_effect=torch.OutOfMemoryError("CUDA"))
+        "npm_toolkit.cli.demonstration._svd", Mock(side_effect=torch.OutOfMemoryError("CUDA"))
     )
     with pytest.raises(SystemExit):
         main(["demo"])

@@ -16,8 +16,7 @@ def model():
 
 @pytest.mark.parametrize("n", [1, 5, 40])
 @pytest.mark.parametrize("prefix", ["", "popular_"])
-def test_scores_follow_their_definitions(model, n, prefix, monkeypatch):
-    monkeypatch.setattr(ranking, "BATCH_CELLS", 200)
+def test_scores_follow_their_definitions(model, n, prefix):
     recalls, ndcgs, shown = [], [], set()
     for user, wanted in TEST.groupby("user")["item"].agg(set).items():
         seen = ITEMS[200:][USERS[200:] == user]

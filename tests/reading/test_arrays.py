@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from npm_toolkit.data import limits
-from npm_toolkit.reading import arrays
 from npm_toolkit.reading.arrays import load_array
 
 SPARSE = "%%MatrixMarket matrix coordinate real general\n"
@@ -41,7 +40,7 @@ def test_a_bad_market_file_is_refused_with_its_cause(tmp_path, text, cause):
 
 def test_files_that_unpack_too_far_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "SMALL_BYTES", 1000)
-    monkeypatch.setattr(arrays, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("npm_toolkit.storage.packed.MAX_UNPACKED_BYTES", 1000)
     (tmp_path / "x.mtx.gz").write_bytes(gzip.compress(f"{SPARSE}1 1 1\n".encode() + b"\n" * 10**6))
     np.savez_compressed(tmp_path / "x.npz", np.zeros((100, 100)))
     for name in ("x.mtx.gz", "x.npz"):

@@ -136,7 +136,8 @@ def test_a_refusal_names_its_cause(write, name, content, message):
 def test_unpacking_stops_at_the_limit(write, monkeypatch):
     path = write(gzip.compress((CLEAN + BODY * 99).encode()), "r.gz")
     assert records(path) == RECORDS * 100
-    monkeypatch.setattr("npm_toolkit.reading.text.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("npm_toolkit.data.limits.SMALL_BYTES", 1000)
+    monkeypatch.setattr("npm_toolkit.storage.packed.MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(ValueError, match="unpacks to over"):
         records(path)
 
@@ -151,11 +152,12 @@ def test_a_stray_cell_is_named(tmp_path):
         records(path)
 
 
-def test_what_is_no_table_is_refused_before_it_is_parsed(write):
+def test_what_is_no_table_is_refused_before_it_is_parsed(write, monkeypatch):
+    monkeypatch.setattr("npm_toolkit.data.limits.SMALL_BYTES", 10**6)
     with pytest.raises(ValueError, match="a line of over"):
         read_matrix(write("1," * 600_000), Layout())
     with pytest.raises(ValueError, match="unpacks to over"):
-        read_matrix(write(gzip.compress(b"," * 40_000_000), "x.gz"), Layout())
+        read_matrix(write(gzip.compress(b"," * 4_000_000), "x.gz"), Layout())
 
 
 def test_stata_files_give_their_codes(tmp_path):

@@ -146,6 +146,7 @@ def test_a_mark_before_three_digits_needs_the_flag(write, cell, with_point, with
 
 
 def test_a_file_too_large_for_memory_is_refused(write, monkeypatch):
+    monkeypatch.setattr("npm_toolkit.data.limits.SMALL_BYTES", 10)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100, total=100))
     with pytest.raises(MemoryError, match="GB"):
         records(write(CLEAN))

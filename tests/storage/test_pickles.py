@@ -155,6 +155,6 @@ def test_a_users_subclass_keeps_its_own_module():
 @pytest.mark.parametrize("name", [name for name in nt.__all__ if name[0].isupper()])
 def test_the_examples_of_a_public_class_run(name):
     """pytest collects none from a class whose `__module__` is not the file that defines it."""
-    names = vars(import_module(f"npm_toolkit.{nt._HOMES[name]}"))
+    names = vars(import_module(nt._HOMES[name]))
     for examples in doctest.DocTestFinder().find(getattr(nt, name), module=False, globs=names):
         assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed
