@@ -89,14 +89,14 @@ def _in_blocks(pair: Pair) -> Iterator[Pair]:
     size = 8 * pair[1].shape[1] * _height(pair)
     with (
         patch.object(inputs, "_DENSE_PART_BYTES", size),
-        patch.object(passes, "_BLOCK_BYTES", size // _PIECES),
+        patch.object(passes, "BLOCK_BYTES", size // _PIECES),
     ):
         yield pair
 
 
 @contextmanager
 def _compiled_with_the_added_row(pair: Pair) -> Iterator[Pair]:
-    with patch.object(rows, "_COMPILED_CELLS", pair[1].size):
+    with patch.object(rows, "BLOCK_CELLS", pair[1].size):
         yield pair
 
 
@@ -105,8 +105,8 @@ def _in_sparse_parts(pair: Pair) -> Iterator[Pair]:
     first, last = map(sparse.csr_array, pair)
     size = (last.data.nbytes + last.indices.nbytes) // _PIECES
     with (
-        patch.object(inputs, "_SPARSE_PART_BYTES", size),
-        patch.object(devices, "_GPU_BATCH_BYTES", size),
+        patch.object(inputs, "BLOCK_BYTES", size),
+        patch.object(devices, "SMALL_BYTES", size),
         patch.object(blocks, "CACHED_BYTES", 0),
     ):
         yield first, last
@@ -139,7 +139,7 @@ def _in_parquet(pair: Pair) -> Iterator[Pair]:
     """A folder of files with two row groups each, which are decoded a file's worth at a time."""
     height = _height(pair)
     size = 8 * pair[1].shape[1] * height
-    with tempfile.TemporaryDirectory() as root, patch.object(parquet, "_STRETCH_BYTES", size):
+    with tempfile.TemporaryDirectory() as root, patch.object(parquet, "SMALL_BYTES", size):
         folders = Path(root, "first"), Path(root, "last")
         for folder, data in zip(folders, pair, strict=True):
             folder.mkdir()

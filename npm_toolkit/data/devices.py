@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.limits import check_fits, host_memory
+from npm_toolkit.data.limits import SMALL_BYTES, check_fits, host_memory
 
 Device = str | torch.device | None
 
-# Enough to outweigh the launch of a GPU's kernels. It is fixed, as a batch's size decides the order of a sum.
-_GPU_BATCH_BYTES = 2**28
+# A GPU needs few and large calls. It takes a dense matrix in this many parts, each of this many blocks.
+GPU_PIECES = 8
 
 
 def resolve_device(device: Device, data: Any = None) -> torch.device:
@@ -45,8 +45,11 @@ def total_bytes(device: torch.device) -> int:
 
 
 def batch_bytes(device: torch.device, on_cpu: int) -> int:
-    """Return the size of one batch: `on_cpu`, chosen to suit a cache, or one that fills a GPU."""
-    return _GPU_BATCH_BYTES if device.type == "cuda" else on_cpu
+    """Return the size of one batch: `on_cpu`, chosen to suit a cache, or one that fills a GPU.
+
+    It does not depend on the free memory, because a batch's size decides the order of a sum.
+    """
+    return SMALL_BYTES if device.type == "cuda" else on_cpu
 
 
 def may_stay(n_bytes: int, device: torch.device) -> bool:

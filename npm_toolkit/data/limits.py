@@ -8,8 +8,14 @@ import psutil
 
 # One vector of this length takes 0.8 GB, so a longer side is more likely a slip than a matrix.
 MAX_SIDE = 100_000_000
-# A need of this many bytes is always granted.
+# The squares of cells this large, and their sums, still fit a float64. So do those of its reciprocal.
+LARGEST_CELL = 1e140
+# A need of this many bytes is always granted, so it is the size of the largest buffers.
 SMALL_BYTES = 2**28
+# Dense work is done in blocks of this many cells, which stay in cache and yet are worth Python's time.
+BLOCK_CELLS = 2**20
+# The bytes of such a block in float64.
+BLOCK_BYTES = 8 * BLOCK_CELLS
 _ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # For each version of Linux's control groups: its folder, its files for the limit and the use, and the line of

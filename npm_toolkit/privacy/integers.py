@@ -6,6 +6,7 @@ or partition.
 """
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -15,15 +16,18 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.devices import batch_bytes
+from npm_toolkit.data.limits import LARGEST_CELL
 from npm_toolkit.data.matrix.blocks import DenseBlock
 
 # The steps from 0 to the bound on a vector. On a coarse grid, most cells fit in 8 bits.
 FINE_STEPS = 2**20
 MOST_COARSE_STEPS = 2**11
+# Float64 holds every integer up to this one.
+EXACT_IN_FLOAT64 = 2**sys.float_info.mant_dig
 # A row adds at most 2⁴⁴ to any entry of a sum, so twice this many rows fit an int64.
 MOST_ROWS = 2**17
 # Smaller cells count as 0, so that the reciprocal of a row's largest cell is finite.
-TINY = 1e-280
+TINY = LARGEST_CELL**-2
 # The number of different dithers, a prime. A row takes one by the sum of its digits times their columns.
 DITHERS = 4093
 _CARRY_BITS = 32

@@ -15,7 +15,7 @@ _LANES = 16
 _CELLS_AT_ONCE = 1024
 _LARGEST = np.finfo(np.float64).max
 # Without its sign bit, a float's bits are ordered as its magnitude is, and NaN comes after infinity.
-_MAGNITUDE_BITS = 2**63 - 1
+_MAGNITUDE_BITS = np.iinfo(np.int64).max
 _INFINITY_BITS = int(np.float64(np.inf).view(np.int64))
 
 

@@ -14,27 +14,28 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from npm_toolkit.data.limits import LARGEST_CELL
 from npm_toolkit.data.matrix.blocks import Block, DenseBlock, SparseBlock
 from npm_toolkit.data.scaling import Columns, Scaling
 from npm_toolkit.privacy import integers
-from npm_toolkit.privacy.integers import FINE_STEPS, TINY, Grid, Total, product, root
+from npm_toolkit.privacy.integers import EXACT_IN_FLOAT64, FINE_STEPS, TINY, Grid, Total, product, root
 
 # The lengths, in steps, of a public operand's column and of a row's second vector b: on a coarse grid, and on
 # a fine one. `product` is told how many of their terms fit its types.
 _OPERAND_STEPS = {True: 2**11, False: FINE_STEPS}
 _SECOND_STEPS = {True: 2**9, False: 2**16}
-# A sparse row is stored beside a centre of up to 2 bounds, so it is up to 3 bounds long.
+# A sparse row is stored beside a centre of up to 2 bounds, so it is under 4 bounds long.
 _CENTRE_BOUNDS = 2
-# Then this many of its terms a·bᵀ add up to less than 2⁵³.
-MOST_SPARSE_ROWS = 2**15
-# A person's weight in a count, and the radius of the circle. This many of their products fit a float64.
+# Then float64 holds the sum of this many of its terms a·bᵀ exactly.
+MOST_SPARSE_ROWS = EXACT_IN_FLOAT64 // (2 * _CENTRE_BOUNDS * FINE_STEPS * _SECOND_STEPS[False])
+# A person's weight in a count, and the radius of the circle. Float64 holds this many of their products.
 WEIGHT_STEPS = 2**24
 POINT_STEPS = 2**16
-MOST_CELL_ROWS = 2**13
+MOST_CELL_ROWS = EXACT_IN_FLOAT64 // (WEIGHT_STEPS * POINT_STEPS)
 # About what a cell adds on average once the scaling is right, so that missing values mislead little.
 MISSING_POINT = 0.5
 # A shorter vector stays short, and a longer one counts as this long, as their squares would leave float64.
-SHORTEST = 1e-140
+SHORTEST = 1 / LARGEST_CELL
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class IntegerRows:
 
 @dataclass(frozen=True)
 class DenseRows(IntegerRows):
-    """The integers as they are. A term is at most 2⁴⁰, so float64 holds 2¹³ of them."""
+    """The integers as they are, in float64."""
 
     cells: Tensor
 
@@ -136,7 +137,9 @@ class DenseRows(IntegerRows):
         return self.total(product(self.cells, second, integers.MOST_ROWS), unit)
 
     def gram(self) -> Total:
-        return self.total(product(self.cells, self.cells, 2**13), self.grid.step**2)
+        return self.total(
+            product(self.cells, self.cells, EXACT_IN_FLOAT64 // FINE_STEPS**2), self.grid.step**2
+        )
 
     def column_squares(self) -> Total:
         return self.total(self.cells.long().square_().sum(dim=0), self.grid.step**2)

@@ -21,7 +21,7 @@ from npm_toolkit.data.devices import Device, free_bytes
 from npm_toolkit.data.executor import Executor, add_up
 from npm_toolkit.data.frames import opened
 from npm_toolkit.data.groups import declared_groups, read_groups
-from npm_toolkit.data.limits import SMALL_BYTES
+from npm_toolkit.data.limits import BLOCK_CELLS, SMALL_BYTES
 from npm_toolkit.data.matrix.blocks import CACHED_BYTES, Block, CellSum, DenseBlock
 from npm_toolkit.data.matrix.inputs import open_rows, refuse_few_complete, refuse_unusable
 from npm_toolkit.data.matrix.passes import Rows
@@ -58,12 +58,8 @@ from npm_toolkit.privacy.units import Row
 
 # The exact totals are rounded to float64 once. With up to this many rows, that is far within the margin.
 _MOST_ROWS = 2**34
-# A matrix with fewer cells is not worth loading the compiled rounding for.
-_COMPILED_CELLS = 2**18
 # A row's offset from its centre, its count and its distance have these lengths in a term of length 1.
 OFFSET_WEIGHTS = 0.9, 0.3, 0.3
-# The size of a block that is made dense.
-_DENSE_CELLS = 2**20
 
 
 class ProtectedRows(Handle[Row]):
@@ -94,9 +90,8 @@ class ProtectedRows(Handle[Row]):
             )
         extent = self._extent = rows.survey()
         self._rows = rows.at_most(row_sums.MOST_SPARSE_ROWS if extent.sparse else integers.MOST_ROWS)
-        self._grid = Grid(
-            unit.max_norm, compiled=extent.cells >= _COMPILED_CELLS and rows.device.type == "cpu"
-        )
+        # A matrix of less than one block is not worth loading the compiled rounding for.
+        self._grid = Grid(unit.max_norm, compiled=extent.cells >= BLOCK_CELLS and rows.device.type == "cpu")
         if self._grid.compiled:
             import_module("npm_toolkit.privacy.kernels")
         if extent.sparse and 8 * rows.n_columns**2 > CACHED_BYTES:
@@ -424,7 +419,7 @@ class ProtectedRows(Handle[Row]):
                 label(DenseBlock(block.rows, own)), n_clusters, cells, 1 / (FINE_STEPS * WEIGHT_STEPS)
             )
 
-        height = min(CODED_AT_ONCE, max(_DENSE_CELLS // sum(widths), 1))
+        height = min(CODED_AT_ONCE, max(BLOCK_CELLS // sum(widths), 1))
         l1 = len(self._further.columns) + 1
         value = self._all_columns.unfilled().at_most(height).sum(term).value()
         return self._budget.release(Sensitive(value, l2=math.sqrt(l1), l1=l1), share, "further columns")

@@ -18,6 +18,7 @@ from torch import Tensor
 from npm_toolkit.data.checks import check_choice
 from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import as_frame, column_names, require_one_order
+from npm_toolkit.data.limits import BLOCK_CELLS
 from npm_toolkit.data.matrix.blocks import Block
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.names import names_person
@@ -39,8 +40,6 @@ from npm_toolkit.types import GroupIds, Matrix
 
 # Clipping that moves this fraction of the variance from long rows to short ones may change the components.
 _LARGE_DISTORTION = 0.25
-# Rows are made dense and filled in blocks of this many cells.
-_FILLED_CELLS = 2**20
 # What an estimator knows of the table and of its release, whichever analysis it shows.
 _OF_THE_TABLE = (
     "schema_",
@@ -207,7 +206,7 @@ class TableEstimator(SavedEstimator, BaseEstimator):
         def filled_times(block: Block) -> Tensor:
             return conditional(scaling(block.dense()) * ratios, precision)[0] / ratios @ matrix
 
-        return rows.unfilled().at_most(max(_FILLED_CELLS // len(mean), 1)).stack(filled_times)
+        return rows.unfilled().at_most(max(BLOCK_CELLS // len(mean), 1)).stack(filled_times)
 
     def _checked(self, X: Any) -> Any:
         """Let scikit-learn check what it would not have to load, as its callers rely on its errors."""

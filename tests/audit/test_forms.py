@@ -47,7 +47,7 @@ def test_a_compiled_rounding_that_differs_by_a_step(case, monkeypatch):
         return cells + 1 if grid.compiled else cells, lengths
 
     monkeypatch.setattr(integers, "rounded", upwards)
-    monkeypatch.setattr(rows, "_COMPILED_CELLS", 2**62)
+    monkeypatch.setattr(rows, "BLOCK_CELLS", 2**62)
     assert_caught_by(forms.COMPILED, case)
 
 

@@ -53,7 +53,7 @@ def test_pairs_are_numbered_and_found_again():
 
 
 def test_a_graph_in_many_parts_keeps_its_order(monkeypatch):
-    monkeypatch.setattr("npm_toolkit.data.matrix.inputs._SPARSE_PART_BYTES", 3000)
+    monkeypatch.setattr("npm_toolkit.data.matrix.inputs.BLOCK_BYTES", 3000)
     assert (adjacency(GRAPH) != GRAPH).nnz == 0
 
 

@@ -155,9 +155,9 @@ def small_pieces(threads):
     torch.set_num_threads(threads)
     try:
         with (
-            patch.object(passes, "_BLOCK_BYTES", 8 * D * 37),
+            patch.object(passes, "BLOCK_BYTES", 8 * D * 37),
             patch.object(blocks, "CACHED_BYTES", 0),
-            patch.multiple(inputs, _DENSE_PART_BYTES=8 * D * 75, _SPARSE_PART_BYTES=8000),
+            patch.multiple(inputs, _DENSE_PART_BYTES=8 * D * 75, BLOCK_BYTES=8000),
             patch.object(integers, "MOST_ROWS", 50),
         ):
             yield
@@ -178,7 +178,7 @@ ROUTES = {
     "plain": nullcontext,
     "small blocks": partial(small_pieces, 1),
     "threads": partial(small_pieces, 2),
-    "compiled": partial(patch, "npm_toolkit.privacy.rows._COMPILED_CELLS", 0),
+    "compiled": partial(patch, "npm_toolkit.privacy.rows.BLOCK_CELLS", 0),
     "nothing kept": nothing_kept,
 }
 

@@ -117,7 +117,7 @@ def test_a_small_radius_about_one_shared_direction_magnifies_no_rounding(monkeyp
     pair = neighbours.with_row(np.linspace(1, 2, 3000)[:, None] * direction.numpy(), 0)
     ones = torch.ones_like(direction)
     tapes = Tape(0), Tape(0)
-    monkeypatch.setattr(passes, "_BLOCK_BYTES", 8 * pair[0].size // 2)
+    monkeypatch.setattr(passes, "BLOCK_BYTES", 8 * pair[0].size // 2)
     with forms.COLUMN_MAJOR.store(pair) as stored:
         for data, tape in zip(stored, tapes, strict=True):
             rows = ProtectedRows(data, nt.Row(1), PrivacyParameters(1, 1e-6, seed=tape)).directions()

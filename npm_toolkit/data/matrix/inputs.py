@@ -15,11 +15,11 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.data.devices import Device, batch_bytes, may_stay, resolve_device, total_bytes
+from npm_toolkit.data.devices import GPU_PIECES, Device, batch_bytes, may_stay, resolve_device, total_bytes
 from npm_toolkit.data.executor import Executor, is_dask
 from npm_toolkit.data.frames import as_frame, column_names, opened, without_ids
 from npm_toolkit.data.groups import Groups, row_counts, shuffled_by_person
-from npm_toolkit.data.limits import LEAST_USABLE, check_side, require_host_memory
+from npm_toolkit.data.limits import BLOCK_BYTES, BLOCK_CELLS, LEAST_USABLE, check_side, require_host_memory
 from npm_toolkit.data.matrix import parquet
 from npm_toolkit.data.matrix.blocks import as_tensor
 from npm_toolkit.data.matrix.passes import Part, Rows, Stored
@@ -31,11 +31,6 @@ from npm_toolkit.notices import UnmatchedLevelWarning
 
 # Parts are large enough to outweigh adding up their results, and many enough to keep every thread busy.
 _DENSE_PART_BYTES = 2**25
-_SPARSE_PART_BYTES = 2**23
-# A GPU needs few and large calls, and takes a dense matrix in this many parts.
-_GPU_PARTS = 8
-# The size of a block once its categories are 0/1 columns.
-_EXPANDED_CELLS = 2**20
 # Even an empty row or column of a sparse matrix has its offsets, its norm and its place in a few vectors.
 _SPARSE_ROW_BYTES = 64
 _SPARSE_COLUMN_BYTES = 192
@@ -91,7 +86,7 @@ def open_rows(
         )
     if schema.levels:
         width = len(schema.encoded_names)
-        rows = rows.mapped(schema.expanded, width).at_most(max(_EXPANDED_CELLS // width, 1))
+        rows = rows.mapped(schema.expanded, width).at_most(max(BLOCK_CELLS // width, 1))
     return replace(rows, allows_missing=schema.may_be_missing)
 
 
@@ -248,14 +243,14 @@ def _parts(
     n_rows, n_columns = matrix.shape
     if isinstance(matrix, sparse.csr_array):
         # An entry takes 12 bytes. A row counts as four more, for its line in a product.
-        size = np.cumsum(np.diff(matrix.indptr) + 4) * 12 // batch_bytes(device, _SPARSE_PART_BYTES)
+        size = np.cumsum(np.diff(matrix.indptr) + 4) * 12 // batch_bytes(device, BLOCK_BYTES)
         starts = [0, *(np.flatnonzero(np.diff(size)) + 1).tolist()]
     else:
         height = max(_DENSE_PART_BYTES // (8 * n_columns), 1)
         if device.type == "cuda":
-            most = total_bytes(device) // (8 * _GPU_PARTS**2 * n_columns)
+            most = total_bytes(device) // (8 * GPU_PIECES**2 * n_columns)
             # Products of bytes want each block's height to be a multiple of 8.
-            height = 64 * (max(height, min(n_rows // _GPU_PARTS, most)) // 64 + 1)
+            height = 64 * (max(height, min(n_rows // GPU_PIECES, most)) // 64 + 1)
         starts = list(range(0, max(n_rows, 1), height))
         # A matrix that fits is moved to the GPU once, in its own type. A larger one crosses on every pass.
         if matrix.itemsize <= 8 and may_stay(matrix.nbytes, device):

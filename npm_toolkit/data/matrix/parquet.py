@@ -18,12 +18,10 @@ import pyarrow as pa
 import torch
 
 from npm_toolkit.data.executor import map_on_threads
-from npm_toolkit.data.limits import host_memory
+from npm_toolkit.data.limits import SMALL_BYTES, host_memory
 from npm_toolkit.data.matrix.parquet_files import files_of, read_file
 from npm_toolkit.data.schema import Schema
 
-# Row groups are decoded together up to this size. A single larger one goes to a temporary file.
-_STRETCH_BYTES = 2**28
 # Arrow holds a few copies of what it decodes in one call.
 _DECODED_CELLS = 2**23
 # Rows are copied out in tiles that fit the cache, even if the columns lie a power of two apart.
@@ -33,7 +31,10 @@ _TILE_COLUMNS = 32
 
 @dataclass
 class Stretch:
-    """Row groups that follow each other, each with its stored types and the row that it starts at."""
+    """Row groups that follow each other, each with its stored types and the row that it starts at.
+
+    Together they take at most `SMALL_BYTES`. A single larger one is decoded into a temporary file.
+    """
 
     schema: Schema
     dtype: np.dtype
@@ -60,7 +61,7 @@ class Decoder:
         found = stretches(data, schema)
         self.dtype = found[0].dtype
         self.shape = sum(stretch.n_rows for stretch in found), len(schema.columns)
-        height = max(_STRETCH_BYTES // (self.shape[1] * self.dtype.itemsize), 1)
+        height = max(SMALL_BYTES // (self.shape[1] * self.dtype.itemsize), 1)
         self.pieces = {
             range(stretch.first_row, stretch.first_row + stretch.n_rows)[start : start + height]: stretch
             for stretch in found
@@ -119,7 +120,7 @@ def stretches(data: Any, schema: Schema) -> list[Stretch]:
     files = list(files_of(data, columns))
     single = all(kind == pa.float32() for _, stored in files for kind in stored.types)
     dtype = np.dtype(np.float32 if single else np.float64)
-    most_rows = _STRETCH_BYTES // (len(columns) * dtype.itemsize)
+    most_rows = SMALL_BYTES // (len(columns) * dtype.itemsize)
     found = [last := Stretch(schema, dtype, 0, [])]
     groups = (
         (group, stored) for file, stored in files for group in file.split_by_row_group() if _height(group)
@@ -138,7 +139,7 @@ def _height(group: Any) -> int:
 
 def _allocate(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
     n_bytes = shape[0] * shape[1] * dtype.itemsize
-    if n_bytes <= _STRETCH_BYTES:
+    if n_bytes <= SMALL_BYTES:
         return np.empty(shape, dtype)
     folder = tempfile.gettempdir()
     # Writing to a mapped file on a full disk would kill the process.

@@ -10,9 +10,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.data.devices import free_bytes, may_stay
+from npm_toolkit.data.devices import GPU_PIECES, free_bytes, may_stay
 from npm_toolkit.data.executor import Executor, add_up
-from npm_toolkit.data.limits import SMALL_BYTES
+from npm_toolkit.data.limits import BLOCK_BYTES, LARGEST_CELL, SMALL_BYTES
 from npm_toolkit.data.matrix.blocks import Block, DenseBlock, SparseBlock, as_tensor
 from npm_toolkit.data.scaling import Scaling
 
@@ -20,13 +20,6 @@ Result = TypeVar("Result")
 Stored: TypeAlias = np.ndarray | Tensor | sparse.csr_array
 # From a block to another with the same rows, each of which depends on its own row alone.
 RowMap = Callable[[Block], Block]
-
-# A dense block of this size stays in cache until its last product, and is worth Python's time for a block.
-_BLOCK_BYTES = 2**23
-# A GPU widens a whole block to float64, and a query holds several such arrays. So a part has this many.
-_GPU_BLOCKS = 8
-# Sums of squares of cells this large still fit a float64.
-_LARGEST_CELL = 1e140
 
 
 @dataclass
@@ -50,9 +43,9 @@ class Part:
         """Yield the blocks in order: at least one, which may be empty."""
         height = max_rows
         if not sparse.issparse(self.matrix):
-            fitting = math.ceil(_BLOCK_BYTES / (8 * self.matrix.shape[1]))
+            fitting = math.ceil(BLOCK_BYTES / (8 * self.matrix.shape[1]))
             if self.device.type == "cuda":
-                fitting = max(fitting, len(self.rows) // _GPU_BLOCKS)
+                fitting = max(fitting, len(self.rows) // GPU_PIECES)
             height = min(max(fitting, min_rows), max_rows)
         for start in range(0, max(len(self.rows), 1), height):
             rows = self.rows[start : start + height]
@@ -97,9 +90,9 @@ class Part:
 
     def _check(self, block: Block) -> None:
         values = block.stored if isinstance(block, DenseBlock) else as_tensor(block.matrix.data, np.float64)
-        if not values.numel() or torch.stack(values.aminmax()).double().abs().max() <= _LARGEST_CELL:
+        if not values.numel() or torch.stack(values.aminmax()).double().abs().max() <= LARGEST_CELL:
             return
-        bad = values.double().abs() > _LARGEST_CELL
+        bad = values.double().abs() > LARGEST_CELL
         if not self.allows_missing:
             bad |= values.isnan()
         if not bad.any():
@@ -115,7 +108,7 @@ class Part:
             raise ValueError(
                 f'{where} contains NaN. Fix the row or drop it, or pass missing="pairwise" to PrivatePCA.'
             )
-        raise ValueError(f"{where} contains infinity or a value beyond {_LARGEST_CELL:g}. Fix it or drop it.")
+        raise ValueError(f"{where} contains infinity or a value beyond {LARGEST_CELL:g}. Fix it or drop it.")
 
 
 @dataclass(frozen=True)
@@ -212,7 +205,8 @@ class Rows:
 
     def filled(self, values: Tensor | None = None) -> "Rows":
         """Return the rows with each missing value set to its column's entry of `values`, or to 0."""
-        return self.scaled(_filling(self.n_columns, self.device, values)) if self.allows_missing else self
+        zeros = torch.zeros(self.n_columns, dtype=torch.float64, device=self.device)
+        return self.scaled(Scaling.about(zeros, missing=values)) if self.allows_missing else self
 
     def at_most(self, height: int) -> "Rows":
         """Return the rows in blocks no taller than `height`."""
@@ -261,7 +255,3 @@ class Rows:
             return map(mapped, (part if places is None else part.taken(places)).blocks(min_rows, max_rows))
 
         return blocks
-
-
-def _filling(n_columns: int, device: torch.device, values: Tensor | None = None) -> Scaling:
-    return Scaling.about(torch.zeros(n_columns, dtype=torch.float64, device=device), missing=values)

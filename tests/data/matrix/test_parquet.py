@@ -22,7 +22,7 @@ def whole(rows):
 
 @pytest.fixture(autouse=True)
 def thirty_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(parquet, "_STRETCH_BYTES", MATRIX[:30].nbytes)
+    monkeypatch.setattr(parquet, "SMALL_BYTES", MATRIX[:30].nbytes)
     monkeypatch.setattr(parquet, "_DECODED_CELLS", 50)
     monkeypatch.setattr(parquet, "_TILE_ROWS", 8)
     monkeypatch.setattr(parquet, "_TILE_COLUMNS", 3)

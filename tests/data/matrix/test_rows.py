@@ -64,11 +64,11 @@ FORMS = {
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(passes, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(passes, "BLOCK_BYTES", 500)
     monkeypatch.setattr(parquet, "_DECODED_CELLS", 100)
-    monkeypatch.setattr(parquet, "_STRETCH_BYTES", 2000)
+    monkeypatch.setattr(parquet, "SMALL_BYTES", 2000)
     monkeypatch.setattr(inputs, "_DENSE_PART_BYTES", 2000)
-    monkeypatch.setattr(inputs, "_SPARSE_PART_BYTES", 2000)
+    monkeypatch.setattr(inputs, "BLOCK_BYTES", 2000)
 
 
 @pytest.mark.parametrize("centre", [None, np.linspace(-1, 2, 7)], ids=["plain", "centred"])
