@@ -139,8 +139,8 @@ def _pca_cases() -> Iterator[Case]:
 
 def _coarse_cases() -> Iterator[Case]:
     def on_coarse_grid(function: Callable[..., Any], X: Any, **options: Any) -> Any:
-        with patch.object(
-            lengths, "SETTINGS", replace(lengths.SETTINGS, least_coarse_columns=1, least_coarse_cells=1)
+        with patch.multiple(
+            lengths, SETTINGS=replace(lengths.SETTINGS, least_coarse_columns=1), BLOCK_CELLS=1
         ):
             return function(X, **options)
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.ndimage import maximum_filter1d
 from scipy.special import fdtr, fdtri, ndtri, softmax
 
+from npm_toolkit.data.limits import BLOCK_CELLS
 from npm_toolkit.notices import ClippingWarning
 from npm_toolkit.privacy.integers import MOST_COARSE_STEPS
 from npm_toolkit.privacy.rows import ProtectedRows
@@ -25,8 +26,6 @@ class LengthSettings:
     threshold_in_tail: float = 0.36
     # It is back at its whole height after this many octaves.
     tail_octaves: float = 3
-    # A model may miss a bin's count by this fraction of it.
-    misfit: float = 0.2
     # Bins are made as narrow as leaves this ratio of the people to the noise, for each bin in an octave.
     signal_per_bin: float = 7
     # The variance that clipping removes is restored with about this relative error.
@@ -38,9 +37,8 @@ class LengthSettings:
     # On a coarse grid, a usual cell is this many steps. Rounding then adds 0.04% to the variance, and a byte
     # holds six times that cell.
     steps_per_cell: float = 20
-    # Narrower or smaller matrices gain no time in 8 bits.
+    # A narrower matrix, or one of less than a block, gains no time in 8 bits.
     least_coarse_columns: int = 128
-    least_coarse_cells: int = 2**22
 
 
 SETTINGS = LengthSettings()
@@ -49,10 +47,12 @@ SETTINGS = LengthSettings()
 NO_LIMIT = 1e50
 # The people who are taken to hide beyond the last bin that stands out, in standard deviations of its noise.
 HIDDEN = 0.4
+# A model may miss a bin's count by this fraction of it.
+BIN_MISFIT = 0.18
 # An edge lies this far above a bound, so that rows of just that length count as whole.
 AT_THE_BOUND = 1.001
 # A fitted histogram spans this many octaves.
-_OCTAVES = 128
+OCTAVES = 128
 # Each model spans this many octaves on either side of its median.
 _MODEL_OCTAVES = 8
 # The models' squared lengths follow Fisher's F, as those of a multivariate t do. Its first degrees of freedom
@@ -105,8 +105,8 @@ class Lengths:
             np.clip(2 ** round(math.log2(signal / SETTINGS.signal_per_bin)), 1, 4 if signal < 1000 else 8)
         )
         # A random offset keeps the bins' width from biasing rows that all have one length.
-        top = min(16 * longest, guess * 2 ** (_OCTAVES / 2)) * 2 ** rows.rng.random()
-        lengths, counts, noise = _released(rows, top, _OCTAVES, per_octave, share, ahead)
+        top = min(16 * longest, guess * 2 ** (OCTAVES / 2)) * 2 ** rows.rng.random()
+        lengths, counts, noise = _released(rows, top, OCTAVES, per_octave, share, ahead)
         clear = significant(counts, noise, 1 / per_octave, rows.pure)
         # The lowest bin holds the rows that lie at the centre, which no model describes.
         n_others = max(n - clear[0], noise)
@@ -115,7 +115,7 @@ class Lengths:
         modelled *= n_others * (lengths < longest * 2 ** (0.5 / per_octave))
         # The model's tail ends with the last person or two.
         modelled *= modelled[::-1].cumsum()[::-1] > min(2, modelled.sum() / 10)
-        trust = modelled**2 / (modelled**2 + (noise / SETTINGS.misfit / 3) ** 2)
+        trust = modelled**2 / (modelled**2 + (noise / BIN_MISFIT / 3) ** 2)
         counts = np.where(clear > 0, clear, np.maximum(modelled + trust * (counts - modelled), 0))
         if not counts[1:].any():
             counts[np.argmin(abs(np.log(lengths / guess)))] = 1e-9
@@ -222,7 +222,7 @@ def on_fitting_grid(rows: ProtectedRows, lengths: Lengths, count: float) -> Prot
     """
     d = rows.n_columns
     radius = rows.unit.max_norm
-    if d < SETTINGS.least_coarse_columns or count * d < SETTINGS.least_coarse_cells:
+    if d < SETTINGS.least_coarse_columns or count * d < BLOCK_CELLS:
         return rows
     usual_cell = math.sqrt(lengths.mean_square(radius) / d) / radius
     for_noise = math.sqrt(count / (3 * rows.noise_scale()))
@@ -252,9 +252,7 @@ def _modelled(
     """Return the posterior mean of a noisy histogram, and the error of its log mean square."""
     templates, log_weights, log_squares = _templates(per_octave)
     half = _MODEL_OCTAVES * per_octave
-    precision = 1 / (
-        noise**2 + (SETTINGS.misfit * maximum_filter1d(frequencies, per_octave + 1).clip(min=0)) ** 2
-    )
+    precision = 1 / (noise**2 + (BIN_MISFIT * maximum_filter1d(frequencies, per_octave + 1).clip(min=0)) ** 2)
     weighted = sliding_window_view(np.pad(frequencies * precision, half), 2 * half + 1)
     precisions = sliding_window_view(np.pad(precision, half, mode="edge"), 2 * half + 1)
     posterior = softmax(

@@ -12,15 +12,11 @@ from npm_toolkit.privacy.row_sums import POINT_STEPS
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.tables.bounds import Ranges
 from npm_toolkit.tables.columns import Columns
+from npm_toolkit.tables.moments import CLEAR
+from npm_toolkit.tables.plan import PLAN
 
-# The share of the budget for all columns together, and the noise, as a fraction of the people, that is
-# enough.
-CELLS_SHARE = 0.16
-_ENOUGH = 1e-5
-# Beyond this noise the covariance has a better use for the budget, so the share falls.
+# Beyond this noise, as a fraction of the people, the share falls: the covariance has a better use for it.
 _USEFUL = 0.03
-# A fraction of missing values counts if it is this many standard deviations of its noise.
-_SIGNIFICANT = 3
 # The variance that the columns' location gave is off by this fraction, beside its own error.
 _MISFIT = 0.5
 # The values were not found if the mean square of their place in the range, from 0 to 1, is above this.
@@ -48,8 +44,8 @@ def measure_cells(
     d = ranges.n_numeric
     n_variables = d + len(ranges.n_levels)
     sensitivity = n_variables if rows.pure else math.sqrt(n_variables)
-    most = CELLS_SHARE * min(_USEFUL * n / rows.noise_scale(sensitivity, CELLS_SHARE), 1) ** 2
-    share = rows.share_for(sensitivity, n * _ENOUGH, max(most, CELLS_SHARE / 5)) / n_variables
+    most = PLAN.cells * min(_USEFUL * n / rows.noise_scale(sensitivity, PLAN.cells), 1) ** 2
+    share = rows.share_for(sensitivity, n * PLAN.enough, max(most, PLAN.cells / 5)) / n_variables
     parts = []
     if columns is not None:
         parts.append(_numbers(rows, ranges, columns, n, n_error, share * d))
@@ -84,7 +80,7 @@ def levels(rows: ProtectedRows, ranges: Ranges, n: float, n_error: float, share:
 
 
 def _present(missing: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
-    return np.clip(1 - missing * (missing > _SIGNIFICANT * noise), np.minimum(_SIGNIFICANT * noise, 1), 1)
+    return np.clip(1 - missing * (missing > CLEAR * noise), np.minimum(CLEAR * noise, 1), 1)
 
 
 def _numbers(

@@ -22,31 +22,23 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import convolve1d
 from scipy.special import ndtri, softmax
 
+from npm_toolkit.data.limits import BLOCK_CELLS
 from npm_toolkit.privacy.row_sums import MISSING_POINT
 from npm_toolkit.privacy.rows import ProtectedRows
-from npm_toolkit.svd.lengths import HIDDEN, significant
+from npm_toolkit.svd.lengths import BIN_MISFIT, HIDDEN, OCTAVES, significant
 from npm_toolkit.tables.bounds import Ranges
 from npm_toolkit.tables.moments import Z_95
+from npm_toolkit.tables.plan import PLAN
 
 
 @dataclass(frozen=True)
 class ColumnSettings:
-    # The share of the budget for the histogram of magnitudes, if every column has bounds.
-    search_share: float = 0.08
-    # Without bounds there are more octaves in which noise can pass for data.
-    unbounded_search_share: float = 0.22
-    # The share for all rounds of sums on the circle together.
-    circle_share: float = 0.18
+    # The fewest rounds of sums on the circle.
     rounds: int = 3
-    # Further rounds follow while a column's scale still collapses, as a year's does, and this much is left.
+    # Further rounds follow while a column's scale still collapses, as a year's does.
     most_rounds: int = 12
-    least_left: float = 0.55
-    # The share for the histogram of tails.
-    tails_share: float = 0.08
     # The error of the model in a mean point on the circle. No release is made more exact than that.
     misfit: float = 0.04
-    # The relative error of the model in a bin of magnitudes.
-    bin_misfit: float = 0.15
     # The tails are released if a bin's noise would be under this fraction of the people.
     tails_noise: float = 0.02
     # The model's tails are heavy, so its deviation is this many times that of a Gaussian that it fits.
@@ -57,37 +49,29 @@ class ColumnSettings:
     margin: float = 1.5
     # A skewed column's reaches up to this many times as far again. A guess at a scale may be off as much.
     most_skew: float = 16.0
-    # A declared bound is used instead if it is at most this many times as far.
-    near_bound: float = 2.0
     # With this fraction of a column at the anchor, its other values are too few to locate.
     rare_spike: float = 0.9
     particles: int = 384
 
 
 SETTINGS = ColumnSettings()
-# Magnitudes are sought in this many octaves, down from the bounds.
-_OCTAVES = 128
-# Where a column has no bounds, the search starts here.
-_UNBOUNDED = 2.0**64
+# Where a column has no bounds, the search for its magnitude starts here, and so has 1 in its middle.
+_UNBOUNDED = 2.0 ** (OCTAVES // 2)
+# A further round must leave this much for the releases that follow it.
+_RESERVE = PLAN.histograms + PLAN.cells + PLAN.counts + PLAN.least_left
 # Models are tried at this many of a column's likeliest octaves.
 _TRIED_OCTAVES = 12
 # A model's histogram reaches this many octaves below its own, and above.
 _BELOW = 7
 _ABOVE = 3
-# Columns are taken this many at a time, which bounds the memory of a wide table.
-_BATCH = 256
 _SIDES = np.array([[-1], [1]])
 # One side of a range is at least this small a part of the other, so that the values do not lie at its end.
 _MOST_LOPSIDED = 6
 # A mean point on the circle that is longer than this, beyond its error, comes from points in one place.
 _ONE_PLACE = 0.86
-# A histogram of tails needs no less noise than this many people.
-_LEAST_PEOPLE = 0.02
 # The usual shape of a column's histogram of magnitudes.
 _MATCHED_FILTER = (0.4, 1, 1, 0.4)
-# The histogram of tails has this many bins on each side, two to an octave, from this many octaves under the
-# scale.
-_TAIL_BINS = 96
+# The histogram of tails starts this many octaves under the scale, and has two bins to an octave.
 _INNER_OCTAVES = 5
 
 
@@ -184,12 +168,11 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     )
 
     sensitivity = d if rows.pure else np.sqrt(d)
-    share = rows.share_for(sensitivity, _LEAST_PEOPLE, SETTINGS.tails_share)
-    noise = rows.noise_scale(sensitivity, share) / n
+    noise = rows.noise_scale(sensitivity, PLAN.histograms) / n
     # Where few values are off the anchor, and they do not stand out of the noise, the model only guesses.
     is_hidden = 1 - spike < np.clip(Z_95 * noise, SETTINGS.tails_noise, 1 - SETTINGS.rare_spike)
     for _ in range(SETTINGS.rounds if noise < SETTINGS.tails_noise else 0):
-        moved, found, seen = _with_tails(rows, ranges, location, scale, share)
+        moved, found, seen = _with_tails(rows, ranges, location, scale)
         is_hidden &= abs(seen - anchor).max(axis=0) < abs(location - anchor) + scale
         is_settled = is_hidden | (
             abs(np.log2(np.hypot(found, moved - location) / scale)) < _INNER_OCTAVES / 2
@@ -199,7 +182,7 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
         ends = np.where(is_settled, _SIDES * np.maximum(_SIDES * ends, _SIDES * seen), seen)
         scale = np.where(is_settled, np.maximum(scale, found), found)
         location = np.where(is_settled & (noise > SETTINGS.tails_noise / 10), location, moved)
-        if is_settled.all() or rows.remaining - share < SETTINGS.least_left + SETTINGS.circle_share:
+        if is_settled.all() or rows.remaining < _RESERVE + PLAN.cells:
             break
 
     # Hidden values may lie anywhere within the bounds. Equal bounds hide nothing, and give no scale.
@@ -231,8 +214,9 @@ def _with_ranges(
     # The further a column's values reach on one side than on the other, the further its tail may go on.
     skew = np.clip(reach / np.maximum(reach[::-1], least), 1, SETTINGS.most_skew)
     likely = np.minimum(room, SETTINGS.margin * reach * skew)
-    widths = np.where(room < SETTINGS.near_bound * likely * skew, room, likely)
-    is_far = (widths > SETTINGS.near_bound * likely).any(axis=0)
+    # A declared bound that is not much further is used instead, as it leaves no bias.
+    widths = np.where(room < SETTINGS.margin**2 * likely * skew, room, likely)
+    is_far = (widths > SETTINGS.margin**2 * likely).any(axis=0)
     widths = np.clip(widths[::-1] / _MOST_LOPSIDED, widths, room)
     # Far from a range's middle, the count's error would move a mean, and that error helped choose the range.
     widths = np.where(is_far, widths.max(axis=0), widths)
@@ -263,9 +247,7 @@ def _refine(
     d = ranges.n_numeric
     anchor = ranges.anchor
     l1_factor = np.sqrt(2 * d) if rows.pure else 1
-    share = rows.share_for(
-        l1_factor * np.sqrt(d), n * SETTINGS.misfit / 2, SETTINGS.circle_share / SETTINGS.rounds
-    )
+    share = rows.share_for(l1_factor * np.sqrt(d), n * SETTINGS.misfit / 2, PLAN.cells / SETTINGS.rounds)
     for done in range(1, SETTINGS.most_rounds + 1):
         mean, scale, mean_error, _ = particles.summary()
         width = 2 * np.hypot(scale, mean_error)
@@ -278,7 +260,7 @@ def _refine(
         # All of a column's points are in one place if it is far narrower than the width.
         is_narrow = (abs(point) > _ONE_PLACE + np.sqrt(variance)) & (np.median(particles.spike, axis=1) == 0)
         particles.deviation[is_narrow] *= 4 ** -rows.rng.random(SETTINGS.particles)
-        if done >= SETTINGS.rounds and not (is_narrow.any() and rows.remaining - share > SETTINGS.least_left):
+        if done >= SETTINGS.rounds and not (is_narrow.any() and rows.remaining - share > _RESERVE):
             break
 
 
@@ -289,20 +271,20 @@ def _search(rows: ProtectedRows, ranges: Ranges, n: float) -> tuple[_Particles, 
     reach = ranges.reach(anchor)
     bounded = np.isfinite(reach)
     unit = np.where(bounded & (reach > 0), reach, _UNBOUNDED) * 2 ** rows.rng.uniform(0.01, 0.3)
-    most = SETTINGS.search_share if bounded.all() else SETTINGS.unbounded_search_share
+    most = PLAN.histograms if bounded.all() else PLAN.unbounded_histogram
     share = rows.share_for(d if rows.pure else np.sqrt(d), n * SETTINGS.misfit / 8, most)
-    released = rows.cell_histogram(ranges.scaling(anchor, unit, rows.device), d, _OCTAVES, 1, share)
+    released = rows.cell_histogram(ranges.scaling(anchor, unit, rows.device), d, OCTAVES, 1, share)
     counts = released.value.cpu().numpy() / n
     noise = released.scale / n
     missing = counts[:, -1] * (counts[:, -1] > 2 * noise) if rows.schema.allows_missing else np.zeros(d)
     present = np.clip(1 - missing, min(max(2 * noise, 1 / n), 1), 1)
 
     frequencies = counts[:, :-1] / present[:, None]
-    precision = 1 / ((noise / present[:, None]) ** 2 + (SETTINGS.bin_misfit * frequencies) ** 2)
-    magnitudes = unit[:d, None] * 2.0 ** np.arange(1 - _OCTAVES, 1)
+    precision = 1 / ((noise / present[:, None]) ** 2 + (BIN_MISFIT * frequencies) ** 2)
+    magnitudes = unit[:d, None] * 2.0 ** np.arange(1 - OCTAVES, 1)
     # Values are usually near 1 to 1,000. Where there are bounds, they are more often within a few octaves.
     prior = _normalized(1 / (1 + (np.log2(magnitudes / 16) / 6) ** 2))
-    prior += 3 * bounded[:d, None] * _normalized(np.arange(_OCTAVES + 1.0, 1, -1) ** -2)
+    prior += 3 * bounded[:d, None] * _normalized(np.arange(OCTAVES + 1.0, 1, -1) ** -2)
     near = convolve1d(_by_sign(frequencies).sum(axis=1), _MATCHED_FILTER, mode="constant").clip(min=0)
     evidence = near**2 * precision.max(axis=1, keepdims=True) / (4 * np.square(_MATCHED_FILTER).sum())
     # The columns of one table tend to be alike, so each borrows from the others (empirical Bayes).
@@ -323,7 +305,7 @@ def _search(rows: ProtectedRows, ranges: Ranges, n: float) -> tuple[_Particles, 
             SETTINGS.particles,
             rows.rng,
         )
-        for at in np.array_split(np.arange(d), 1 + d // _BATCH)
+        for at in np.array_split(np.arange(d), 1 + d * _TRIED_OCTAVES * len(_shapes()[1]) // BLOCK_CELLS)
     ]
     by_sign = np.take_along_axis(_by_sign(frequencies), octaves[:, None, -_BELOW:], axis=2).sum(axis=2).T
     return _Particles(*np.concatenate(drawn, axis=1)), present, by_sign > by_sign[::-1] / _MOST_LOPSIDED
@@ -346,7 +328,7 @@ def _drawn_models(
     def windows(values: np.ndarray, mode: Any) -> np.ndarray:
         padded = np.pad(_by_sign(values), [(0, 0), (0, 0), (_BELOW, _ABOVE)], mode)
         around = sliding_window_view(padded, _BELOW + _ABOVE + 1, axis=2)[columns, :, octaves]
-        at_anchor = np.broadcast_to(values[:, _OCTAVES, None, None], (*octaves.shape, 1))
+        at_anchor = np.broadcast_to(values[:, OCTAVES, None, None], (*octaves.shape, 1))
         return np.concatenate([around.reshape(*octaves.shape, -1), at_anchor], axis=2)
 
     fit = (
@@ -398,22 +380,22 @@ def _shapes() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _with_tails(
-    rows: ProtectedRows, ranges: Ranges, location: np.ndarray, scale: np.ndarray, share: float
+    rows: ProtectedRows, ranges: Ranges, location: np.ndarray, scale: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Release a histogram about each location. Return the mean, the scale, and the ends of what was seen."""
     d = len(location)
     anchor = ranges.anchor
-    unit = scale * 2 ** (_TAIL_BINS / 2 - _INNER_OCTAVES)
+    unit = scale * 2 ** (OCTAVES / 2 - _INNER_OCTAVES)
     scaling = ranges.scaling(np.r_[location, anchor[d:]], _padded(unit, anchor + 1), rows.device)
-    released, noise = rows.cell_histogram(scaling, d, _TAIL_BINS, 2, share)
+    released, noise = rows.cell_histogram(scaling, d, OCTAVES, 2, PLAN.histograms)
     counts = released[:, :-1].cpu().numpy()
-    inner = unit[:, None, None] * 2 ** ((np.arange(_TAIL_BINS) - _TAIL_BINS) / 2)
+    inner = unit[:, None, None] * 2 ** ((np.arange(OCTAVES) - OCTAVES) / 2)
     room = np.stack([location - ranges.low[:d], ranges.high[:d] - location], axis=1)[..., None]
     clear = (significant(_by_sign(counts), noise, 1 / 2, rows.pure) * (inner <= room)).reshape(d, -1)
     sizes, outer = (
         (np.minimum(inner * 2**part, room) * [[-1], [1]]).reshape(d, -1) for part in (1 / 4, 1 / 2)
     )
-    total = np.maximum(clear.sum(axis=1) + counts[:, _TAIL_BINS].clip(min=0), noise)
+    total = np.maximum(clear.sum(axis=1) + counts[:, OCTAVES].clip(min=0), noise)
     shift = (clear * sizes).sum(axis=1) / total
     variance = (clear * sizes**2).sum(axis=1) / total - shift**2 + (shift / 8) ** 2
     ends = np.where(clear > 0, outer, 0)

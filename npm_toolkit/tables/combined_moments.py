@@ -8,10 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from npm_toolkit.tables.moments import Moments
-
-# Where a release did not find a column, its mean is taken to be within this many deviations of the others'.
-_PLAUSIBLE = 3.0
+from npm_toolkit.tables.moments import CLEAR, Moments
 
 
 def combined(releases: Sequence[Moments], same_people: bool) -> Moments:
@@ -102,14 +99,14 @@ def _plausible(releases: Sequence[Moments], counts: np.ndarray) -> list[Moments]
         doubted = each.unmeasured & measured
         scale = np.sqrt(each.variance)
         factors = np.select([doubted, ~measured], [np.minimum(spread / scale, 1), common / scale], 1)
-        near = np.clip(each.mean, mean - _PLAUSIBLE * spread, mean + _PLAUSIBLE * spread)
+        near = np.clip(each.mean, mean - CLEAR * spread, mean + CLEAR * spread)
         kept.append(
             replace(
                 each,
                 mean=np.where(doubted, near, each.mean),
                 mean_noise=np.where(doubted, 0, each.mean_noise),
-                mean_bias=np.where(doubted, _PLAUSIBLE * spread, each.mean_bias),
-                plain=np.where(doubted, [near, 0 * near, _PLAUSIBLE * spread], each.plain),
+                mean_bias=np.where(doubted, CLEAR * spread, each.mean_bias),
+                plain=np.where(doubted, [near, 0 * near, CLEAR * spread], each.plain),
                 variance=each.variance * factors**2,
                 removed=each.removed * factors**2,
                 unseen=np.where(doubted, spread**2, each.unseen * factors**2),

@@ -1,19 +1,16 @@
 """One private release of a table's mean and covariance, from which many analyses follow."""
 
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 import npm_toolkit
-from npm_toolkit.data.devices import Device
-from npm_toolkit.data.randomness import Seed
-from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.svd.solver import resolve
-from npm_toolkit.tables.bounds import Bounds
 from npm_toolkit.tables.description import described, described_by
 from npm_toolkit.tables.moments import Moments
 from npm_toolkit.tables.regression import Regression
@@ -22,6 +19,7 @@ from npm_toolkit.tables.table_estimator import TableEstimator
 from npm_toolkit.types import GroupIds, Matrix
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class PrivateCovariance(TableEstimator):
     """A table's means and covariances, released once so that each person is protected.
 
@@ -65,34 +63,7 @@ class PrivateCovariance(TableEstimator):
     _KIND = "covariance"
     _SHAPES: ClassVar[dict[str, str]] = {"location_": "d", "covariance_": "dd"}
 
-    def __init__(
-        self,
-        *,
-        epsilon: float,
-        delta: float,
-        bounds: Bounds | None = None,
-        max_norm: float | None = None,
-        categories: Mapping[Any, Iterable[Any]] | None = None,
-        log: Iterable[Any] | None = None,
-        standardize: bool = True,
-        missing: Literal["pairwise", "mean", "drop"] | None = None,
-        allow_unusable: bool = False,
-        ledger: Ledger | None = None,
-        random_state: Seed = None,
-        device: Device = None,
-    ) -> None:
-        self.epsilon = epsilon
-        self.delta = delta
-        self.bounds = bounds
-        self.max_norm = max_norm
-        self.categories = categories
-        self.log = log
-        self.standardize = standardize
-        self.missing = missing
-        self.allow_unusable = allow_unusable
-        self.ledger = ledger
-        self.random_state = random_state
-        self.device = device
+    standardize: bool = True
 
     def fit(self, X: Matrix, y: object = None, groups: GroupIds = None) -> Self:
         """Spend the budget on the means and covariances of `X`.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from numbers import Real
-from typing import Any, Generic, Literal, TypeVar, get_args, overload
+from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar, Unpack, get_args, overload
 
 import numpy as np
 from scipy.special import digamma
@@ -19,6 +19,7 @@ from npm_toolkit.tables.simulation import Simulation
 from npm_toolkit.types import Array
 
 Spread = Literal["typical", "even"]
+_Several: TypeAlias = Sequence[float] | Array
 Figures = TypeVar("Figures", float, Array)
 
 # Signals of 2, 4, 8 and so on are simulated. At 1 nothing is found, and at 2 to this power everything.
@@ -26,7 +27,6 @@ _OCTAVES = 32
 # Between two signals whose captured variances are this close, none is simulated.
 _NEGLIGIBLE = 5e-4
 _MOST_ROWS = 1e18
-_BISECTIONS = 60
 # Shares that were rounded may add up to a little more than the whole.
 _ROUNDING = 0.01
 
@@ -136,42 +136,29 @@ def _captured(plan: Forecast[Any], n_rows: float, epsilon: float) -> float:
     return _curve(simulation).at(simulation.signal(n_rows, epsilon, plan.delta))
 
 
+class _Assumptions(TypedDict, total=False):
+    variance_shares: Iterable[float] | None
+    pca: bool
+    standardize: bool
+    spread: Spread
+    bounded: bool
+    heavy_tails: bool
+
+
 @overload
 def forecast(
-    n_rows: int,
-    n_columns: int,
-    k: int,
-    *,
-    epsilon: float,
-    delta: float,
-    variance_shares: Iterable[float] | None = None,
-    pca: bool = False,
-    standardize: bool = False,
-    spread: Spread = "even",
-    bounded: bool = False,
-    heavy_tails: bool = True,
+    n_rows: int, n_columns: int, k: int, *, epsilon: float, delta: float, **options: Unpack[_Assumptions]
 ) -> Forecast[float]: ...
 @overload
 def forecast(
-    n_rows: int,
-    n_columns: int,
-    k: int,
-    *,
-    epsilon: Sequence[float] | Array,
-    delta: float,
-    variance_shares: Iterable[float] | None = None,
-    pca: bool = False,
-    standardize: bool = False,
-    spread: Spread = "even",
-    bounded: bool = False,
-    heavy_tails: bool = True,
+    n_rows: int, n_columns: int, k: int, *, epsilon: _Several, delta: float, **options: Unpack[_Assumptions]
 ) -> Forecast[Array]: ...
 def forecast(
     n_rows: int,
     n_columns: int,
     k: int,
     *,
-    epsilon: float | Sequence[float] | Array,
+    epsilon: float | _Several,
     delta: float,
     variance_shares: Iterable[float] | None = None,
     pca: bool = False,
@@ -279,7 +266,7 @@ def _least(captured: Callable[[float], float], target: float, low: float, high: 
         raise ValueError(f"No {name} up to {high:g} reaches {target:g}. Lower the target, or k.")
     if captured(low) >= target:
         return low
-    for _ in range(_BISECTIONS):
+    while not math.isclose(low, high):
         middle = math.sqrt(low * high)
         low, high = (low, middle) if captured(middle) >= target else (middle, high)
     return high

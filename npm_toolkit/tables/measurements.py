@@ -10,13 +10,9 @@ import numpy as np
 
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.svd.by_row import automatic
+from npm_toolkit.tables.plan import PLAN
 from npm_toolkit.tables.preparation import Preparation
 
-# The mean takes the share that brings its error to this fraction of a usual row's length, but at most this.
-_MEAN_ERROR = 1e-4
-_MEAN_SHARE = 0.1
-# The share of the columns' variances, where no covariance is released.
-_VARIANCES_SHARE = 0.1
 # With δ = 0 and about a thousand people, a covariance errs as the exponential mechanism does at this d³/k.
 _LAPLACE_CUBES = 800
 
@@ -55,12 +51,12 @@ def measure(rows: ProtectedRows, prepared: Preparation) -> Measurements:
         prepared = replace(checked, radius=prepared.radius) if suits else checked
         view = view if suits else prepared.view(rows)
     root = math.sqrt(view.n_columns)
-    goal = _MEAN_ERROR * math.sqrt(prepared.lengths.mean_square()) / prepared.radius
+    goal = PLAN.enough * math.sqrt(prepared.lengths.mean_square()) / prepared.radius
     # A centre that is good already needs less.
-    most = _MEAN_SHARE * float(np.clip(3 * prepared.centre_error, 0.2, 1))
+    most = PLAN.means * float(np.clip(3 * prepared.centre_error, 0.2, 1))
     mean_share = rows.share_for(root if rows.pure else 1, prepared.count * goal / root, most)
     # Without standardizing, only the sum of the variances is used, which needs little.
-    variances_share = _VARIANCES_SHARE / (1 if prepared.standardized else 10)
+    variances_share = PLAN.means / (1 if prepared.standardized else 10)
     first, second = view.moments(
         mean_share, variances_share if diagonal else rows.remaining - mean_share, diagonal
     )

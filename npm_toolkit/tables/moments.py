@@ -21,6 +21,8 @@ from npm_toolkit.svd.covariance import symmetric_noise
 
 # A 95% interval reaches this many standard errors to either side.
 Z_95 = 1.96
+# A difference of this many standard deviations is no accident.
+CLEAR = 3
 # The removed part has this many degrees of freedom, and one more for each column.
 _FREEDOM = 32
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, Self, overload
 
@@ -14,17 +14,13 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from npm_toolkit.data.checks import check_choice, check_count
-from npm_toolkit.data.devices import Device
 from npm_toolkit.data.matrix.inputs import as_rows
-from npm_toolkit.data.randomness import Seed
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.linalg.subspaces import fix_signs
 from npm_toolkit.notices import MostlyNoiseWarning, UnlikeUnitsWarning
-from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.svd.private import Method, warn_if_mostly_noise
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.svd.solver import resolve, solve
-from npm_toolkit.tables.bounds import Bounds
 from npm_toolkit.tables.covariance import PrivateCovariance
 from npm_toolkit.tables.estimation import estimate_marginals, recentred
 from npm_toolkit.tables.measurements import measure, pca_method
@@ -43,6 +39,7 @@ _UNLIKE_RANGES = 1000.0
 _MOST_SOUGHT = 20
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimator):
     """Principal components that protect each person. Means, scales and the clipping radius are paid for too.
 
@@ -141,44 +138,11 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
         "singular_values_": "k",
     }
 
-    def __init__(
-        self,
-        n_components: int | float | Literal["auto"],
-        *,
-        epsilon: float,
-        delta: float,
-        bounds: Bounds | None = None,
-        max_norm: float | None = None,
-        categories: Mapping[Any, Iterable[Any]] | None = None,
-        log: Iterable[Any] | None = None,
-        standardize: bool = False,
-        missing: Literal["pairwise", "mean", "drop"] | None = None,
-        rotation: Literal["varimax"] | None = None,
-        whiten: bool = False,
-        method: Method = "auto",
-        allow_unusable: bool = False,
-        ledger: Ledger | None = None,
-        random_state: Seed = None,
-        device: Device = None,
-        progress: bool = False,
-    ) -> None:
-        self.n_components = n_components
-        self.epsilon = epsilon
-        self.delta = delta
-        self.bounds = bounds
-        self.max_norm = max_norm
-        self.categories = categories
-        self.log = log
-        self.standardize = standardize
-        self.missing = missing
-        self.rotation = rotation
-        self.whiten = whiten
-        self.method = method
-        self.allow_unusable = allow_unusable
-        self.ledger = ledger
-        self.random_state = random_state
-        self.device = device
-        self.progress = progress
+    n_components: int | float | Literal["auto"] = field(kw_only=False)
+    rotation: Literal["varimax"] | None = None
+    whiten: bool = False
+    method: Method = "auto"
+    progress: bool = False
 
     def fit(self, X: Matrix, y: object = None, groups: GroupIds = None) -> Self:
         """Spend the budget on the principal components of `X`.
@@ -347,11 +311,10 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
         return super().get_feature_names_out(None if self._selects else input_features)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Give an estimator that an earlier release stored the settings and attributes that it lacks."""
-        earlier: dict[str, Any] = {"categories": None, "standardize": False, "missing": None, "whiten": False}
-        earlier |= {"allow_unusable": False, "log": None, "rotation": None}
+        """Give an estimator that an earlier release stored the attributes that it lacks."""
+        earlier = {}
         if "mean_" in state:
-            earlier |= {
+            earlier = {
                 "schema_": Schema(),
                 "_selects": False,
                 "scale_": state["mean_"] * 0 + 1,

@@ -17,14 +17,13 @@ from npm_toolkit.linalg.shrinkage import shrink_rows
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.svd.lengths import Lengths, on_fitting_grid
 from npm_toolkit.tables.bounds import Ranges
-from npm_toolkit.tables.cells import CELLS_SHARE, Cells, levels, measure_cells, present_numbers
+from npm_toolkit.tables.cells import Cells, levels, measure_cells, present_numbers
 from npm_toolkit.tables.columns import locate_columns
+from npm_toolkit.tables.plan import PLAN
 
 
 @dataclass(frozen=True)
 class PreparationSettings:
-    """Each release takes the share that brings its relative error down to a goal, but at most `…_share`."""
-
     # A large table is prepared from a sample of this many people for each unit of noise in a release: in a
     # histogram of lengths or, to standardize, in a cell's sum.
     sample_signal: float = 2500
@@ -36,29 +35,15 @@ class PreparationSettings:
     negligible_noise: float = 5e-4
     # The radius grows by at most this factor for that, so that the noise still vanishes as ε grows.
     most_widening: float = 4.0
-    count_share: float = 0.02
-    # The most that the fractions of missing values take without standardizing, and the error that is enough.
-    present_share: float = 0.04
-    present_error: float = 0.001
-    lengths_share: float = 0.03
-    # The goal for the count and for a bin of lengths, for each column: with many, the covariance needs more.
-    error_per_column: float = 4e-5
-    # For each round that moves the centre.
-    mean_share: float = 0.11
     # The fraction of the rows that is not clipped on its way into a mean.
     covered: float = 0.7
-    mean_rounds: int = 8
-    # No round is begun that would leave less of the budget than this.
-    least_left: float = 0.3
     # The error of the centre, over the rows' length, that a covariance can still take off.
     rough_centre: float = 0.35
     # A heavy tail lowers its column's weight, until its cells are at most this many times √d.
     longest_cell: float = 1.4
     # The error of the location that the columns' search gives, in units of their scale.
     location_error: float = 0.12
-    # What a distortion by clipping counts beside noise of the same size, times the root of the columns.
-    harm: float = 1.0
-    # Standardizing undoes most of that distortion.
+    # Standardizing undoes most of the distortion by clipping, so that it counts this much beside noise.
     standardized_harm: float = 0.15
     # Several noisy power steps on several columns err about this many times as much as one mean does.
     power_noise: float = 7.0
@@ -154,9 +139,8 @@ class Preparation:
         self, view: ProtectedRows, guess: float, prior_width: float, ahead: bool | None = None
     ) -> "Preparation":
         """Release the histogram of lengths. Its median is likely within `prior_width` octaves of `guess`."""
-        share = view.share_for(
-            1, self.count * SETTINGS.error_per_column * view.n_columns, SETTINGS.lengths_share
-        )
+        # With many columns the covariance needs the budget more.
+        share = view.share_for(1, self.count * PLAN.enough * view.n_columns / 2, PLAN.counts)
         lengths = Lengths.fitted(view, self.count, share, self.longest or 1.0, guess, prior_width, ahead)
         return replace(self, lengths=lengths, radius=lengths.quantile(SETTINGS.covered))
 
@@ -167,7 +151,7 @@ class Preparation:
         """Choose the radius for the mechanism, which takes the rest of the budget."""
         d = rows.n_columns
         noise = rows.noise_scale(d if rows.pure else math.sqrt(d), rows.remaining) / self.count
-        harm = SETTINGS.standardized_harm if self.standardized else SETTINGS.harm
+        harm = SETTINGS.standardized_harm if self.standardized else 1
         if self.method == "power":
             radius = self.lengths.radius(SETTINGS.power_noise * noise, harm, degree=1)
         else:
@@ -189,14 +173,12 @@ def prepare(
 ) -> Preparation:
     """Spend part of the budget on a centre with the error `goal`, on scales and on a radius."""
     # A cell's sum is no better than the count that it is divided by.
-    most = (
-        max(SETTINGS.count_share, CELLS_SHARE / (rows.n_columns + 1)) if standardize else SETTINGS.count_share
-    )
+    most = max(PLAN.counts, PLAN.cells / (rows.n_columns + 1)) if standardize else PLAN.counts
     count, count_error = _count(rows, most)
     d = rows.n_columns
     l1_factor = math.sqrt(d) if rows.pure else 1
     for_cells = SETTINGS.sample_signal * l1_factor * math.sqrt(d)
-    for_centre = max(SETTINGS.sample_signal, l1_factor * math.sqrt(d / SETTINGS.mean_share) * 10 / goal)
+    for_centre = max(SETTINGS.sample_signal, l1_factor * math.sqrt(d / PLAN.means) * 10 / goal)
     enough = max(
         rows.noise_scale(for_cells if standardize else for_centre),
         SETTINGS.least_sample * (5 if standardize else 1),
@@ -236,12 +218,12 @@ def _centred(rows: ProtectedRows, start: Preparation, goal: float) -> Preparatio
     n = start.count
     l1_factor = math.sqrt(d) if rows.pure else 1
     prepared = _placed(rows, replace(start, present=_present(rows, start)))
-    for _ in range(SETTINGS.mean_rounds):
-        share = rows.share_for(l1_factor, n * goal / 3 / math.sqrt(d), SETTINGS.mean_share)
+    while True:
+        share = rows.share_for(l1_factor, n * goal / 3 / math.sqrt(d), PLAN.means)
         noise = math.sqrt(d) * rows.noise_scale(l1_factor, share) / n
         error = noise * prepared.radius / math.sqrt(prepared.lengths.mean_square())
-        left = rows.remaining - share - SETTINGS.lengths_share
-        if prepared.centre_error < goal or error > 0.7 * prepared.centre_error or left < SETTINGS.least_left:
+        left = rows.remaining - share - PLAN.counts
+        if prepared.centre_error < goal or error > 0.7 * prepared.centre_error or left < PLAN.least_left:
             break
         prepared = _recentred(rows, prepared, share)
     if prepared.method != "covariance" or (prepared.present == 1).all():
@@ -254,9 +236,7 @@ def _centred(rows: ProtectedRows, start: Preparation, goal: float) -> Preparatio
 def _present(rows: ProtectedRows, start: Preparation) -> np.ndarray:
     ranges = start.ranges
     present = start.present.copy()
-    share = rows.share_for(
-        math.sqrt(rows.n_columns), start.count * SETTINGS.present_error, SETTINGS.present_share
-    )
+    share = rows.share_for(math.sqrt(rows.n_columns), start.count * PLAN.enough, PLAN.counts)
     if rows.schema.allows_missing and ranges.n_numeric:
         present[: ranges.n_numeric] = present_numbers(rows, ranges, start.count, share)
     if max(ranges.n_levels, default=0) > 1:
@@ -266,9 +246,9 @@ def _present(rows: ProtectedRows, start: Preparation) -> np.ndarray:
 
 def _count(rows: ProtectedRows, most_share: float) -> tuple[float, float]:
     """Count the people cheaply, and again if they are few. Return their number and its relative error."""
-    count, noise = rows.count(SETTINGS.count_share / 20)
+    count, noise = rows.count(PLAN.counts / 20)
     n = float(count)
-    goal = 2 * SETTINGS.error_per_column * rows.n_columns * max(n, noise)
+    goal = PLAN.enough * rows.n_columns * max(n, noise)
     if noise > goal:
         share = rows.share_for(1, goal, most_share)
         again, its_noise = rows.count(share)

@@ -25,10 +25,8 @@ _COLUMNS = 100
 _COMPONENTS = 25
 # The power method's runs are cheaper, and it stands for far wider tables.
 _POWER_COLUMNS = 400
-# Runs on a wider table differ less and cost more, so they share this many columns.
-_SHARED_COLUMNS = 200
-_FEWEST_RUNS = 3
-_MOST_RUNS = 12
+# The runs on a table of `_COLUMNS` or more. Those on a narrower one differ more, so there are more of them.
+_RUNS = 3
 # Any δ will do, since only μ matters.
 _DELTA = 1e-6
 # With heavy tails, the scores on the components range from normal to log-normal with this σ. It is about the
@@ -140,7 +138,7 @@ class Simulation:
 
     @cached_property
     def _tables(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        runs = min(max(_SHARED_COLUMNS // self._width, _FEWEST_RUNS), _MOST_RUNS)
+        runs = int(_RUNS * math.sqrt(max(_COLUMNS / self._width, 1)))
         return [self._table(np.random.default_rng([run, 1])) for run in range(runs)]
 
     def _table(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.linalg.subspaces import torch_product, varimax
 from npm_toolkit.svd.covariance import ReleasedMatrix, decreasing_eigenpairs
 from npm_toolkit.svd.solution import Solution, reconcile
-from npm_toolkit.tables.moments import Errors, Marginals, Moments, categories
+from npm_toolkit.tables.moments import CLEAR, Errors, Marginals, Moments, categories
 from npm_toolkit.tables.preparation import Preparation
 
 # A column whose noise is larger than a correlation of this size is shrunk beside the others.
@@ -90,6 +90,9 @@ class Spectrum:
             # A Wiener filter, relative to the usual entry's. The variances were measured apart, and stay.
             usual = np.median(noise.diagonal())
             weights = np.minimum((_USUAL_CORRELATION**2 + usual**2) / (_USUAL_CORRELATION**2 + noise**2), 1)
+            # A column that shows no variance has only noise for its correlations.
+            varies = ~moments.unmeasured | (moments.variance > CLEAR * moments.noise.diagonal())
+            weights *= np.outer(varies, varies) | np.eye(len(units), dtype=bool)
             matrix = np.where(np.eye(len(units), dtype=bool), matrix, weights * matrix)
         # Two levels of one category have their covariance from their shares, and not from the release.
         measured = (weights * noise)[~moments.same_variable | np.eye(len(units), dtype=bool)]

@@ -4,8 +4,9 @@ import hashlib
 import inspect
 import math
 import os
-from collections.abc import Hashable, Mapping
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -16,21 +17,24 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor
 
 from npm_toolkit.data.checks import check_choice
+from npm_toolkit.data.devices import Device
 from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import as_frame, column_names, require_one_order
 from npm_toolkit.data.limits import BLOCK_CELLS
 from npm_toolkit.data.matrix.blocks import Block
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.names import names_person
+from npm_toolkit.data.randomness import Seed
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Row
 from npm_toolkit.storage.archive import SavedEstimator
+from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.svd.lengths import warn_if_clipped
-from npm_toolkit.tables.bounds import Ranges, declared_ranges, declared_schema
+from npm_toolkit.tables.bounds import Bounds, Ranges, declared_ranges, declared_schema
 from npm_toolkit.tables.estimation import estimate_moments
 from npm_toolkit.tables.filling import conditional, precision_of
 from npm_toolkit.tables.measurements import measure
@@ -55,15 +59,31 @@ _OF_THE_TABLE = (
 Other = TypeVar("Other", bound="TableEstimator")
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class TableEstimator(SavedEstimator, BaseEstimator):
-    """A subclass has the arguments of `PrivatePCA` that describe the table and the budget."""
+    """The arguments of `PrivatePCA` that describe the table and the budget.
+
+    A default also serves an estimator that was stored before its argument existed.
+    """
+
+    epsilon: float
+    delta: float
+    bounds: Bounds | None = None
+    max_norm: float | None = None
+    categories: Mapping[Any, Iterable[Any]] | None = None
+    log: Iterable[Any] | None = None
+    standardize: bool = False
+    missing: Literal["pairwise", "mean", "drop"] | None = None
+    allow_unusable: bool = False
+    ledger: Ledger | None = None
+    random_state: Seed = None
+    device: Device = None
 
     _HIDDEN: ClassVar[tuple[str, ...]] = ("_selects", "_logs", "_limits", "_moments", "_sources")
     # For each column, the shift under its logarithm or NaN, and the least value that it is clamped to.
-    _logs: tuple[list[float], list[float]] | None = None
-
+    _logs: tuple[list[float], list[float]] | None = field(default=None, init=False)
     # The fields of the released `Moments`, as plain data. Only the covariance method has them.
-    _moments: dict[str, Any] | None = None
+    _moments: dict[str, Any] | None = field(default=None, init=False)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -257,7 +257,7 @@ def rounding_error(X, epsilon, device):
     """Return the larger of the usual rounding errors in Σ xxᵀ and on its diagonal, and the noise."""
     X = X * (0.9 / np.linalg.norm(X, axis=1).max())
     tape = Tape(0)
-    with patch.object(lengths, "SETTINGS", replace(lengths.SETTINGS, least_coarse_cells=1)):
+    with patch.object(lengths, "BLOCK_CELLS", 1):
         nt.private_svd(
             X, 2, unit=nt.Row(1), epsilon=epsilon, delta=1e-6, method="covariance", seed=tape, device=device
         )

@@ -92,13 +92,8 @@ def test_it_answers_prints_and_pickles_again(name):
 def test_a_pca_has_every_attribute():
     pca = stored("pickles-1/pca")
     assert (pca.log, pca.component_alignment_, pca.unmeasured_) == (None, None, [])
-    assert set(vars(clone(pca).fit(POINTS))) - set(vars(pca)) <= {
-        "_logs",
-        "_limits",
-        "_moments",
-        "_sources",
-        "_analysis",
-    }
+    lacking = {name for name in vars(clone(pca).fit(POINTS)) if not hasattr(pca, name)}
+    assert lacking <= {"_limits", "_sources", "_analysis"}
 
 
 def test_a_process_that_has_not_imported_the_package_opens_old_and_new(tmp_path):
