@@ -1,15 +1,12 @@
 """Clip or normalize a user's float64 vectors, so that rounding decides nobody's term.
 
 A matrix product may round a row differently at another place in its block, so adding one person can change
-the last bits of everybody's products. `tie_breaks` and `unit_factors` keep those bits from growing.
+the last bits of everybody's products. `unit_factors` keeps those bits from growing.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 
-# Far above rounding error, and below any difference between two cosines that matters to a result.
-_TIE_BREAK = 1e-4
 # 2³¹ rounding errors of 2⁻⁵³, each magnified this much, still fit the margin of the noise.
 _MOST_MAGNIFICATION = 2**10
 # The squares of a shorter vector underflow, so its computed length is unreliable.
@@ -30,15 +27,6 @@ def clip_factors(norms: Tensor, cap: float) -> Tensor:
 def clip_rows(matrix: Tensor, cap: float) -> Tensor:
     """Shrink each row that is longer than `cap` to that length."""
     return matrix * clip_factors(row_norms(matrix), cap)[:, None]
-
-
-def tie_breaks(rng: np.random.Generator, count: int, device: torch.device) -> Tensor:
-    """Draw public offsets to add to `count` scores of size about 1, before the best of them are chosen.
-
-    Whatever the data, two scores are then unlikely to be within rounding of each other. No offset is
-    positive, so a score of 0 does not become a match.
-    """
-    return torch.from_numpy(rng.uniform(-_TIE_BREAK, 0, count)).to(device)
 
 
 def unit_factors(lengths: Tensor, input_size: Tensor | float) -> Tensor:

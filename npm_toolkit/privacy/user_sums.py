@@ -33,11 +33,6 @@ def user_total(users: Executor, statistic: Callable[[Any], Tensor], cap: float) 
     return Sensitive(users.sum(term), l2=cap)
 
 
-def user_vectors(users: Executor, vectors: Callable[[Any], Tensor], cap: float) -> Sensitive:
-    """Σ v, where v is the user's row of `vectors`, clipped to length `cap`."""
-    return Sensitive(users.sum(lambda block: clip_rows(vectors(block), cap).sum(dim=0)), l2=cap)
-
-
 def user_gram(users: Executor, vectors: Callable[[Any], Tensor]) -> Sensitive:
     """Σ zzᵀ, where z is the user's row of `vectors`, clipped to length 1. A term has norm ‖z‖²."""
 

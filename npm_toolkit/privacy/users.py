@@ -19,8 +19,7 @@ from npm_toolkit.data.ratings import user_blocks
 from npm_toolkit.data.ratings.ids import Ids
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.data.ratings.triples import RatingFormat, Ratings
-from npm_toolkit.privacy import ndcg, rounding, user_sums
-from npm_toolkit.privacy.clipping import tie_breaks
+from npm_toolkit.privacy import rounding, user_sums
 from npm_toolkit.privacy.handle import Handle, PrivacyParameters
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.units import User
@@ -122,26 +121,6 @@ class ProtectedUsers(Handle[User]):
         self._per_item(basis, None)
         query = user_sums.item_power_step(self._by_item, self._weights(item_weights), basis)
         return self._budget.release(query, share, "item factors")
-
-    def ranking_gains(
-        self,
-        item_weights: Tensor,
-        factors: Tensor,
-        strengths: Tensor,
-        biases: Tensor,
-        one_in: int,
-        cap: float,
-        share: float,
-    ) -> Noisy:
-        """Σ of how much each candidate's NDCG passes the last one's, clipped to length `cap`."""
-        self._per_item(item_weights)
-        self._per_item(factors, self._public(strengths, None, None).shape[1])
-        self._public(biases, len(strengths), len(self.catalogue))
-        offsets = tie_breaks(self.rng, len(self.catalogue), self.device)
-        biases = biases + biases.abs().amax(dim=1).outer(offsets)
-        gains = partial(ndcg.gains, item_weights, factors, strengths, biases, one_in)
-        query = user_sums.user_vectors(self._by_item, gains, cap)
-        return self._budget.release(query, share, "gain over popularity")
 
     def _weights(self, item_weights: Tensor) -> Callable[[Observed], Tensor]:
         return partial(Observed.unit_weights, column_weights=self._per_item(item_weights))

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import warnings
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -18,21 +17,15 @@ from npm_toolkit.reading.roles import rating_roles, says_time
 from npm_toolkit.types import Columns
 
 ADVICE = "For clicks, plays or purchases, use recommender or private_recommender (complete --implicit)."
-# Fewer values than this can look like anything by chance.
+# Fewer values, or items, than this can look like anything by chance.
 MIN_VALUES = 20
 # The Unix times of 1990 and 2040.
 EARLIEST = 6.3e8
 LATEST = 2.2e9
-# Logs count in seconds, down to nanoseconds.
-TICKS_PER_SECOND = (1, 1e3, 1e6, 1e9)
 # A log spans more than a minute. Ratings that merely have a large offset do not.
 MIN_SECONDS = 60
 # On no rating scale is the top hundredth this many times the usual value, and twice the top tenth.
 TAIL_RATIO = 10
-# With fewer items than this the data are a table, and a skewed column there is an amount such as income.
-MIN_COUNTED_ITEMS = 20
-# This many rows of a Dask data frame's first partition stand for all of it.
-DASK_ROWS = 100_000
 
 
 def check_ratings(ratings: Any, columns: Columns, *, warn: bool = True, highest: float = -math.inf) -> None:
@@ -67,10 +60,10 @@ def _items_and_values(ratings: Any, columns: Columns) -> tuple[Any, Any]:
     ratings = as_frame(ratings)
     if isinstance(ratings, pd.DataFrame) or (is_dask(ratings) and hasattr(ratings, "columns")):
         _, item, value = _positions(ratings, columns)
-        if is_dask(ratings):
-            first = ratings.partitions[0]
-            ratings = first.map_partitions(methodcaller("head", DASK_ROWS), meta=first).compute()
-        return ratings.iloc[:, item], ratings.iloc[:, value]
+        pair = ratings.iloc[:, [item, value]]
+        # A Dask data frame's first partition stands for all of it.
+        pair = pair.partitions[0].compute() if is_dask(pair) else pair
+        return pair.iloc[:, 0], pair.iloc[:, 1]
     if isinstance(ratings, tuple) and len(ratings) == 3:
         return ratings[1:]
     if isinstance(ratings, Ratings):
@@ -98,13 +91,11 @@ def _positions(frame: Any, columns: Columns) -> tuple[int, ...]:
 
 
 def _are_unix_times(values: np.ndarray) -> bool:
-    low = values.min()
-    high = values.max()
-    in_range = any(
-        EARLIEST * ticks <= low and low + MIN_SECONDS * ticks < high <= LATEST * ticks
-        for ticks in TICKS_PER_SECOND
-    )
-    return in_range and len(pd.unique(values)) >= MIN_VALUES
+    if (low := values.min()) < EARLIEST:
+        return False
+    # Logs count in seconds, or in milli-, micro- or nanoseconds.
+    ticks = 1000.0 ** min(int(math.log(low / EARLIEST, 1000)), 3)
+    return low + MIN_SECONDS * ticks < values.max() <= LATEST * ticks and len(pd.unique(values)) >= MIN_VALUES
 
 
 def _are_counts(items: Any, values: np.ndarray) -> bool:
@@ -114,7 +105,7 @@ def _are_counts(items: Any, values: np.ndarray) -> bool:
         # Columns in unlike units make a long tail too, but not once each is divided by its own median.
         by_item = pd.Series(values).groupby(np.asarray(items))
         medians = by_item.transform("median").to_numpy()
-        return by_item.ngroups >= MIN_COUNTED_ITEMS and _has_long_tail(values / medians.clip(min=1))
+        return by_item.ngroups >= MIN_VALUES and _has_long_tail(values / medians.clip(min=1))
     return False
 
 

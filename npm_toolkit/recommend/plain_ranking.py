@@ -1,5 +1,7 @@
 """Recommend from events without privacy: a filter on the leading singular vectors of the weighted events."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +15,6 @@ from npm_toolkit.data.randomness import Seed, public_rng
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.linalg.eigen import singular_step
 from npm_toolkit.linalg.loop import Tracer
-from npm_toolkit.privacy.ndcg import held_out, ndcg
 from npm_toolkit.progress import track
 from npm_toolkit.reading.event_log import read_log
 from npm_toolkit.recommend.half_step import BandedObserved
@@ -24,23 +25,18 @@ from npm_toolkit.types import Columns, RatingData
 
 # An item weighs its count to this power, or the leading vectors would be little more than popular items.
 _WEIGHT_EXPONENT = -0.4
-# Ranks are tried in steps of about √2, in blocks that widen while the best rank is the block's last.
-_RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640)
+# Ranks are tried in steps of √2, in blocks that widen while the best rank is the block's last.
 _BLOCKS = (32, 192, 640)
 # The weakest directions of a block converge last, so it has this fraction more than is used.
 _SPARE = 0.15
-# The degree of each step's filter, for a block with new columns. The first knows little of the spectrum.
+# The degrees of the Chebyshev filters that refine a block. The first knows little of the spectrum.
 _DEGREES = (2, 3)
-# Likewise for the further steps on all events. A higher degree would magnify what the held-out ones change.
-_LAST_DEGREES = (2, 2)
-# The trace follows this many leading vectors. Following all would take as long as finding them.
-_TRACED = 32
-# While the rank is chosen, lists are drawn from this many items for each factor.
-_ITEMS_PER_FACTOR = 16
-# They are drawn from no fewer than this, so a small catalogue is used whole.
-_FEWEST_ITEMS = 4096
-# Users enough to tell two neighbouring ranks apart.
+# A rank is scored on lists of this length, for this many users, with one in five of their items held out.
+_LIST_LENGTH = 10
 _TEST_USERS = 2500
+_HOLD_OUT_EVERY = 5
+# Those lists are drawn from this many items, the ones with the longest factors. They hold few others.
+_TEST_ITEMS = 8192
 # Popularity, at this size, only breaks ties. So it is all that a user without events gets.
 _TIE_BREAK = 1e-4
 
@@ -103,13 +99,12 @@ def recommender(
     vectors = weights.new_zeros(len(weights), 0)
     tracer = Tracer()
     if rank is None:
-        rank, values, vectors = _chosen_rank(observed, weights, popularity, rng, tracer, progress)
+        rank, values, vectors = _chosen_rank(observed, weights, rng, tracer, progress)
     check_count("rank", rank, 0, len(weights), "the number of items")
-    degrees = _LAST_DEGREES if len(values) else _DEGREES + _LAST_DEGREES
-    values, vectors = _leading(
-        observed, weights, *_widened(values, vectors, rank, observed, rng), degrees, tracer
-    )
-    factors = vectors[:, :rank] * _filter(values, rank)[:rank].sqrt() / weights[:, None]
+    # A random start takes two rounds, and the block that chose the rank has had one.
+    for _ in range(1 if len(values) else 2):
+        values, vectors = _leading(observed, weights, values, vectors, rank, rng, tracer)
+    factors = vectors[:, :rank] * _filter(values, rank).sqrt() / weights[:, None]
     arrays = to_numpy(factors), to_numpy(weights), to_numpy(popularity)
     fit = RankingFit("spectral", read.item_ids, *arrays, tracer.trace, uses_counts=True)
     return RankingModel(fit).with_users(log)
@@ -117,17 +112,12 @@ def recommender(
 
 @without_autocast()
 def _chosen_rank(
-    observed: Observed,
-    weights: Tensor,
-    popularity: Tensor,
-    rng: np.random.Generator,
-    tracer: Tracer,
-    progress: bool,
+    observed: Observed, weights: Tensor, rng: np.random.Generator, tracer: Tracer, progress: bool
 ) -> tuple[int, Tensor, Tensor]:
-    """Hold out a fifth of some users' items. Return the rank that finds them best, and the pairs so far."""
+    """Hold out some users' items. Return the rank that finds them best, and the eigenpairs so far."""
     tested = torch.from_numpy(np.sort(rng.permutation(observed.n_rows)[:_TEST_USERS])).to(weights.device)
-    is_tested = torch.zeros_like(observed.counts).index_fill_(0, tested, 1) > 0
-    is_held = held_out(observed) & observed.of_rows(is_tested)
+    is_tested = torch.zeros_like(observed.counts).index_copy_(0, tested, observed.counts[tested]) > 1
+    is_held = ((observed.places + observed.rows) % _HOLD_OUT_EVERY == 0) & observed.of_rows(is_tested)
     rest = observed.take(~is_held)
     seen = rest.of_some_rows(tested)
     held = observed.take(is_held).of_some_rows(tested)
@@ -136,76 +126,76 @@ def _chosen_rank(
     vectors = weights.new_zeros(len(weights), 0)
     best = 1
     for block in track(_BLOCKS, len(_BLOCKS), "Choosing the rank", progress):
-        least = max(best, block // 6) if best > 1 else 1
-        ranks = [rank for rank in _RANKS if least <= rank <= min(block, most)] or [best]
-        values, vectors = _leading(
-            rest, weights, *_widened(values, vectors, ranks[-1], observed, rng), _DEGREES, tracer
-        )
-        strengths = torch.stack([_filter(values, rank) for rank in ranks])
+        last = min(block, most)
+        steps = range(1 + int(2 * math.log2(last / best)))
+        ranks = sorted({best, *(round(last * 2 ** (-step / 2)) for step in steps)})
+        values, vectors = _leading(rest, weights, values, vectors, last, rng, tracer)
         users = seen.sum(vectors, _unit_rows(seen, weights))
-        scores = _mean_ndcg(seen, held, users, vectors / weights[:, None], strengths, popularity)
-        best = ranks[int(scores.argmax())]
+        best = max(ranks, key=_scorer(seen, held, users, vectors / weights[:, None], values, last))
         # The first block is cheap, and its ranks are too close together to trust a narrow win.
-        if block >= most or best < ranks[-1] / (2 if block == _BLOCKS[0] else 1):
+        if block >= most or best < last / (2 if block == _BLOCKS[0] else 1):
             break
     return best, values, vectors
 
 
-def _mean_ndcg(
-    seen: Observed, held: Observed, users: Tensor, items: Tensor, strengths: Tensor, popularity: Tensor
-) -> Tensor:
-    """Score each row of `strengths`, on the items with the longest factors. A list holds few others."""
-    count = min(max(_ITEMS_PER_FACTOR * items.shape[1], _FEWEST_ITEMS), len(items))
-    listed = (items.square() @ strengths[-1]).topk(count).indices
-    # All other items become one more, which is never recommended.
-    places = seen.columns.new_full((len(items),), count)
-    places[listed] = torch.arange(count, dtype=places.dtype, device=places.device)
-    seen, held = (
-        replace(part, columns=part.of_columns(places), n_columns=count + 1) for part in (seen, held)
+def _scorer(
+    seen: Observed, held: Observed, users: Tensor, items: Tensor, values: Tensor, most: int
+) -> Callable[[int], float]:
+    """Return the function from a rank, up to `most`, to the users' total NDCG on their `held` items."""
+    listed = (items[:, :most].square() @ _filter(values, most)).topk(min(_TEST_ITEMS, len(items))).indices
+    items = items[listed]
+    is_seen, is_hit = (
+        torch.from_numpy(part.to_scipy()[:, to_numpy(listed)].astype(bool).toarray()).to(items.device)
+        for part in (seen, held)
     )
-    items = torch.nn.functional.pad(items[listed], (0, 0, 0, 1))
-    biases = torch.nn.functional.pad(popularity[listed], (0, 1), value=-torch.inf).expand(len(strengths), -1)
-    return ndcg(seen, held, users, items, strengths, biases).mean(dim=0)
+    length = min(_LIST_LENGTH, len(items))
+    discounts = 1 / torch.arange(2, length + 2, device=items.device, dtype=items.dtype).log2()
+    ideals = discounts.cumsum(dim=0)[held.counts.clamp(1, length).long() - 1]
 
+    def ndcg(rank: int) -> float:
+        scores = users[:, :rank] * _filter(values, rank) @ items[:, :rank].T
+        top = scores.masked_fill_(is_seen, -torch.inf).topk(length).indices
+        return float((is_hit.gather(1, top).to(items.dtype) @ discounts / ideals).sum())
 
-@without_autocast()
-def _widened(
-    values: Tensor, vectors: Tensor, rank: int, observed: Observed, rng: np.random.Generator
-) -> tuple[Tensor, float]:
-    """Return as many vectors as this rank needs, filled up at random, and their least Rayleigh quotient."""
-    m = len(vectors)
-    width = min(rank + max(4, int(_SPARE * rank)), m)
-    what = f"A recommender of rank {rank} for {m:,} items"
-    require_memory(4 * width * (6 * m + 2 * observed.n_rows), what, "Pass a lower rank.", vectors.device)
-    if width <= len(values):
-        return vectors[:, :width], float(values[width - 1])
-    fresh = torch.from_numpy(rng.standard_normal((m, width - len(values)), dtype=np.float32)).to(
-        vectors.device
-    )
-    fresh.addmm_(vectors, vectors.T @ fresh, alpha=-1)
-    # Each row has length 1, so the eigenvalues add up to the number of rows.
-    mean_of_rest = (observed.n_rows - float(values.sum())) / (m - len(values))
-    return torch.cat([vectors, fresh], dim=1), mean_of_rest
+    return ndcg
 
 
 @without_autocast()
 def _leading(
     observed: Observed,
     weights: Tensor,
+    values: Tensor,
     vectors: Tensor,
-    cutoff: float,
-    degrees: tuple[int, ...],
+    rank: int,
+    rng: np.random.Generator,
     tracer: Tracer,
 ) -> tuple[Tensor, Tensor]:
-    """Find the leading eigenpairs of XᵀX, where each row of X is a user's weights, scaled to length 1."""
+    """Refine the leading eigenpairs of XᵀX, with random vectors added as far as `rank` needs them.
+
+    Each row of X is a user's weights, scaled to length 1.
+    """
+    m = len(vectors)
+    width = min(rank + max(4, int(_SPARE * rank)), m)
+    what = f"A recommender of rank {rank} for {m:,} items"
+    require_memory(4 * width * (6 * m + 2 * observed.n_rows), what, "Pass a lower rank.", vectors.device)
+    if width <= len(values):
+        vectors = vectors[:, :width]
+        cutoff = float(values[width - 1])
+    else:
+        fresh = vectors.new_tensor(rng.standard_normal((m, width - len(values)), dtype=np.float32))
+        vectors = torch.cat([vectors, fresh.addmm_(vectors, vectors.T @ fresh, alpha=-1)], dim=1)
+        del fresh
+        # The eigenvalues add up to the number of rows, so this is the mean of those not yet found.
+        cutoff = (observed.n_rows - float(values.sum())) / (m - len(values))
     by_user = replace(observed, values=_unit_rows(observed, weights))
     times, transposed_times = (
         partial(side.sum, weights=side.values) for side in (by_user, by_user.transposed())
     )
-    for degree in degrees:
+    for degree in _DEGREES:
         values, vectors = singular_step(times, transposed_times, vectors, cutoff, degree)
         cutoff = float(values[-1])
-        tracer.note("power", vectors[:, :_TRACED])
+        # Tracing all vectors would take as long as finding them.
+        tracer.note("power", vectors[:, : _BLOCKS[0]])
     return values, vectors
 
 
@@ -218,6 +208,4 @@ def _unit_rows(observed: Observed, weights: Tensor) -> Tensor:
 def _filter(values: Tensor, rank: int) -> Tensor:
     """Weigh each direction by how far it stands above the first one that is left out."""
     floor = values[rank].clamp(min=0) if rank < len(values) else 0
-    strengths = (1 - floor / values.clamp(min=1e-12)).clamp(0, 1)
-    strengths[rank:] = 0
-    return strengths
+    return (1 - floor / values[:rank].clamp(min=1e-12)).clamp(0, 1)

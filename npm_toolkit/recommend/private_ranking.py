@@ -74,7 +74,7 @@ def private_recommender(
     Warns
     -----
     MostlyNoiseWarning
-        If a released test shows that the model is little more than its list of popular items.
+        If no taste stands above the noise, so that the model is little more than its list of popular items.
 
     References
     ----------
@@ -100,21 +100,19 @@ def private_recommender(
     require_memory(n_bytes, f"A private recommender of rank {width}", "Pass a lower rank.", device)
 
     users = ProtectedUsers(events, read, catalogue, cap, parameters, device, allow_unusable=allow_unusable)
-    count = users.count(settings.count_share)
-    n_users = max(float(count.value), count.scale, 1.0)
     users, counts, note = catalogued(users, catalogue, listed=items is not None)
     if len(users.catalogue):
-        found = mechanism.rank_items(users, n_users, counts, rank, progress)
+        found = mechanism.rank_items(users, counts, rank, progress)
     else:
         nothing = torch.zeros(0, device=device)
-        found = mechanism.Ranked(nothing.view(0, 0), nothing, Noisy(nothing, 1.0), 0.0, 0.0)
+        found = mechanism.Ranked(nothing.view(0, 0), nothing, Noisy(nothing, 1.0), 0.0)
     notes = [note, f"At most {cap:,} items were used for a user."]
     factors, weights, values = (
         to_numpy(array.float()).copy() for array in (found.factors, found.weights, found.counts.value)
     )
     released = ItemCounts(values, np.full_like(values, found.counts.scale))
     is_empty = not released.shrunk.any()
-    if len(users.catalogue) and (is_empty or (found.gain < settings.little_gain and rank != 0)):
+    if len(users.catalogue) and (is_empty or (not found.has_tastes and rank != 0)):
         notes.append("The model is little more than its list of popular items.")
         if is_empty:
             notes[-1] += " That list is empty, as no item's count stands above its noise."
@@ -122,7 +120,7 @@ def private_recommender(
         if catalogue is None:
             message += f" {CATALOGUE_ADVICE}"
         warnings.warn(message, MostlyNoiseWarning, stacklevel=2)
-    method = "spectral" if found.gain > 0 else "popularity"
+    method = "spectral" if factors.shape[1] else "popularity"
     biases = (found.blend * released.shrunk).astype(np.float32)
     receipt = receipt_of(users, *notes)
     sources = (hashlib.sha256(values.tobytes()).hexdigest(),)

@@ -15,9 +15,6 @@ from npm_toolkit.recommend.scoring import dots
 from npm_toolkit.storage.archive import Archive, plain_ids, read_ids
 from npm_toolkit.types import Columns, Device, RatingData
 
-# Beside a user's own history, the model's best item counts as this many fresh events.
-MODEL_EVENTS = 1.0
-
 
 def damped(counts: np.ndarray) -> np.ndarray:
     """Return √log₂(1 + count): one event weighs 1, and no habit drowns out the rest of a history."""
@@ -157,7 +154,7 @@ class RankingModel(Model):
         modelled = self._scores(rows)
         largest = np.abs(modelled).max(axis=1, keepdims=True, initial=np.finfo(np.float32).tiny)
         scores = np.zeros(own.shape)
-        scores[:, : modelled.shape[1]] = MODEL_EVENTS * modelled / largest
+        scores[:, : modelled.shape[1]] = modelled / largest
         blended = scores[own.row, own.col] + own.data
         scores[:, modelled.shape[1] :] = -np.inf
         np.copyto(scores[:, : modelled.shape[1]], -np.inf, where=~self._listed)

@@ -1,13 +1,13 @@
 """The arithmetic of predictions and lists."""
 
+import math
+
 import numpy as np
 
 from npm_toolkit.recommend.rating_state import Beliefs
 
 # Two gathered batches of this many numbers stay in cache.
 _GATHERED_CELLS = 2**16
-# With this many groups for each place in a list, few of the best items share a group.
-_GROUPS_PER_PLACE = 32
 
 
 def dots(left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -44,7 +44,7 @@ def best_columns(scores: np.ndarray, n: int) -> np.ndarray:
     if not n:
         return top
     # The n-th highest of the groups' maxima is at most the n-th highest score, and leaves few to sort.
-    n_groups = min(width, _GROUPS_PER_PLACE * n)
+    n_groups = math.isqrt(width * n)
     maxima = scores[:, : width - width % n_groups].reshape(height, -1, n_groups).max(axis=1)
     floors = np.partition(maxima, -n, axis=1)[:, -n].clip(min=np.finfo(scores.dtype).min)
     rows, columns = np.divmod(np.flatnonzero(scores >= floors[:, None]), width)

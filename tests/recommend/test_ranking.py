@@ -9,6 +9,7 @@ import pytest
 from scipy import sparse
 
 import npm_toolkit as nt
+from npm_toolkit.diagnostics.ranking import top_n
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.recommend import ranking_mechanism as mechanism
 
@@ -38,8 +39,7 @@ def test_the_plain_fit_finds_the_tastes_and_a_low_rank(device):
 
 
 def test_a_rank_chosen_on_part_of_the_catalogue_finds_the_tastes(monkeypatch):
-    monkeypatch.setattr("npm_toolkit.recommend.plain_ranking._FEWEST_ITEMS", M // 2)
-    monkeypatch.setattr("npm_toolkit.recommend.plain_ranking._ITEMS_PER_FACTOR", 0)
+    monkeypatch.setattr("npm_toolkit.recommend.plain_ranking._TEST_ITEMS", M // 2)
     assert in_own_group(nt.recommender(EVENTS, seed=0)) > 0.97
 
 
@@ -61,6 +61,28 @@ def test_the_private_fit_finds_the_tastes(options, device):
     assert not len(model.user_ids)
     assert in_own_group(model.fold_in(EVENTS, device=device)) > 0.95
     assert sum(release.share for release in model.receipt.releases) == pytest.approx(1)
+
+
+def test_more_budget_gives_no_worse_lists_and_nears_the_plain_fit():
+    rng = np.random.default_rng(0)
+    appeal = rng.normal(size=(500, 6)) @ rng.normal(size=(6, 300)) / 2 + rng.normal(size=300) / 2
+    chosen = appeal + rng.gumbel(size=appeal.shape) > 3
+    held = chosen & (rng.random(chosen.shape) < 0.3)
+    seen = np.nonzero(chosen & ~held)
+
+    def ndcg(model):
+        return top_n(model.fold_in(seen), np.nonzero(held), 10)["ndcg"]
+
+    scores = np.array([ndcg(private(seen, epsilon=each, items=range(300))) for each in (10, 100, 1e4)])
+    assert (np.diff(scores) > -0.02 * scores[-1]).all()
+    assert scores[-1] > 0.96 * ndcg(nt.recommender(seen, seed=0))
+
+
+def test_clicks_without_tastes_give_the_popular_items_and_say_so():
+    chosen = np.random.default_rng(0).random((N, M)) < 0.5 / np.arange(1, M + 1) ** 0.7
+    with pytest.warns(MostlyNoiseWarning, match="little more than"):
+        model = private(np.nonzero(chosen), epsilon=1).fold_in((["me"], [50]))
+    assert list(model.recommend("me", 2)) == [0, 1]
 
 
 def test_items_past_the_head_are_placed_by_a_power_step(monkeypatch, device):
