@@ -16,12 +16,10 @@ from torch import Tensor
 from npm_toolkit.audit.cases import DELTA
 from npm_toolkit.privacy.budget import Budget, Score, Sensitive
 
-# The exponential mechanism draws one direction at a time, so it gets this many times fewer.
+# The exponential mechanism draws one direction at a time, so its number of copies is divided by this.
 _COPIES_PER_DIRECTION = 100
-# A selection takes its keys as Python strings, so it gets fewer too. Fewer still could miss a low threshold.
+# A selection's keys are Python strings, which are slow. With still fewer, a low threshold could pass.
 _COPIES_PER_KEY = 2
-# Far above the threshold of a selection.
-_POPULAR = 1000.0
 
 
 @dataclass(frozen=True)
@@ -62,10 +60,10 @@ def _response(budget: Callable[[], Budget], present: bool, copies: int) -> Tenso
     return released
 
 
-def _selection(others: float, budget: Callable[[], Budget], present: bool, copies: int) -> Tensor:
-    """An item with this count from `others`. The statistic is its released count, or 0 if it is left out."""
+def _selection(popular: bool, budget: Callable[[], Budget], present: bool, copies: int) -> Tensor:
+    """An item that `copies` other users have, or none. The statistic is its released count, or else 0."""
     keys = [str(key) for key in range(copies // _COPIES_PER_KEY)]
-    counts = Sensitive(_filled(others + present, len(keys)), l2=1)
+    counts = Sensitive(_filled((copies if popular else 0) + present, len(keys)), l2=1)
     kept, noisy = budget().select(counts, keys, 1, 1, "selection")
     released = _filled(0, len(keys))
     released[[int(key) for key in kept]] = noisy.value
@@ -79,6 +77,6 @@ SINGLE_RELEASES = (
     SingleRelease("one release, symmetric Laplace", _mirrored_pair, 0.0),
     SingleRelease("one release, exponential", _direction, 0.0),
     SingleRelease("one release, randomized response", _response, 0.0),
-    SingleRelease("one selection, a popular item", partial(_selection, _POPULAR), DELTA, DELTA / 2),
-    SingleRelease("one selection, one user's item", partial(_selection, 0.0), DELTA, DELTA / 2),
+    SingleRelease("one selection, a popular item", partial(_selection, True), DELTA, DELTA / 2),
+    SingleRelease("one selection, one user's item", partial(_selection, False), DELTA, DELTA / 2),
 )

@@ -8,10 +8,8 @@ from npm_toolkit.audit.tape import aligned
 
 # A bound rests on two rates, so each may be wrong with half of the 5% chance.
 _RISK = 0.025
-# One run in this many chooses the test, and is then set aside.
+# One run in this many chooses the threshold, and takes no part in the bound.
 _CHOOSING = 4
-# The choice is made with wider intervals, or it would favour a far tail that was lucky.
-_CHOOSING_RISK = 1e-4
 _MAX_THRESHOLDS = 200
 
 
@@ -32,7 +30,8 @@ def epsilon_lower_bound(without: np.ndarray, within: np.ndarray, delta: float) -
         # Tails matter most, so thresholds crowd toward the top.
         ranks = np.geomspace(1, 2 * split, _MAX_THRESHOLDS).astype(int)
         thresholds = np.sort(np.r_[rare[:split], common[:split]])[-ranks]
-        bounds = _bounds(rare[:split], common[:split], thresholds, delta, _CHOOSING_RISK)
+        # Bonferroni's correction, without which the choice would favour a far tail that was lucky.
+        bounds = _bounds(rare[:split], common[:split], thresholds, delta, _RISK / _MAX_THRESHOLDS)
         held_out = _bounds(rare[split:], common[split:], thresholds, delta, _RISK)
         candidates.append((bounds.max(), held_out[bounds.argmax()]))
     return max(float(max(candidates, key=lambda candidate: candidate[0])[1]), 0.0)

@@ -60,7 +60,6 @@ def cluster(
     key: options.Key = None,
 ) -> None:
     """Group people, rows by subspace or a graph's nodes by community, and print their labels as CSV."""
-
     from npm_toolkit.cli import cluster_files
 
     count = None if clusters is None else cluster_count(clusters)

@@ -75,7 +75,6 @@ def label_table(labels: Any, matrix: reading.Matrix) -> pd.DataFrame:
 
 
 def picture(result: Any, matrix: reading.Matrix) -> Any:
-
     if getattr(result, "by_distance", False):
         return nt.plots.centres(result.centres, result.centre_noise, matrix.column_ids)
     if hasattr(result, "landmarks"):

@@ -80,7 +80,6 @@ def combine(
 
 
 def _combine_models(paths: list[Path], model_file: Path, same_people: bool, json: bool) -> None:
-
     check_outputs(paths, files=[model_file])
     models = [None if path.is_dir() else nt.load(path) for path in paths]
     for path, model in zip(paths, models, strict=True):
@@ -189,7 +188,6 @@ def _files(path: Path) -> list[Path]:
 
 
 def _load(path: Path) -> "nt.PrivateCovariance | nt.PrivatePCA":
-
     file = path / MODEL if path.is_dir() else path
     if path.is_dir() and verify_folder(path)[1].get(MODEL) == "differs":
         raise ValueError(f"{file} differs from its receipt. Restore it.")

@@ -14,7 +14,6 @@ from npm_toolkit.cli.flag_rules import refuse
 if TYPE_CHECKING:
     import pandas as pd
 
-
 # For each node: the power method keeps about 24 copies of an iterate, in float64.
 _VECTOR_BYTES = 8 * 24
 
@@ -36,7 +35,6 @@ def under_own_name(rows: pd.DataFrame, roles: reading.Roles) -> pd.DataFrame:
 
 
 def read_ratings(path: Path, layout: reading.Layout) -> RatingsFile:
-
     if not layout.wide and (layout.id_column or layout.skip_columns):
         raise ValueError("--id-column and --skip-columns need --wide. For a long table, pass --columns.")
     if layout.wide:

@@ -117,7 +117,6 @@ def pca(
     key: options.Key = None,
 ) -> None:
     """Release the principal components of the columns that a schema declares, or else of all columns."""
-
     if reading.is_array(table_file):
         options.refuse(f"is for named columns, and {table_file} is an array", schema=schema_file, log=log)
     elif run.epsilon is None and not (schema_file and schema_file.exists()):
@@ -154,7 +153,6 @@ def pca(
 
 
 def _write_template(table_file: Path, layout: reading.Layout, schema_file: Path | None) -> None:
-
     text = reading.template(reading.column_names(table_file, layout))
     if schema_file is None:
         print(text)

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
 
-
 _IDS = "ids with commas between, or a file of ids. May be repeated."
 _FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".parquet", ".xlsx", ".gz", ".zip")
 
@@ -44,7 +43,6 @@ def predict(
     key: options.Key = None,
 ) -> None:
     """Print each (user, item) pair's rating or score, or each row's cluster or coordinates, as CSV."""
-
     saved = _applicable(model_file)
     if not isinstance(saved, nt.Model):
         if not hasattr(saved, "predict") and not hasattr(saved, "transform"):
@@ -81,7 +79,6 @@ def transform(
     key: options.Key = None,
 ) -> None:
     """Print each row's coordinates under a saved PCA, as CSV. They are not private."""
-
     from npm_toolkit.cli.new_rows import print_rows_through
 
     result = _applicable(model_file)
@@ -124,7 +121,7 @@ def recommend(
     timing = checked_timing(repeats, history, time, time_format=time_format, now=now, half_life=half_life)
     model, folded_in = with_history(nt.load_model(model_file), history, layout, min_rating, device, **timing)
     everyone = model.user_ids if folded_in is None else folded_in
-    users = pd.Index([reading.to_id(text.strip()) for text in user] if user else everyone).unique()
+    users = pd.Index([reading.to_id(text) for text in user] if user else everyone).unique()
     if not len(users):
         raise ValueError("There is nobody to recommend for. Pass --history, or --user for a newcomer's list.")
     known = set(model._candidates(repeats).text)  # noqa: SLF001
@@ -164,13 +161,12 @@ def recommend(
 
 def _items(flag: str, values: list[str], known: set[str], layout: reading.Layout) -> list[str]:
     """Return the model's items that a flag lists. An item's own id wins over a file of that name."""
-
     ids: set[str] = set()
     for value in values:
-        parts = {reading.to_id(part.strip()) for part in value.split(",")}
+        parts = {reading.to_id(part) for part in value.split(",")}
         # A long list of ids is too long for a file's name, and Path.is_file would raise.
         is_file = os.path.isfile(value)  # noqa: PTH113
-        if (whole := reading.to_id(value.strip())) in known:
+        if (whole := reading.to_id(value)) in known:
             ids.add(whole)
         elif is_file or (value.lower().endswith(_FILE_SUFFIXES) and not parts & known):
             ids.update(reading.read_id_list(Path(value), "item", layout.encoding).categories)
@@ -193,7 +189,7 @@ def similar(
     model = nt.load_model(model_file)
     known = set(model.item_ids.astype(str))
     tables = []
-    for wanted in dict.fromkeys(reading.to_id(text.strip()) for text in item):
+    for wanted in dict.fromkeys(reading.to_id(text) for text in item):
         if wanted not in known:
             raise ValueError(f'{model_file} has no item "{wanted}". `npm-toolkit export` lists its items.')
         ids, scores = model.similar_items(wanted, top, scores=True)
@@ -211,7 +207,6 @@ def export(
     ] = None,
 ) -> None:
     """Print a model's item ids and vectors as CSV, for a serving system."""
-
     if out and out.suffix.lower() not in (".csv", ".tsv", ".parquet"):
         raise ValueError(f"Cannot write {out}: name it .csv, .tsv or .parquet.")
     check_outputs([model_file], files=[out])
@@ -246,7 +241,6 @@ def with_history(
     **timing: Any,
 ) -> "tuple[nt.Model, pd.Index | None]":
     """Return the model with the users of `history` folded in, and their ids."""
-
     ranks = isinstance(model, nt.RankingModel)
     if history is None or not ranks:
         options.refuse("is for the --history of a model from --implicit", min_rating=min_rating, time=time)
@@ -270,7 +264,6 @@ def with_history(
 
 def predictions(model: "nt.Model", pairs: "pd.DataFrame") -> "pd.DataFrame":
     """Return `pairs` with a rating and its interval, or with a score, and flags for unknown ids."""
-
     with without_unknown_ids_warning():
         if isinstance(model, nt.RatingModel):
             return pairs.join(model.predict_interval(pairs["user"], pairs["item"]))

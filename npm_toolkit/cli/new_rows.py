@@ -18,7 +18,6 @@ def print_rows_through(
     result: Any, path: Path, layout: reading.Layout, key: str | None, device: str | None, json: bool
 ) -> None:
     """Print each row's coordinates under a PCA, or its cluster."""
-
     is_estimator = hasattr(result, "set_params")
     is_pca = hasattr(result, "loadings")
     if is_estimator:
@@ -53,7 +52,6 @@ def _read(result: Any, path: Path, layout: reading.Layout, key: str | None) -> r
 
 
 def _read_declared(schema: Schema, path: Path, layout: reading.Layout) -> reading.Matrix:
-
     numeric = [str(name) for name in schema.numeric or ()]
     id_column = None if layout.id_column == "none" else layout.id_column
     declared = reading.Schema(

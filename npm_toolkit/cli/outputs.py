@@ -114,12 +114,11 @@ def prepare(
 ) -> Destination:
     """Raise, before any budget is spent, if these files could not be written."""
     used = [Path(path) for path in (*inputs, context.params.get("ledger")) if path]
-    names = [*names, REPORT]
-    check_outputs(used, files=files_in(folder, [*names, RECEIPT]), plot=plot)
-    for name in check_folder(folder, names):
+    check_outputs(used, files=files_in(folder, [RECEIPT]), plot=plot)
+    for name in check_folder(folder, [*names, REPORT]):
         if (folder / name).resolve() in map(Path.resolve, used):
             raise ValueError(f"This run reads {folder / name}, and would remove it. Pass another --out.")
-    # The start of the run: its end would show how long the data took.
+    # The date is that of the run's start. That of its end would show how long the data took to process.
     date = datetime.now(UTC).isoformat(timespec="seconds")
     return Destination(
         folder, plot, {"version": nt.__version__, "date": date, "arguments": arguments(context)}
@@ -143,7 +142,6 @@ def _report_writers(results: Sequence[Any]) -> dict[str, Writer]:
 
 
 def _writer(name: str, content: Any) -> Writer:
-
     if name.endswith(".csv"):
         return partial(write_table, [content])
     if name.endswith(".npz"):

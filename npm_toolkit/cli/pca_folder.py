@@ -37,7 +37,6 @@ Varimax = Annotated[bool, typer.Option("--varimax", help="Rotate the components 
 
 def publish(model: "nt.PrivatePCA", destination: Destination, json: bool) -> None:
     """Write the folder, and print its summary."""
-
     with destination.keeping(model, model.receipt_):
         tables = _released_tables(model)
         facts = {

@@ -31,7 +31,6 @@ _SIDES = ("left", "right")
 _RANGE = re.compile(r"(?:(\d+)(?:-|\.\.))?(\d+)")
 # 3, 3.0 and NumPy's 3.0e+00, with few enough digits to be exact as a float. 007 is text.
 _NUMBER = r"^(0|[1-9]\d{0,14})(\.\d*)?([eE]\+?\d{1,2})?$"
-_LARGEST_NUMBER = 10**15 - 1
 
 
 def read_edges(path: Path, layout: Layout, sides: list[pd.Index], key: str | None = None) -> Matrix:
@@ -84,7 +83,14 @@ def _lines(path: Path, layout: Layout, sides: list[pd.Index]) -> tuple[np.ndarra
 def _without_remarks(text: bytes, path: Path, layout: Layout, sides: list[pd.Index]) -> bytes:
     """Blank the comments and cut off edges' attributes. Every line keeps its number."""
     if kind := _KONECT_KIND.match(text):
-        _check_sides(path, kind[1].lower() == b"bip", len(sides))
+        is_bipartite = kind[1].lower() == b"bip"
+        if is_bipartite and len(sides) == 1:
+            raise ValueError(
+                f"{path} declares itself bipartite, so node 1 on the left is not node 1 on the right. "
+                "Give both sides as --nodes LEFT,RIGHT, such as --nodes 1-600,1-400."
+            )
+        if not is_bipartite and len(sides) == 2:
+            raise ValueError(f"{path} declares one set of nodes, and --nodes gives two. Give one, as 1-N.")
         # KONECT mixes tabs and spaces.
         text = text.replace(b"\t", b" ")
     listed = [side for side in sides if not isinstance(side, pd.RangeIndex)]
@@ -93,16 +99,6 @@ def _without_remarks(text: bytes, path: Path, layout: Layout, sides: list[pd.Ind
         follows = r"[ \t]" if any(side.str.startswith(mark).any() for side in listed) else r"[^,;\n]"
         text = rewrite(text, rf"^[ \t]*{mark}(?:{follows}.*)?$", "")
     return rewrite(text, _ATTRIBUTES, "") if b"{" in text else text
-
-
-def _check_sides(path: Path, bipartite: bool, n_sides: int) -> None:
-    if bipartite and n_sides == 1:
-        raise ValueError(
-            f"{path} declares itself bipartite, so node 1 on the left is not node 1 on the right. "
-            "Give both sides as --nodes LEFT,RIGHT, such as --nodes 1-600,1-400."
-        )
-    if not bipartite and n_sides == 2:
-        raise ValueError(f"{path} declares one set of nodes, and --nodes gives two sides. Give one, as 1-N.")
 
 
 def _read_end(table: Table, column: int, sides: list[pd.Index], end: int) -> np.ndarray:
@@ -183,7 +179,7 @@ def _read_side(declared: str, encoding: str | None) -> pd.Index:
     if last < first:
         raise ValueError(f"--nodes {declared} holds no nodes. Pass a count, or a range such as 1-500.")
     _refuse_too_many(last - first + 1)
-    if last > _LARGEST_NUMBER:
+    if not re.match(_NUMBER, str(last)):
         raise ValueError(f"--nodes {declared} has ids of over 15 digits. List them in a file.")
     return pd.RangeIndex(first, last + 1)
 

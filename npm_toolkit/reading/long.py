@@ -27,8 +27,8 @@ from npm_toolkit.reading.table import Table, read_ids, read_numbers
 # The only names that say who is protected.
 USER_NAMES = ("user", "userid")
 _PAIRS = ("user", "item")
-# With no names to go by, only a timestamp or a weight may follow the columns that are wanted.
-_MAX_UNNAMED_COLUMNS = 4
+# With no names to go by, only one column, a timestamp or a weight, may follow the rating.
+_MAX_UNNAMED_COLUMNS = len(RATING_ROLES) + 1
 _FOR_EVENTS = "For events with no rating, such as clicks, use complete --implicit."
 # Unix time from 1995 to 2065, in seconds or their thousandths, millionths or billionths.
 _UNIX_TIME = re.compile(r"([89]|[12]\d)\d{8}(\d{3}){0,3}([.,]\d+)?")

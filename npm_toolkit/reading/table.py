@@ -122,10 +122,8 @@ class Table:
 
     def argument(self, columns: Sequence[int]) -> str:
         """Return columns as a flag takes them."""
-        words = []
-        for column in columns:
-            name = self.names[column] if self.names else ""
-            words.append(name if is_word(name) and "," not in name else str(column + 1))
+        names = {column: self.names[column] if self.names else "" for column in columns}
+        words = (name if is_word(name) and "," not in name else str(at + 1) for at, name in names.items())
         return as_argument(",".join(words))
 
     def find(self, wanted: str, flag: str) -> tuple[int, str]:
@@ -186,7 +184,7 @@ def read_ids(table: Table, column: int, role: str) -> pd.Categorical:
 
 def to_id(text: str) -> str:
     """Spell an id that was typed after a flag as it is spelled when it comes from a file."""
-    return from_cell(to_ids(pa.array([text.encode(errors="replace")], pa.string()))[0].as_py() or "")
+    return from_cell(to_ids(pa.array([text.strip().encode(errors="replace")], pa.string()))[0].as_py() or "")
 
 
 def read_numbers(

@@ -1,7 +1,7 @@
 """Points in time as Unix seconds. Each cell is read alone, by one whole format, or is refused."""
 
 import re
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from itertools import product
 from typing import Any
 
@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from npm_toolkit.data.cells import as_column, distinct_ids, parse_numbers
 
-DAY = 86_400
-# Spreadsheets count days from the end of 1899, and this is their number for 1 January 1970.
-_SPREADSHEET_EPOCH = 25_569
+DAY = timedelta(days=1).total_seconds()
+# Spreadsheets count days from this date.
+_DAY_ZERO = datetime(1899, 12, 30, tzinfo=UTC)
 # Unix time from 1989 to 2039. Other numbers, such as 45385 or 202404031430, are as likely days or digits.
 _UNIX_SECONDS = (6e8, 2.2e9)
 _DATE_AND_HOUR = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])"
@@ -63,7 +63,7 @@ def _from_cells(cells: pa.Array, form: str | None) -> np.ndarray:
     numbers = parse_numbers(cells, None)
     is_text = np.isnan(numbers)
     if form == "days":
-        seconds = (numbers - _SPREADSHEET_EPOCH) * DAY
+        seconds = _DAY_ZERO.timestamp() + numbers * DAY
     elif form == "seconds":
         seconds = numbers
     elif form in _FORMATS:

@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import chdir
 from dataclasses import fields, replace
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import dask
 import numpy as np
@@ -146,7 +146,9 @@ def run(line, name, save, replay=(), on_dask=False):
         patch.object(rows, "open_rows", watch_rows),
         patch.object(user_blocks, "by_user", watch_users),
         patch("distributed.Client"),
-        patch("matplotlib.figure.Figure.savefig", lambda self, path, **_: Path(path).touch()),
+        patch.multiple(
+            "npm_toolkit.plots", scree=DEFAULT, loadings=DEFAULT, save=lambda _, path: path.touch()
+        ),
         dask.config.set(scheduler="synchronous"),
     ):
         Path("s.toml").write_text(SCHEMA)

@@ -9,7 +9,7 @@ from contextlib import chdir
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import dask
 import numpy as np
@@ -61,7 +61,9 @@ def run(job, files, replay=()):
         warnings.catch_warnings(action="ignore"),
         patch.object(Handle, "__init__", bind_to_tape),
         patch("distributed.Client"),
-        patch("matplotlib.figure.Figure.savefig", lambda self, path, **_: Path(path).touch()),
+        patch.multiple(
+            "npm_toolkit.plots", scree=DEFAULT, loadings=DEFAULT, save=lambda _, path: path.touch()
+        ),
         dask.config.set(scheduler="synchronous"),
     ):
         Path("s.toml").write_text(SCHEMA)

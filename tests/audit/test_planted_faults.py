@@ -64,7 +64,7 @@ def test_a_quarter_of_the_noise(release, monkeypatch):
 
 def test_almost_no_noise_shows_in_whole_runs(monkeypatch):
     shrink_noise(monkeypatch, 1 / 100)
-    assert list(faults(COVARIANCE, runs=20)) == ["noise"]
+    assert list(faults(first_pair(COVARIANCE), runs=20)) == ["noise"]
 
 
 def test_half_of_the_selection_threshold(monkeypatch):

@@ -18,11 +18,6 @@ COMPLETE = f"--rating-range 1 5 --rank 0 {PRIVATE} --model m.npz"
 X = np.random.default_rng(0).random((400, 3))
 
 
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    monkeypatch.setattr("npm_toolkit.plots.save", lambda _, path: path.write_bytes(b""))
-
-
 @pytest.mark.parametrize(
     ("flag", "settings"), [("--max-norm 2", {"max_norm": 2}), ("--bounds 0 1", {"bounds": (0, 1)})]
 )

@@ -3,7 +3,7 @@ from pathlib import Path
 
 
 def test_the_demo_shows_good_private_results_and_saves_its_pictures(cli):
-    out = cli("demo --out pictures").out
+    out = cli("demo --out pictures", draws=True).out
     table, clicks, clustering, graph, svd, completion = (
         [float(figure) for figure in re.findall(r"  ([\d.]+)%?$", part, re.MULTILINE)]
         for part in re.split(r"^\d\. ", out, flags=re.MULTILINE)[1:]

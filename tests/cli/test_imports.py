@@ -5,6 +5,7 @@ import npm_toolkit as nt
 
 SCRIPT = """
 import sys
+import npm_toolkit.reading.matrices
 from npm_toolkit.cli import main
 
 for line in sys.argv[1:]:

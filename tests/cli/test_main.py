@@ -3,8 +3,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
-from npm_toolkit.cli import app
+from npm_toolkit.cli import app, flag_rules
 
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 
@@ -17,10 +18,18 @@ def test_help_loads_no_numerical_library():
     assert not imported & {"torch", "numpy", "pandas", "matplotlib"}
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_has_help(cli, command):
-    assert command in cli("").out
-    assert "Usage" in cli(f"{command} --help").out
+def test_every_command_has_help(cli):
+    listing = cli("").out
+    for command in COMMANDS:
+        assert command in listing
+        assert "Usage" in cli(f"{command} --help").out
+
+
+def test_the_rules_name_flags_that_exist():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {parameter.opts[0] for command in commands for parameter in command.params}
+    rules = [*flag_rules._NEEDS, *flag_rules._EXCLUDES.items()]
+    assert {flag for rule in rules for side in rule for flag in side.split()} <= flags
 
 
 @pytest.mark.parametrize(

@@ -47,11 +47,6 @@ def files(cli):
     SAVERS["t.csv"]()
 
 
-@pytest.fixture
-def no_pictures(monkeypatch):
-    monkeypatch.setattr("npm_toolkit.plots.save", lambda _, path: path.write_bytes(b""))
-
-
 def assert_matches_the_library(groups=None):
     model = nt.PrivatePCA(2, epsilon=4, delta=1e-6, random_state=1, **tomllib.loads(SCHEMA))
     model.fit(TABLE, groups=groups or False)
@@ -60,7 +55,7 @@ def assert_matches_the_library(groups=None):
 
 
 @pytest.mark.parametrize("source", SAVERS)
-def test_every_form_gives_the_librarys_result(cli, source, no_pictures):
+def test_every_form_gives_the_librarys_result(cli, source):
     SAVERS[source]()
     assert "Ids repeat in column 'id', up to 3 times" in cli(f"pca {source} {RUN}", fails=True).err
     cli(f"pca {source} {RUN} --person-column none")
@@ -69,14 +64,14 @@ def test_every_form_gives_the_librarys_result(cli, source, no_pictures):
 
 @pytest.mark.xdist_group("dask")
 @pytest.mark.parametrize("source", ["t.csv", "t.parquet"])
-def test_so_does_a_scheduler(cli, source, dask_cluster, no_pictures):
+def test_so_does_a_scheduler(cli, source, dask_cluster):
     SAVERS[source]()
     cli(f"pca {source} {RUN} --person-column id --scheduler {dask_cluster.scheduler_address}")
     assert_matches_the_library("id")
 
 
 def test_a_release_by_person_names_the_column_and_no_id(cli):
-    outcome = cli(f"pca t.csv {RUN} --person-column id --json")
+    outcome = cli(f"pca t.csv {RUN} --person-column id --json", draws=True)
     assert_matches_the_library("id")
     assert "repeat" not in outcome.err
     receipt = json.loads(Path("out/receipt.json").read_text())
@@ -86,7 +81,7 @@ def test_a_release_by_person_names_the_column_and_no_id(cli):
     assert all(Path("out", name).stat().st_size for name in ("scree.png", "loadings.png"))
 
 
-def test_a_share_and_flags_in_place_of_settings(cli, no_pictures):
+def test_a_share_and_flags_in_place_of_settings(cli):
     Path("s.toml").write_text('[columns.age]\nbounds = [0, 100]\n[columns."=pay $x^$"]\nbounds = [0, 1e5]')
     line = f"pca t.csv {RUN} -k 0.6 --standardize --json --person-column none"
     assert "--missing pairwise" in cli(line, fails=True).err
@@ -104,7 +99,7 @@ def test_a_share_and_flags_in_place_of_settings(cli, no_pictures):
         (None, None),
     ],
 )
-def test_bounds_may_be_left_out_or_open(cli, schema, bounds, no_pictures):
+def test_bounds_may_be_left_out_or_open(cli, schema, bounds):
     COSTS.to_csv("c.csv", index=False)
     Path("s.toml").write_text(schema or "")
     cli(f"pca c.csv {'--schema s.toml' if schema else ''} {RELEASE} --standardize")
@@ -112,7 +107,7 @@ def test_bounds_may_be_left_out_or_open(cli, schema, bounds, no_pictures):
     np.testing.assert_allclose(nt.load("out/model.npz").mean_, expected.fit(COSTS).mean_, rtol=1e-6)
 
 
-def test_an_array_needs_no_bounds(cli, no_pictures):
+def test_an_array_needs_no_bounds(cli):
     np.save("x.npy", np.c_[50 + 3 * HIDDEN, 20 + 4 * HIDDEN])
     cli(f"pca x.npy {RELEASE}")
     np.testing.assert_allclose(pd.read_csv("out/loadings.csv")["PC1"], [0.6, 0.8], atol=0.05)
@@ -121,7 +116,7 @@ def test_an_array_needs_no_bounds(cli, no_pictures):
 
 
 @pytest.mark.parametrize("flags", ["--schema s.toml", "--log cost", "--log cost --bounds 0 inf"])
-def test_a_logarithm_is_released_stored_and_applied(cli, flags, no_pictures):
+def test_a_logarithm_is_released_stored_and_applied(cli, flags):
     COSTS.to_csv("c.csv", index=False)
     Path("s.toml").write_text('columns = ["a", "cost"]\nlog = ["cost"]')
     cli(f"pca c.csv {flags} {RELEASE} --standardize")
@@ -135,7 +130,7 @@ def test_a_logarithm_is_released_stored_and_applied(cli, flags, no_pictures):
     json.loads(Path("out/receipt.json").read_text(), parse_constant=pytest.fail)
 
 
-def test_values_that_a_logarithm_clamps_are_counted(cli, no_pictures):
+def test_values_that_a_logarithm_clamps_are_counted(cli):
     COSTS.assign(cost=np.r_[-5, -1, COSTS["cost"][2:]]).to_csv("c.csv", index=False)
     Path("s.toml").write_text('columns = ["a", "cost"]\nlog = ["cost"]')
     assert '2 values of "cost" are clamped' in cli(f"pca c.csv {RUN}").err
@@ -150,7 +145,7 @@ def test_a_mistaken_log_costs_nothing(cli):
     assert nt.Ledger.open("l.db").spent == 0
 
 
-def test_own_alignments_and_unmeasured_columns_are_released(cli, no_pictures):
+def test_own_alignments_and_unmeasured_columns_are_released(cli):
     COSTS.assign(never=0).to_csv("c.csv", index=False)
     outcome = cli(f"pca c.csv {RELEASE} --standardize")
     own = pd.read_csv("out/variances.csv")["component_alignment"]
@@ -162,7 +157,7 @@ def test_own_alignments_and_unmeasured_columns_are_released(cli, no_pictures):
     assert json.loads(Path("out/receipt.json").read_text())["unmeasured"] == ["never"]
 
 
-def test_warnings_advise_flags(cli, no_pictures):
+def test_warnings_advise_flags(cli):
     COSTS.to_csv("c.csv", index=False)
     assert "pass --standardize." in cli(f"pca c.csv {RELEASE}").err
     np.save("x.npy", np.outer(HIDDEN, np.ones(8)) + np.random.default_rng(1).normal(size=(N, 8)) / 4)

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -50,8 +47,3 @@ def test_a_hole_in_a_matrix_is_reported_with_its_line(tmp_path):
     (tmp_path / "x.csv").write_text("a,b\n1,2\n3,\n")
     with pytest.raises(ValueError, match='line 3, column "b"'):
         read_matrix(tmp_path / "x.csv", Layout())
-
-
-def test_reading_does_not_load_torch():
-    code = "import sys, npm_toolkit.reading.matrices, npm_toolkit.cli.write; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -71,6 +71,7 @@ KINDS = [
 
 
 def parsed(path, lines, read, layout):
+    path.unlink(missing_ok=True)  # Some file systems flush a file that is overwritten.
     path.write_text("".join(f"{line}\n" for line in lines))
     names, rows = read(path, layout)
     return names, Counter(map(str, rows.tolist()))
