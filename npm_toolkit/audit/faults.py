@@ -121,6 +121,6 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     # BLAS may round one product in two ways, by where its operands lie in memory.
-    if first.dtype.kind == "f":
-        return np.allclose(first, second, rtol=1e-10, atol=1e-12, equal_nan=True)
-    return np.array_equal(first, second)
+    return first.tobytes() == second.tobytes() or (
+        first.dtype.kind == "f" and np.allclose(first, second, rtol=1e-10, atol=1e-12, equal_nan=True)
+    )

@@ -61,12 +61,8 @@ def table_forms(pair: Pair) -> dict[Form, Pair]:
 
 def rating_forms(pair: Pair) -> dict[Form, Pair]:
     """Every form of ratings, from neighbours that are (users, items, values)."""
-    first, last = (
-        pd.DataFrame({"user": users, "item": items, "rating": values}).astype(
-            {"user": str, "item": str, "rating": float}
-        )
-        for users, items, values in pair
-    )
+    types = {"user": str, "item": str, "rating": float}
+    first, last = (pd.DataFrame(dict(zip(types, columns, strict=True))).astype(types) for columns in pair)
     return dict.fromkeys((USER_BLOCKS, UNEVEN, DASK_FRAME), (first, last))
 
 

@@ -95,9 +95,7 @@ def audit_case(case: Case, runs: int, seed: int | None) -> Finding:
     reached = []
 
     def compare(name: str, pair: Pair, present: bool = True) -> float:
-        data = pair[present]
-        neighbour = pair[not present]
-        recorded, replayed = run_and_replay(case, data, neighbour, int(rng.integers(2**32)))
+        recorded, replayed = run_and_replay(case, pair[present], pair[not present], int(rng.integers(2**32)))
         found = find_faults(case, recorded, replayed)
         for check, sentences in found.items():
             faults.setdefault(check, f"With {name}: {sentences[0]}")

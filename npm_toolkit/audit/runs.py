@@ -58,8 +58,6 @@ def run_and_replay(case: Case, data: Any, neighbour: Any, seed: int) -> tuple[Ru
 
 
 def _saved(result: Any) -> dict[str, np.ndarray]:
-    if not hasattr(result, "save"):
-        return {}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.npz")
         result.save(path)

@@ -256,20 +256,19 @@ def _text(name: str, value: str | None) -> str:
 
 def _create_file(path: PathLike, cap: Guarantee) -> None:
     target = Path(path).absolute()
-    taken = f"{path} already exists, and a ledger never overwrites a file. Use it, or choose another name."
-    if os.path.lexists(target):
-        raise FileExistsError(taken)
-    if os.path.lexists(f"{target}-journal"):
+    if os.path.lexists(f"{target}-journal") and not os.path.lexists(target):
         raise FileExistsError(f"{path}-journal is part of an earlier ledger. Choose another name.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
     try:
         with scratch_folder(target) as folder:
             FileStore.initialize(folder / "ledger", cap)
-            # Unlike a rename, this fails if the name has been taken meanwhile.
+            # Unlike a rename, a link fails if the name is taken.
             os.link(folder / "ledger", target)
     except FileExistsError:
-        raise FileExistsError(taken) from None
+        raise FileExistsError(
+            f"{path} already exists, and a ledger never overwrites a file. Use it, or choose another name."
+        ) from None
     except (sqlite3.Error, OSError) as error:
         raise OSError(
             f"Cannot write the ledger {path}: {error}. Choose a writable folder on a local disk."
