@@ -42,6 +42,7 @@ def check_completion(page):
     assert np.corrcoef(page.table.T).min() > 0.9
     np.testing.assert_allclose(page.exact.predict(0, range(300)), page.truth[0], atol=1e-6)
     assert not {0, 5, 9} & set(page.mine.recommend("me", 5))
+    assert page.newcomer.predict(0, 2) == pytest.approx(28_000, abs=1500)
 
 
 def check_covariance(page):

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,12 @@ MIN_BATCH_USERS = 64
 
 Items = Id | IdList | None
 Scored = tuple[Array, Array]
+
+
+class _Choices(TypedDict, total=False):
+    among: Items
+    exclude: Items
+    repeats: bool
 
 
 class Model(Saved, ABC):
@@ -125,47 +131,19 @@ class Model(Saved, ABC):
 
     @overload
     def recommend(
-        self,
-        users: Id,
-        n: int = 10,
-        *,
-        among: Items = None,
-        exclude: Items = None,
-        repeats: bool = False,
-        scores: Literal[False] = False,
+        self, users: Id, n: int = 10, *, scores: Literal[False] = False, **choices: Unpack[_Choices]
     ) -> Array: ...
     @overload
     def recommend(
-        self,
-        users: Id,
-        n: int = 10,
-        *,
-        among: Items = None,
-        exclude: Items = None,
-        repeats: bool = False,
-        scores: Literal[True],
+        self, users: Id, n: int = 10, *, scores: Literal[True], **choices: Unpack[_Choices]
     ) -> Scored: ...
     @overload
     def recommend(
-        self,
-        users: IdList,
-        n: int = 10,
-        *,
-        among: Items = None,
-        exclude: Items = None,
-        repeats: bool = False,
-        scores: Literal[False] = False,
+        self, users: IdList, n: int = 10, *, scores: Literal[False] = False, **choices: Unpack[_Choices]
     ) -> list[Array]: ...
     @overload
     def recommend(
-        self,
-        users: IdList,
-        n: int = 10,
-        *,
-        among: Items = None,
-        exclude: Items = None,
-        repeats: bool = False,
-        scores: Literal[True],
+        self, users: IdList, n: int = 10, *, scores: Literal[True], **choices: Unpack[_Choices]
     ) -> list[Scored]: ...
     def recommend(
         self,

@@ -6,14 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, require_memory, resolve_device
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.handle import PrivacyParameters
-from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.users import ProtectedUsers
 from npm_toolkit.reading.rating_input import event_format
 from npm_toolkit.recommend import ranking_mechanism as mechanism
@@ -101,11 +99,7 @@ def private_recommender(
 
     users = ProtectedUsers(events, read, catalogue, cap, parameters, device, allow_unusable=allow_unusable)
     users, counts, note = catalogued(users, catalogue, listed=items is not None)
-    if len(users.catalogue):
-        found = mechanism.rank_items(users, counts, rank, progress)
-    else:
-        nothing = torch.zeros(0, device=device)
-        found = mechanism.Ranked(nothing.view(0, 0), nothing, Noisy(nothing, 1.0), 0.0)
+    found = mechanism.rank_items(users, counts, rank, progress)
     notes = [note, f"At most {cap:,} items were used for a user."]
     factors, weights, values = (
         to_numpy(array.float()).copy() for array in (found.factors, found.weights, found.counts.value)
@@ -121,7 +115,8 @@ def private_recommender(
             message += f" {CATALOGUE_ADVICE}"
         warnings.warn(message, MostlyNoiseWarning, stacklevel=2)
     method = "spectral" if factors.shape[1] else "popularity"
-    biases = (found.blend * released.shrunk).astype(np.float32)
+    blend = found.blend or 1 / released.shrunk.max(initial=1)
+    biases = (blend * released.shrunk).astype(np.float32)
     receipt = receipt_of(users, *notes)
     sources = (hashlib.sha256(values.tobytes()).hexdigest(),)
     return RankingModel(

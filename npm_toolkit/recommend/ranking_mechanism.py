@@ -47,7 +47,7 @@ SETTINGS = RankingSettings()
 
 @dataclass(frozen=True)
 class Ranked:
-    """As in `RankingFit`. An item's bias is `blend` times its count.
+    """As in `RankingFit`. Beside any factors, an item's bias is `blend` times its count.
 
     The first eigenvector follows popularity, so the model `has_tastes` if the second stands above the noise.
     """
@@ -55,7 +55,7 @@ class Ranked:
     factors: Tensor
     weights: Tensor
     counts: Noisy
-    blend: float
+    blend: float | None = None
     has_tastes: bool = False
     trace: Trace = ()
 
@@ -68,7 +68,7 @@ def rank_items(users: ProtectedUsers, counts: Noisy | None, rank: int | None, pr
         kept, head = _popular_items(users, popularity)
         weights = torch.zeros_like(popularity)
         weights[kept] = (popularity[kept].clamp(min=0) + counts.scale) ** SETTINGS.weight_exponent
-        alone = Ranked(weights[:, None][:, :0], weights, counts, 1 / max(float(popularity.abs().max()), 1))
+        alone = Ranked(weights[:, None][:, :0], weights, counts)
         if rank == 0 or len(kept) < 2:
             return alone
         advance()
@@ -83,8 +83,13 @@ def rank_items(users: ProtectedUsers, counts: Noisy | None, rank: int | None, pr
         # Sampling gives entry (i, j) the variance Σ xᵢ²xⱼ² over the users, and all entries about n_users.
         sampling = noise_edge(math.sqrt(n_users) / len(head), len(head))
         privacy = noise_edge(scale / math.sqrt(2), len(head))
-        strengths = _filter(values, privacy, sampling, rank)
         edge = math.hypot(privacy, sampling)
+        # As ε grows, sampling noise takes the place of privacy noise in the filter's ridge.
+        ridge = math.hypot(SETTINGS.half_weight * privacy, sampling**2 / edge)
+        # Without the diagonal, eigenvalues are lower by its mean. Where that exceeds the noise, real
+        # directions fall under 0, so the excess is put back.
+        excess = max(n_users / len(head) - edge, 0)
+        strengths = _filter(values + excess, ridge + excess, privacy, rank)
         if values[0] <= edge or not len(strengths):
             return alone
 
@@ -106,7 +111,8 @@ def rank_items(users: ProtectedUsers, counts: Noisy | None, rank: int | None, pr
 def _popularity(users: ProtectedUsers, counts: Noisy | None, rank: int | None) -> Noisy:
     """Release the items' counts, and once more if not even the popular items stand out."""
     counts = counts or users.item_counts(users.remaining if rank == 0 else SETTINGS.popularity_share)
-    if rank == 0 or (counts.value > SETTINGS.clear_count * counts.scale).sum() >= SETTINGS.fewest_items:
+    n_clear = (counts.value > SETTINGS.clear_count * counts.scale).sum()
+    if rank == 0 or n_clear >= min(SETTINGS.fewest_items, len(counts.value)):
         return counts
     again = users.item_counts(users.remaining / 2)
     weight = counts.scale**2 / (counts.scale**2 + again.scale**2)
@@ -122,16 +128,12 @@ def _popular_items(users: ProtectedUsers, popularity: Tensor) -> tuple[Tensor, T
     return kept.sort().values, kept[: SETTINGS.head_items].sort().values
 
 
-def _filter(values: Tensor, privacy: float, sampling: float, rank: int | None) -> Tensor:
-    """Return the weight of each leading direction, given the largest eigenvalues of the two kinds of noise.
-
-    The weights are a Wiener filter. As ε grows, sampling noise takes the place of privacy noise in its ridge.
-    """
+def _filter(values: Tensor, ridge: float, privacy: float, rank: int | None) -> Tensor:
+    """Return a Wiener filter's weights for the leading eigenvalues. `privacy` is the privacy noise's edge."""
     # One user alone can give an eigenvalue of up to 1.
     floor = 0 if rank else math.hypot(SETTINGS.least_eigenvalue * privacy, 1)
     floor = max(floor, float(values[min(rank or SETTINGS.most_rank, len(values) - 1)]))
     above = values[values > floor] - floor
-    ridge = math.hypot(SETTINGS.half_weight * privacy, sampling**2 / math.hypot(privacy, sampling))
     return above**2 / (above**2 + max(ridge, floor - privacy) ** 2)
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import dask.dataframe as dd
@@ -7,7 +8,9 @@ import pytest
 from scipy import sparse
 
 import npm_toolkit as nt
+from npm_toolkit.data.ratings import user_blocks
 from npm_toolkit.notices import MostlyNoiseWarning, UnmeasuredColumnWarning
+from npm_toolkit.tables import preparation
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version-4-table.npz"
 
@@ -65,8 +68,8 @@ def test_intervals_cover_nine_cells_in_ten(model):
     assert 0.87 < ((found["low"] <= WHOLE[at]) & (WHOLE[at] <= found["high"])).mean() < 0.93
 
 
-def test_one_range_for_unlike_columns_does_no_harm(exact):
-    found = fit(TABLE, standardize=None, rating_range=(-1e3, 1e6))
+def test_one_range_for_unlike_columns_does_no_harm(exact, device):
+    found = fit(TABLE, standardize=None, rating_range=(-1e3, 1e6), device=device)
     assert error(found) < exact + 0.06
     assert sum(release.share for release in found.receipt.releases) == pytest.approx(1)
 
@@ -84,11 +87,20 @@ def test_ratings_on_one_scale_stay_ratings(n_users, epsilon):
     assert found.method == "biases"
 
 
-def test_a_wide_table_keeps_few_factors():
+def test_a_wide_table_keeps_few_factors(device):
     whole, X = table(3000, 60)
-    found = fit(X, 4)
+    found = fit(X, 4, device=device)
     assert found.rank < 30
     assert error(found, whole[:300], X[:300]) < 0.7
+
+
+def test_a_large_table_is_prepared_from_a_sample_of_all_its_blocks(exact, monkeypatch):
+    settings = replace(preparation.SETTINGS, sample_signal=0, least_sample=250)
+    monkeypatch.setattr(preparation, "SETTINGS", settings)
+    monkeypatch.setattr(user_blocks, "BLOCK_USERS", 500)
+    found = fit(TABLE, 10)
+    assert [release.name for release in found.receipt.releases].count("radius") == 2
+    assert error(found) < exact + 0.04
 
 
 def test_every_form_of_a_table_gives_one_model():
