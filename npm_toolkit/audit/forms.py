@@ -110,7 +110,7 @@ def _in_sparse_parts(pair: Pair) -> Iterator[Pair]:
 
 @contextmanager
 def _rounded_unevenly(pair: Pair) -> Iterator[Pair]:
-    """Products add up every other entry backwards. Some libraries do the like; this does anywhere."""
+    """Make products sum every other entry in reverse order, to imitate a BLAS that rounds by position."""
 
     def product(left: Tensor, right: Tensor) -> Tensor:
         result = torch.matmul(left, right)

@@ -14,7 +14,7 @@ from npm_toolkit import notices
 from npm_toolkit.reading.spelling import escaped, escaped_json, one_line
 
 _CURATOR_ONLY = "[curator only]"
-# Each end of a line keeps this many characters, which holds any message's cause and its advice.
+# A long line keeps this many characters at each end, which is enough for a message's cause and advice.
 _KEPT_LENGTH = 400
 # Any other warning, such as one from Dask about a task's size, may describe the raw data.
 _PUBLISHABLE = (

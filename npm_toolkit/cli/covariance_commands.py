@@ -126,7 +126,7 @@ def regress(
 
     covariance, names = _opened(release, out)
     columns = [names.get(name, name) for name in predictor] if predictor else None
-    # The answer names the predictors that are left out.
+    # The output names the predictors that are left out, so the warning would repeat it.
     with warnings.catch_warnings(action="ignore", category=UnmeasuredColumnWarning):
         fit = covariance.regression(names.get(target, target), columns)
     intercepts = intercepts_of(fit)
@@ -170,7 +170,7 @@ def _answer(
     shown = {*table.index.get_level_values(-1), facts.get("target")}
     logged = [name for name in covariance.log or () if name in shown]
     unmeasured = [name for name in covariance.unmeasured_ if name in shown]
-    # The category's own name could be that of another of the table's columns.
+    # The index is renamed, because a category called "mean" would clash with that column of the table.
     table = (table.rename_axis(["level", "column"]) if facts.get("by") else table).reset_index()
     if out:
         write_table([table], out)

@@ -5,8 +5,9 @@ import typer
 # A flag, and those of which it needs one. A command that has none of those is exempt.
 _NEEDS = (
     ("--epsilon", "--delta"),
+    ("--scheduler", "--epsilon"),
     ("--note", "--ledger"),
-    ("--symmetric", "--max-change"),
+    ("--symmetric", "--max-change --nodes"),
     ("--spectral", "--max-change"),
     ("--subspace-dim", "--max-norm"),
     ("--profile", "--max-norm --schema"),

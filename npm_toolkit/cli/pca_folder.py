@@ -52,7 +52,7 @@ def publish(model: "nt.PrivatePCA", destination: Destination, json: bool) -> Non
         pictures = {"scree.png": scree, "loadings.png": nt.plots.loadings(model.loadings())}
     destination.write({**tables, **pictures, MODEL: model}, stated(model.receipt_, **facts))
     variances = tables["variances.csv"]
-    # The header of the correlations is the user's, whose names may clash as keys.
+    # JSON leaves out the correlations, since the user's column names could clash as keys.
     released = {
         Path(name).stem: records(tables[name]) for name in tables if json and name != "correlations.csv"
     }

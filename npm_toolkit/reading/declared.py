@@ -4,7 +4,7 @@ import json
 import math
 import re
 import tomllib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -20,7 +20,7 @@ from npm_toolkit.reading.layout import Layout
 from npm_toolkit.reading.matrices import refuse_several_rows, with_columns
 from npm_toolkit.reading.outline import Header
 from npm_toolkit.reading.sources import read_table
-from npm_toolkit.reading.spelling import from_cell, is_number, is_word, shown
+from npm_toolkit.reading.spelling import as_declared, from_cell, is_number, is_word, shown
 from npm_toolkit.reading.table import Table, read_ids, read_numbers
 
 Level = str | int | float | bool
@@ -195,7 +195,7 @@ def read_declared(path: Path, layout: Layout, schema: Schema, *, by_row: bool = 
     `by_row` says that single rows are protected, and that the caller has not said that this is meant.
     """
     declared = _folded(schema.names)
-    # With no line that holds all names, the first is taken for the header, only to say which name it lacks.
+    # If no line holds all the names, the first counts as the header, so that the error can say what it lacks.
     header = Header(lambda row: declared <= _folded(row), lambda *_: True, names=schema.names)
     table = read_table(path, layout, header)
     at = _positions(table, schema.names)
@@ -223,24 +223,18 @@ def _folded(names: list[str]) -> set[str]:
 
 
 def _positions(table: Table, wanted: list[str]) -> dict[str, int]:
-    """Find each name as it is spelled or, unless that column is declared too, in another letter case."""
-    names = [table.name(column) for column in range(table.width)]
-    spellings = set(map(from_cell, wanted))
-    columns = defaultdict(list)
-    for column, name in enumerate(names):
-        columns[name in spellings, name if name in spellings else name.casefold()].append(column)
-    positions = {}
-    for name in wanted:
-        found = columns[True, from_cell(name)] or columns[False, from_cell(name).casefold()]
-        if len(found) > 1:
+    names = as_declared(map(table.name, range(table.width)), wanted)
+    counts = Counter(names)
+    for name in map(from_cell, wanted):
+        if counts[name] > 1:
             raise ValueError(f'{table.path} has several columns named "{name}". Rename all but one.')
-        if not found:
+        if not counts.pop(name, 0):
             raise ValueError(
                 f'{table.path} has no column "{name}" among {", ".join(map(shown, names))} '
                 f"({table.notes[0]}). Check the spelling, or pass --skip-lines, --separator or --no-header."
             )
-        positions[name] = found.pop()
-    return positions
+    places = {name: column for column, name in enumerate(names)}
+    return {name: places[from_cell(name)] for name in wanted}
 
 
 def _read_bounded(table: Table, columns: list[int], schema: Schema) -> np.ndarray:

@@ -18,7 +18,7 @@ from npm_toolkit.reading.table import Table, is_empty
 
 # With fewer distinct values, a column falls into the patterns of ids by chance.
 _MIN_IDS = 10
-# The lowest rank labels the rows: a user, any other id (0), a name, and last what a program adds by itself.
+# Of several columns of ids, the one of lowest rank labels the rows. An id that is not listed has rank 0.
 _AUTOMATIC_NAMES = ("", "index", "row", "unnamed0", "indexlevel0")
 _ID_RANKS = dict.fromkeys(USER_NAMES, -1) | {"name": 1} | dict.fromkeys(_AUTOMATIC_NAMES, 2)
 
@@ -101,7 +101,7 @@ def choose_columns(table: Table, person: int | None = None) -> Columns:
 
 
 def _is_blank(table: Table, column: int) -> bool:
-    """A private run's receipt names the ids of a wide table, so there the cells have no say."""
+    """Say whether a column is empty. Not in a private wide run, whose receipt would name it."""
     is_declared = table.layout.private and table.layout.wide
     return bool(not is_declared and len(table) and is_empty(table.cells([column])[0]).all())
 

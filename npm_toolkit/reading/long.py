@@ -41,7 +41,7 @@ def read_long(path: Path, layout: Layout) -> tuple[pd.DataFrame, Roles]:
     roles = find_columns(table, RATING_ROLES)
     column = roles.positions[2]
     name = roles.names[2]
-    # Large numbers are taken at their word where a name or a flag calls them ratings.
+    # Numbers as large as Unix times pass as ratings if the column's name or --columns says so.
     vouched = (layout.columns and not says_time(name)) or role_of(name) == "rating"
     if _all_match(table, column, DATE_OR_TIME) or (not vouched and _holds_times(table, column)):
         raise ValueError(
@@ -120,7 +120,7 @@ def role_header(layout: Layout, roles: tuple[str, ...]) -> Header:
         return n_roles > 1 or (len(folded) > 1 and not any(map(is_number, row)))
 
     def is_header(row: list[str], below: list[list[str]]) -> bool | None:
-        """This decides about one line alone: a private run takes no name from a header that is found so."""
+        """This decides only whether one line is skipped. A private run publishes no name from that line."""
         filled = [cell for cell in row if cell]
         all_words = all(is_word(cell) and cell not in layout.missing for cell in filled)
         if len(filled) < len(roles) or not all_words:
@@ -177,7 +177,7 @@ def _event_columns(table: Table, when: int | None) -> Roles:
         columns = [in_use[at] for at in event_roles([table.name(column) for column in in_use]).positions[:2]]
     except ValueError:
         return _confirmed(table, [], _PAIRS)
-    # To drop a column of counts would make events of its zeros.
+    # If a column of counts were ignored, its rows with a count of 0 would become events.
     counts = [column for column in in_use if column not in columns and names_count(table.name(column))]
     if len(counts) > 1:
         raise ValueError(
@@ -268,7 +268,7 @@ def _records(table: Table, roles: Roles, names: tuple[str, ...], when: int | Non
 
 
 def _time_cells(table: Table, column: int) -> pa.ChunkedArray:
-    """Parquet files that agree on a type keep it, as to spell each timestamp would take 20 times as long."""
+    """Return times in their stored type if all Parquet files share it. As text they are 20 times slower."""
     each = [file.cells([column])[0] for file in table.files([column])] if table.on_disk else []
     if len({cells.type for cells in each}) != 1:
         return table.cells([column])[0]

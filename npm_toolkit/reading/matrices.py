@@ -38,7 +38,7 @@ class Matrix:
 
     @property
     def groups(self) -> pd.Series | str | Literal[False]:
-        """False tells the library that single rows are meant: the reader has looked for people who repeat."""
+        """The library's `groups`. It is False for single rows, as the reader has checked for repeated ids."""
         return False if self.people is None else self.people
 
     def named_values(self) -> Any:

@@ -22,7 +22,7 @@ SEPARATORS = {"::": "::", "tab": "\t", "semicolon": ";", "comma": ",", "pipe": "
 UNIT_SEPARATOR = "\x1f"
 # Each column costs a few kilobytes, whatever it holds.
 MAX_COLUMNS = 500_000
-# Twice the height of any title.
+# The header is sought in the first half of this many lines, and checked against the rest.
 _HEAD_LINES = 60
 
 
@@ -83,7 +83,7 @@ def find_outline(path: Path, text: bytes, layout: Layout, header: Header) -> Out
 
     # NumPy writes a header as a comment.
     may_be_names = layout.header is not False and separator != " " and (layout.private or named is None)
-    # Two lines are compared with it, so that one odd record does not turn it into a comment.
+    # Its width is compared with two lines, so that one odd record cannot turn the header into a comment.
     fits = len(rows[0].cells) > 1 and len(rows[0].cells) in [len(row.cells) for row in rows[1:3]]
     keeps_first = rows[0].start > first or len(rows) == 1 or (may_be_names and fits and verdict(0))
     start = 0 if keeps_first else n_marked
@@ -196,7 +196,7 @@ def _line_with_names(
     found = []
     for preference, (mark, rows) in enumerate(splits.items()):
         for at, row in enumerate(rows[: 1 if layout.skip_lines is not None else _HEAD_LINES // 2]):
-            # The words of a title may be names too, but the next line does not split like it.
+            # A title split at spaces may hold the names too, but then the next line has another width.
             surplus = {len(other.cells) - len(row.cells) for other in rows[at + 1 : at + 2]}
             is_split = len(row.cells) > 1 and (mark != " " or surplus <= {0, 1})
             if (is_split or mark == UNIT_SEPARATOR) and header.holds_names(row.cells):

@@ -21,7 +21,7 @@ from npm_toolkit.data.matrix.parquet_files import is_parquet, open_parquet
 from npm_toolkit.reading.delimited import parse_text
 from npm_toolkit.reading.layout import Layout
 from npm_toolkit.reading.outline import Header
-from npm_toolkit.reading.spelling import from_cell, shown
+from npm_toolkit.reading.spelling import as_declared, from_cell, shown
 from npm_toolkit.reading.table import Table, is_empty, log
 from npm_toolkit.reading.text import (
     MEMORY_PER_CELL,
@@ -82,7 +82,7 @@ def read_table(
     if layout.header_rows and table.separator:
         table = table.only(np.arange(len(table)) >= layout.header_rows - 1)
     table = table if keep_blank_rows else table.without_blank_rows()
-    # A private run takes an empty table, as a refusal would show that nobody is in it.
+    # A private run accepts an empty table, because a refusal would reveal that nobody is in it.
     if not layout.private and not len(table):
         raise ValueError(f"{path} has a header and no data.")
     return replace(table, names=table.names and [from_cell(name) for name in table.names])
@@ -166,7 +166,7 @@ def _read_json(path: Path, layout: Layout, declared: Sequence[str]) -> Table:
                 'as pandas does with to_json(orient="records", lines=True), or as CSV.'
             ) from None
         if keys not in names:
-            names[keys] = _column_names(keys, declared)
+            names[keys] = as_declared(keys, declared)
         for key, value in zip(names[keys], record.values(), strict=True):
             if key not in columns:
                 require_memory(path, MEMORY_PER_CELL * len(numbers) * (len(columns) + 1))
@@ -185,20 +185,13 @@ def _read_json(path: Path, layout: Layout, declared: Sequence[str]) -> Table:
     )
 
 
-def _column_names(keys: Sequence[str], declared: list[str]) -> list[str]:
-    """Return one record's columns. A declared name that it lacks may be a key in another letter case."""
-    names = list(map(from_cell, keys))
-    lacking = {name.casefold(): name for name in declared if name not in names}
-    return [name if name in declared else lacking.pop(name.casefold(), name) for name in names]
-
-
 def _read_workbook(path: Path, layout: Layout, header: Header) -> Table:
     """Read a sheet as the CSV that it would be saved as, but with numbers at full precision."""
     if zipfile.is_zipfile(path):
         _check_workbook_size(path)
     book = fastexcel.read_excel(path)
     load = partial(book.load_sheet, header_row=None, skip_rows=0, dtypes="string")
-    # A sheet of notes has one column, and is no rival to a table.
+    # A sheet with one column holds notes, so it does not count among the candidates.
     names = [layout.sheet] if layout.sheet else book.sheet_names
     names = [name for name in names if len(names) == 1 or load(name).width > 1]
     if len(names) != 1 or names[0] not in book.sheet_names:
@@ -217,7 +210,7 @@ def _read_workbook(path: Path, layout: Layout, header: Header) -> Table:
     text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     table = parse_text(path, text, replace(layout, separator="comma", quotes="double"), header)
     table.notes[0] = f"sheet {shown(names[0])}"
-    # A sheet starts where its filled cells do, so no one record may be the reason for its first column.
+    # fastexcel drops empty leading columns, so a single record must not be all that fills the first one.
     empty = is_empty(table.without_blank_rows().cells([0])[0])
     is_settled = table.names and (table.names[0] or empty.all() or (len(empty) > 1 and not empty.any()))
     if layout.private and not is_settled:

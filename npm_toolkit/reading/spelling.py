@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 DATE_OR_TIME = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){1,2})([T ].*)?|\d\d?(:\d\d)+")
 _NUMBER = re.compile(r"[+\-−]?[.,]?\d[\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
@@ -33,6 +34,14 @@ def from_cell(cell: str) -> str:
     """Undo `to_cell`, and compose accents, which some systems store as separate characters."""
     cell = unicodedata.normalize("NFC", cell.strip())
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def as_declared(found: Iterable[str], declared: Iterable[str]) -> list[str]:
+    """Return the names of a header or a record. One may stand for an absent declared name in another case."""
+    names = list(map(from_cell, found))
+    wanted = set(map(from_cell, declared))
+    absent = {name.casefold(): name for name in sorted(wanted - set(names))}
+    return [name if name in wanted else absent.get(name.casefold(), name) for name in names]
 
 
 def shown(text: str) -> str:

@@ -130,7 +130,7 @@ class Table:
         """Return the column that a flag gives by position or else by name, and its name in a receipt."""
         if wanted.isdecimal() and 1 <= int(wanted) <= self.width:
             self.require_fixed_columns()
-            # The cell above it may be a person's.
+            # The receipt gives the position, because the supposed header may be a person's record.
             return int(wanted) - 1, f"column {int(wanted)}"
         folded = [name.casefold() for name in self.names or ()]
         if folded.count(name := from_cell(wanted).casefold()) == 1:

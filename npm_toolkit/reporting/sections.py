@@ -15,7 +15,7 @@ from npm_toolkit.tensors import to_numpy
 
 # ruff: noqa: SLF001
 
-# Beyond this many columns, a further bootstrap of the release would keep its curator waiting.
+# Beyond this many columns, the report leaves out what needs a further bootstrap, which would be slow.
 _WIDE = 300
 # This many clusters fit across a page with their intervals written out.
 _SIDE_BY_SIDE = MOST_PANELS // 2

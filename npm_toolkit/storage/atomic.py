@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-# A scratch name takes this much of its target's name, as the whole of a long one leaves no room to add to it.
+# A scratch name keeps this many characters of its target's, so that it stays within the system's limit.
 NAME_LENGTH = 40
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
@@ -68,7 +68,7 @@ def failures_named(path: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except OSError as error:
         failure = type(error)(f"Cannot write {path}: {str(error.strerror or error).rstrip('.')}.")
-        # Without a strerror too, the number does not change how the error prints.
+        # Setting errno alone keeps the code for callers, and leaves the message as it is.
         failure.errno = error.errno
         raise failure from error
 
@@ -99,7 +99,7 @@ def _is_ledger(path: Path) -> bool:
 def signals_held() -> Iterator[None]:
     """Put off Ctrl-C and requests to stop until the block ends."""
     held: list[int] = []
-    # Handlers, not a mask: a signal that this thread masks would end the process through another thread.
+    # A signal mask would not do, since another thread would receive the signal and end the process.
     names = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     earlier = {

@@ -106,7 +106,7 @@ def verify_folder(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _swap(folder: Path, stage: Path, earlier: list[str], names: list[str]) -> None:
-    """Move the staged files in. Meanwhile the receipt vouches for nothing, but still says what is ours."""
+    """Move the staged files in. Meanwhile the receipt says INCOMPLETE, and lists the files touched."""
     old = stage / "old"
     new = stage / "new"
     receipt = folder / RECEIPT

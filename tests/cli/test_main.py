@@ -43,6 +43,7 @@ def test_the_rules_name_flags_that_exist():
         ("complete r.csv --model m.npz --rating-range 1 5", "--rating-range is for a private run"),
         ("complete r.csv --model m.npz --items i.txt", "--items is for a private run"),
         ("complete r.csv --model m.npz --max-items-per-user 5", "--epsilon"),
+        ("complete r.csv --model m.npz --scheduler nowhere", "--scheduler needs --epsilon"),
         ("complete r.csv --model m.npz --epsilon 1", "needs --delta"),
         ("complete r.csv --model m.npz --epsilon 1 --delta 1e-6", "needs --rating-range"),
         ("complete r.csv --model r.csv", "uses it for something else"),

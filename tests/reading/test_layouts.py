@@ -24,6 +24,8 @@ JSON_LINES = "".join(
     json.dumps({"asin": item, "tags": [1], "reviewerID": user, "overall": value} | {user: "\ud83d"}) + "\n"
     for user, item, value in RECORDS
 )
+# Longer than the csv module allows a cell to be.
+LONG_TEXT = ("a" * 98 + ", ") * 1500
 VALUES = np.random.default_rng(0).normal(size=(30, 3)).round(2)
 SHUFFLED = np.random.default_rng(0).permutation(30)
 
@@ -52,7 +54,7 @@ FILES = {
     "comments.txt": "# 3 2\n" + BODY.replace(",", " ") + "## 1 2\n",
     "marked_header.csv": "# rating,user,item\n4.5,ann,Heat\n3,bo,Up\n1,ann,Up\n",
     "r_table.txt": '"user" "item" "rating"\n"1" "ann" "Heat" 4.5\n"2" "bo" "Up" 3\n"3" "ann" "Up" 1\n',
-    "long_cell.csv": f'user,item,rating,text\nann,Heat,4.5,"{"a, " * 50_000}"\nbo,Up,3,\nann,Up,1,\n',
+    "long_cell.csv": f'user,item,rating,text\nann,Heat,4.5,"{LONG_TEXT}"\nbo,Up,3,\nann,Up,1,\n',
     "mark_in_a_cell.csv": 'user,item,rating,text\nann,Heat,4.5,"a\n# b"\nbo,Up,3,\nann,Up,1,\n',
     "inches.tsv": 'user\titem\trating\tnote\nann\tHeat\t4.5\t\nbo\tUp\t3\t12"\nann\tUp\t1\ta "b"\n',
 }
