@@ -15,12 +15,12 @@ import npm_toolkit as nt
 from npm_toolkit.audit import forms, neighbours
 from npm_toolkit.audit.forms import LONG, SHORT, Form, matrix_forms, rating_forms, table_forms
 from npm_toolkit.audit.neighbours import Pair
-from npm_toolkit.cluster import private_communities, private_mixture, private_people, private_topics
+from npm_toolkit.cluster import private_mixture, private_people, private_topics
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.privacy.units import Edge, Entry, Row, Spectral
 from npm_toolkit.recommend import ranking_mechanism
-from npm_toolkit.svd import hubs, lengths
+from npm_toolkit.svd import by_edge, lengths
 from npm_toolkit.tables import preparation, table_estimator
 
 # Small, because n runs cannot show an ε above about log(n/4): a larger claim could never be refuted.
@@ -349,13 +349,15 @@ def _graph_cases() -> Iterator[Case]:
     svd = partial(_SVD, unit=Edge())
     pairs = neighbours.edge_pairs()
     stored = dict.fromkeys((forms.BLOCKS, forms.SPARSE_PARTS, forms.DASK_ARRAY), pairs["one more edge"])
-    for name, ratio in (("power", 0), ("randomized-response", math.inf)):
+    for name, choice in ("power", lambda *_: False), (by_edge.RESPONSE, lambda *_: True):
         yield Case(f"SVD, Edge, {name}", partial(svd, method=name), DELTA, pairs, stored)
-        communities = _tuned(partial(_CLUSTER, unit=Edge()), private_communities, noise_ratio=ratio)
+        communities = _patched(partial(_CLUSTER, unit=Edge()), by_edge, prefers_response=choice)
         yield Case(f"communities, {name}", communities, DELTA, pairs)
     split = partial(svd, method="power")
     for delta in (DELTA, 0.0):
         yield Case("SVD, Edge, hub split", split, delta, neighbours.hub_pairs() | pairs, stored, _HUB_EPSILON)
-    for name, least in (("no hubs", math.inf), ("some hubs", hubs.SETTINGS.edges_per_flip), ("all hubs", 0)):
-        chosen = _tuned(svd, hubs, edges_per_flip=least, ordinary_degree=0)
+    never = _patched(svd, by_edge, prefers_response=lambda *_: False)
+    after_degrees = _patched(svd, by_edge, prefers_response=lambda _, k, degrees=None: degrees is not None)
+    no_hubs = _tuned(never, by_edge, edges_per_flip=math.inf)
+    for name, chosen in ("no hubs", no_hubs), ("some hubs", never), ("all hubs", after_degrees):
         yield Case(f"SVD, Edge, auto, {name}", chosen, DELTA, neighbours.hub_pairs(), epsilon=_HUB_EPSILON)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.cluster.graph_cuts import k_means
-from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.eigen import leading_pairs
 from npm_toolkit.linalg.loop import Iterate, Trace, power_iterations
@@ -21,17 +20,11 @@ from npm_toolkit.linalg.subspaces import unit_rows
 from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.svd import by_edge
-from npm_toolkit.svd.by_edge import Response
+from npm_toolkit.svd.by_response import STEPS, Response, width
 
 
 @dataclass(frozen=True)
 class CommunitySettings:
-    # Randomized response wins up to this ratio of its noise to that of the power steps.
-    noise_ratio: float = 6.0
-    # Steps of the eigensolver on its release. k-means needs few digits.
-    eigen_steps: int = 8
-    # Rounds of label propagation after randomized response, where they are post-processing.
-    response_rounds: int = 5
     # A second eigenvalue under this multiple of the noise's largest is taken for noise.
     least_eigenvalue: float = 1.03
 
@@ -62,8 +55,9 @@ class Communities:
 
 def private_communities(edges: ProtectedEdges, k: int) -> Communities:
     """Choose the mechanism from public values, and run it."""
-    require_memory(8 * 24 * edges.n_rows * k, f"Finding {k:,} communities", "Ask for fewer.", edges.device)
-    if not by_edge.prefers_response(edges, k, SETTINGS.noise_ratio):
+    edges.prepare(k)
+    # Rows of length 1 use all of the sensitivity, so the steps err as an embedding of half the width does.
+    if not by_edge.prefers_response(edges, k / 2):
         return _by_power_steps(edges, k)
     by_edge.check_response(edges, k)
     return _by_response(edges, k)
@@ -73,16 +67,16 @@ def _by_response(edges: ProtectedEdges, k: int) -> Communities:
     """Release the graph by randomized response. All that follows is post-processing."""
     n = edges.n_rows
     released = Response.of(edges)
-    raw = released.times(torch.ones(n, 1, dtype=torch.float64, device=edges.device))
-    degrees = _denoised(Noisy(raw, released.deviation * math.sqrt(n)))
+    raw = released.degrees()
+    degrees = by_edge.denoised_degrees(raw)
     # Hubs would take the leading vectors. The added constant keeps weak nodes from taking them instead.
-    scaling = (degrees + degrees.mean() + released.deviation * math.sqrt(n)).rsqrt()
-    start = gaussian(edges.rng, (n, min(k + max(6, k // 2), n)), edges.device)
+    scaling = (degrees + degrees.mean() + raw.scale).rsqrt()
+    start = gaussian(edges.rng, (n, width(k, n)), edges.device)
     edge = noise_edge(released.deviation, n) * float(scaling.pow(4).mean().sqrt())
     values, vectors, trace = leading_pairs(
         lambda block: scaling * released.times(scaling * block),
         start,
-        SETTINGS.eigen_steps,
+        2 * STEPS,
         "response",
         -max(edge, 0.5 * float((degrees * scaling**2).mean())),
     )
@@ -91,7 +85,7 @@ def _by_response(edges: ProtectedEdges, k: int) -> Communities:
     # In a spiked model, an eigenvector's cosine with the true one falls as its eigenvalue nears the edge.
     weights = (1 - (edge / values[:used].clamp(min=1e-12)) ** 2).clamp(min=0.05) ** 0.5
     labels = _initial_labels(edges, vectors[:, :used] * weights, k)
-    for _ in range(SETTINGS.response_rounds):
+    for _ in range(STEPS):
         labels = _best_labels(released.times(_members(labels, k)), labels, degrees)
     return Communities(
         labels, by_edge.RESPONSE, k > 1 and bool(values[1] < SETTINGS.least_eigenvalue * edge), trace
@@ -101,7 +95,7 @@ def _by_response(edges: ProtectedEdges, k: int) -> Communities:
 def _by_power_steps(edges: ProtectedEdges, k: int) -> Communities:
     """Run the noisy power method on the modularity matrix, and then release links to each community."""
     ones = torch.ones(edges.n_rows, 1, dtype=torch.float64, device=edges.device)
-    degrees = _denoised(edges.product(ones, SETTINGS.degrees_share, "degrees"))
+    degrees = by_edge.denoised_degrees(edges.product(ones, SETTINGS.degrees_share, "degrees"))
     steps = SETTINGS.power_steps // (3 if edges.pure else 1)
     share = (edges.remaining - SETTINGS.propagation_share) / steps
     total = torch.zeros_like(ones)
@@ -129,15 +123,6 @@ def _by_power_steps(edges: ProtectedEdges, k: int) -> Communities:
     margin = SETTINGS.significant * scale * math.sqrt(edges.n_rows) / float(degrees.sum())
     mostly_noise = k > 1 and modularity - margin < SETTINGS.least_modularity
     return Communities(labels, "power", mostly_noise, tuple(trace))
-
-
-def _denoised(degrees: Noisy) -> Tensor:
-    """Shrink released degrees toward their mean, as far as their spread is noise. All come out positive."""
-    mean = degrees.value.mean().clamp(min=1e-3)
-    reliability = (1 - degrees.scale**2 / (degrees.value - mean).square().mean().clamp(min=1e-12)).clamp(
-        min=0
-    )
-    return (mean + reliability * (degrees.value - mean)).clamp(min=mean / 10)
 
 
 def _members(labels: Tensor, k: int) -> Tensor:

@@ -53,7 +53,7 @@ class Tracer:
         """Record the span of `block`'s columns. A block with other rows than the last has changed wholly."""
         basis = orthonormalize(block)
         change = 1.0
-        if self._basis is not None and self._basis.shape[:-1] == basis.shape[:-1]:
+        if self._basis is not None and len(self._basis) == len(basis):
             change = distance(self._basis, basis)
         self.trace += (Record(stage, coherence(basis), noise_scale, change),)
         self._basis = basis

@@ -97,6 +97,14 @@ def shrink_rows(block: Tensor, variances: Tensor) -> Estimate:
     return Estimate(mean, signal.sqrt() * noise, noise, noise_left, posterior @ block.new_tensor(_ROW_SIZES))
 
 
+def signal_lengths(block: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+    """Estimate the length of each column without its noise of these variances, and its standard error."""
+    noise = variances * len(block)
+    squares = (block.square().sum(dim=0) - noise).clamp(min=0)
+    spread = (2 * variances * (2 * squares + noise)).sqrt()
+    return squares.sqrt(), (squares + spread).sqrt() - squares.sqrt()
+
+
 def blend_with_diagonal(core: Noisy, shape: Tensor, n_noisy: float) -> Tensor:
     """Shrink a small released matrix toward a diagonal of the `shape` that the iteration expects.
 
@@ -115,25 +123,42 @@ def noise_edge(deviation: float, size: int) -> float:
     return 2 * deviation * math.sqrt(size)
 
 
-def true_eigenvalues(released: Tensor, edge: float) -> Tensor:
-    """Invert μ = λ + edge² / 4λ. Up to the edge the answer is edge / 2, the most that noise can hide."""
-    size = released.abs().clamp(min=edge)
-    return ((size + (size**2 - edge**2).clamp(min=0).sqrt()) / 2).copysign(released)
+def repulsion(released: Tensor, deviation: float, n_bulk: int = 0, edge: float = 0.0) -> Tensor:
+    """Return how far noise pushed each released eigenvalue μᵢ, which is s²·Σ 1 / (μᵢ − μⱼ).
 
-
-def squared_cosines(released: Tensor, edge: float) -> Tensor:
-    """Return each released eigenvector's squared cosine with the true one: 0 up to the edge."""
-    return (1 - (edge / 2 / true_eigenvalues(released, edge)) ** 2).clamp(min=0)
-
-
-def repulsion(released: Tensor, deviation: float) -> Tensor:
-    """Return how far noise pushed each of a whole spectrum's eigenvalues, with no assumption of low rank.
-
-    It is s²·Σ 1 / (μᵢ − μⱼ). Less twice this, μᵢ is the true matrix's Rayleigh quotient at the eigenvector.
-    Eigenvalues closer than the noise can tell apart count for less, which keeps the sum steady.
+    Less twice the push, μᵢ is the true matrix's Rayleigh quotient at the eigenvector. Eigenvalues closer than
+    the noise can tell apart count for less, which keeps the sum steady. Of a large matrix, only those beyond
+    ±`edge` need be given: the `n_bulk` others are taken to fill a semicircle.
     """
-    gaps = (released[:, None] - released) / deviation
-    return deviation * torch.sum(gaps / (gaps**2 + 1), dim=1)
+    gaps = (released[:, None] - released[released.abs() >= edge]) / deviation
+    push = deviation * torch.sum(gaps / (gaps**2 + 1), dim=1)
+    if n_bulk:
+        push += n_bulk * deviation**2 / _spikes(released, edge) * released / released.abs().clamp(min=edge)
+    return push
+
+
+def _spikes(released: Tensor, edge: float) -> Tensor:
+    """Invert |μ| = λ + edge² / 4λ. Up to the edge the answer is edge / 2, the most that a bulk can hide."""
+    size = released.abs().clamp(min=edge)
+    return (size + (size**2 - edge**2).clamp(min=0).sqrt()) / 2
+
+
+def denoised_squares(released: Tensor, deviation: float, size: int, total: float) -> tuple[Tensor, Tensor]:
+    """Estimate ‖Au‖² for each leading eigenvector u of A plus noise. Also return each one's `repulsion`.
+
+    `released` holds their eigenvalues, largest magnitude first, and `total` sums the squares of all `size`.
+    The bulk is wider than the noise alone, as A has a bulk too, so its edge comes from the squares that the
+    outliers leave.
+    """
+    noise = size * deviation**2
+    counts = torch.arange(len(released) + 1, device=released.device)
+    left = total - torch.cat([released.new_zeros(1), released.square().cumsum(dim=0)])
+    edges = 2 * (left / (size - counts).clamp(min=1)).clamp(min=noise).sqrt()
+    n_outliers = int((released.abs() > edges[1:]).cumprod(dim=0).sum())
+    edge = float(edges[n_outliers])
+    push = repulsion(released, deviation, size - n_outliers, edge)
+    # Au has a part along u, and a part across u that cancels the noise's product there.
+    return (released - 2 * push) ** 2 + noise - (noise / _spikes(released, edge)) ** 2, push
 
 
 def denoised_spectrum(released: Tensor, deviation: float) -> Tensor:

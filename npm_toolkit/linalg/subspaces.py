@@ -1,7 +1,4 @@
-"""Geometry of subspaces, each given by the columns of a matrix.
-
-`orthonormalize`, `coherence` and `distance` also take a stack of matrices, and report the worst of them.
-"""
+"""Geometry of subspaces, each given by the columns of a matrix."""
 
 import math
 
@@ -34,7 +31,7 @@ def orthonormalize(block: Tensor) -> Tensor:
     if not triangle.isfinite().all():
         raise ValueError("An iterate holds NaN or infinity. Check the input, and rescale it if it is huge.")
     # A positive diagonal keeps each column pointing the way it did in the block.
-    return basis.mul_(torch.where(triangle.diagonal(dim1=-2, dim2=-1) < 0, -1, 1).unsqueeze(-2))
+    return basis.mul_(torch.where(triangle.diagonal() < 0, -1, 1))
 
 
 def triangle_of(block: Tensor) -> Tensor:
@@ -62,7 +59,7 @@ def inverse_of(triangle: Tensor) -> Tensor:
 
 
 def _is_tall(block: Tensor) -> bool:
-    return block.ndim == 2 and 0 < _TALL * block.shape[1] <= len(block)
+    return 0 < _TALL * block.shape[1] <= len(block)
 
 
 def by_cholesky(block: Tensor, condition: float) -> Tensor | None:
@@ -80,22 +77,22 @@ def by_cholesky(block: Tensor, condition: float) -> Tensor | None:
 
 def coherence(basis: Tensor) -> float:
     """Return (n/k)·maxᵢ‖row i‖² for an orthonormal n × k basis."""
-    n, k = basis.shape[-2:]
+    n, k = basis.shape
     return n / k * float(row_norms(basis).max()) ** 2 if k else 1.0
 
 
 def distance(reference: Tensor, basis: Tensor) -> float:
     """Return the sine of the largest principal angle between two orthonormal bases."""
-    if reference.shape[-1] > basis.shape[-1]:
+    if reference.shape[1] > basis.shape[1]:
         reference, basis = basis, reference
-    if reference.shape[-1] == 0:
+    if reference.shape[1] == 0:
         return 0.0
-    overlap = basis.mT @ reference
-    if (square := 1 - float(torch.linalg.eigvalsh(overlap.mT @ overlap).min())) > _WIDE_ANGLE:
+    overlap = basis.T @ reference
+    if (square := 1 - float(torch.linalg.eigvalsh(overlap.T @ overlap).min())) > _WIDE_ANGLE:
         return math.sqrt(min(square, 1))
     # The residual keeps small angles, which √(1 − cos²) would round to zero.
     residual = (basis @ overlap).sub_(reference)
-    return math.sqrt(float(torch.linalg.eigvalsh(residual.mT @ residual).max().clamp(0, 1)))
+    return math.sqrt(float(torch.linalg.eigvalsh(residual.T @ residual).max().clamp(0, 1)))
 
 
 def principal_angles(reference: Tensor, basis: Tensor) -> Angles:

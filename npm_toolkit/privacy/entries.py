@@ -5,14 +5,16 @@ Neighbours differ by a matrix E, so their products differ by EQ. Nothing is clip
 
 import math
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.devices import Device
+from npm_toolkit.data.devices import Device, require_memory
 from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import aligned_by_label
+from npm_toolkit.data.matrix.blocks import CACHED_BYTES
 from npm_toolkit.data.matrix.inputs import open_rows, require_symmetric
 from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.privacy import rounding
@@ -52,6 +54,7 @@ class ProtectedCells(Handle[Entry | Edge | Spectral]):
         rows = rows.at_most(_MAX_HEIGHT)
         shape = rows.n_rows, rows.n_columns
         extent = rows.survey()
+        self._sparse = extent.sparse
         norm = math.sqrt(rows.sum(lambda block: block.norms.square().sum()))
         height = rounding.unclipped_height(extent, norm, shape, self.unit.max_change, self.pure)
         return replace(rows, max_height=height)
@@ -60,6 +63,16 @@ class ProtectedCells(Handle[Entry | Edge | Spectral]):
     def symmetric(self) -> bool:
         """Whether the unit says so. The data is never asked."""
         return isinstance(self.unit, Edge) or (isinstance(self.unit, Entry) and self.unit.symmetric)
+
+    def prepare(self, width: int, other_bytes: float = 0) -> None:
+        """Before the charge, check that iterates of this width fit in memory, and compile their product."""
+        n = self.n_rows if self.symmetric else self.n_rows + self.n_columns
+        job = f"Iterating on {n:,} × {width:,}"
+        require_memory(
+            8 * 24 * n * width + other_bytes, job, "Ask for fewer components or communities.", self.device
+        )
+        if self._sparse and self.device.type == "cpu" and 8 * self.n_columns * width > CACHED_BYTES:
+            import_module("npm_toolkit.data.matrix.kernels")
 
     def product(self, multiplier: Tensor, share: float, name: str, *, transposed: bool = False) -> Noisy:
         """AQ, or AᵀQ."""

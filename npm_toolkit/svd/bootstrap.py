@@ -4,21 +4,82 @@ A model is fitted to the released values, the mechanism is simulated on it, and 
 with the model's own eigenvectors. This is post-processing, so its noise may come from a fixed seed.
 """
 
-import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from npm_toolkit.data.randomness import gaussian
+from npm_toolkit.linalg.shrinkage import Estimate
+from npm_toolkit.linalg.trace import Trace
+from npm_toolkit.svd.solution import Solution, half_noise_size, reconcile
 
-_MOST_REPLICATES = 8
-# A larger job varies less from run to run and costs more, so all replicates together get this many vectors.
-_TOTAL_VECTORS = 100
+# A wider job varies less from run to run and costs more, so all replicates together get this many vectors.
+_TOTAL_VECTORS = 64
 # Directions past the found ones that a simulated iteration keeps. Weaker ones hardly matter.
 _TAIL = 100
-# A floor on relative eigenvalues, whose logarithms are fitted.
-_LEAST_SIZE = 1e-6
+# An iteration may miss a direction of up to this many times the size at which a vector is half noise.
+_HIDDEN = 4.0
+# A column counts as settled by its squared cosine over the mean of those before it, to this power.
+_SETTLING = 8
+# Eigenvalues that were not found are taken to fall as their rank to the power of minus this exponent.
+_DECAY = 0.25
+
+
+@dataclass(frozen=True)
+class Iterated:
+    """The vectors v of a noisy iteration, spare ones included, with estimates of each ‖Av‖ and its error."""
+
+    right: Tensor
+    left: Tensor
+    values: Tensor
+    errors: Tensor
+    squared_cosines: Tensor
+    estimate: Estimate
+    trace: Trace
+
+    def judged(self, k: int, steps: int, *, solved: bool = False, most: Tensor | None = None) -> Solution:
+        """Sort the first k vectors, and estimate each one's alignment, up to its entry of `most`.
+
+        Vectors are `solved` if an eigensolver found them in one release, and so missed none above its noise.
+        """
+        order = self.values[:k].argsort(descending=True)
+        right = self.right[:, order]
+        values = self.values[order]
+        errors = self.errors[order]
+        squared_cosines = torch.cat([self.squared_cosines[order], self.squared_cosines[k:]])
+        floor = half_noise_size(values[-1], squared_cosines[k - 1])
+        hidden = floor if solved else _HIDDEN * floor
+        sizes = _eigenvalues(torch.cat([values, self.values[k:]]), squared_cosines, hidden)
+        # The noisier the vectors, the less their order says of the eigenvalues' order.
+        noisiness = 1 - float(squared_cosines[:k].mean())
+        distortion = noisiness / 2 if solved else noisiness + float((errors / (values + errors)).mean())
+        # The first two noisy steps only leave the random start and settle the flattening.
+        steps = steps if solved else max(steps - 2, 1)
+        chance = self.estimate.chance_alignment(right, k)
+        alignment = bootstrap_iteration(sizes, squared_cosines, chance, len(right), steps, distortion)
+        if most is not None:
+            alignment = alignment.minimum(most[order])
+        # A vector is mostly noise if half of it is noise, or a quarter is and outweighs its aligned part.
+        noise = 1 - squared_cosines[:k]
+        noisy = (noise > 1 / 2) | (noise > alignment.clamp(min=1 / 4))
+        reliability = reconcile(values, max(floor, float(errors[-1])), noisy, alignment, len(right))
+        return Solution(right, values, errors, *reliability, self.trace, self.left[:, order])
+
+
+def _eigenvalues(values: Tensor, squared_cosines: Tensor, hidden: float) -> Tensor:
+    """Divide each ‖Av‖ by its cosine, and close the gaps that noise may have opened.
+
+    A column that is noisier than those before it may not have found its direction yet. Its eigenvalue is then
+    taken to be nearly the one before, though no more than the size that can stay `hidden`.
+    """
+    sizes = values / squared_cosines.sqrt().clamp(min=0.5)
+    for j in range(1, len(sizes)):
+        settled = (squared_cosines[j] / squared_cosines[:j].mean()).nan_to_num(1).clamp(max=1) ** _SETTLING
+        unseen = (sizes[j - 1] * (j / (j + 1)) ** _DECAY).clamp(max=hidden)
+        sizes[j] = torch.lerp(unseen, sizes[j], settled).maximum(sizes[j])
+    return sizes
 
 
 def bootstrap_iteration(
@@ -53,7 +114,7 @@ def bootstrap_iteration(
     dimension = max(k / max(float(chance.mean()), k / n_columns), width)
     spectrum = _continued(sizes, min(round(dimension), width + _TAIL))[:, None]
     rng = np.random.default_rng(0)
-    runs = min(1 + _TOTAL_VECTORS // width, _MOST_REPLICATES)
+    runs = 1 + _TOTAL_VECTORS // width
 
     def draw() -> Tensor:
         return gaussian(rng, (runs * len(spectrum), width), sizes.device).unflatten(0, (runs, -1))
@@ -67,17 +128,11 @@ def bootstrap_iteration(
     return torch.lerp(chance, signal[:, :k, :k].square().sum(dim=1).mean(dim=0), squared_cosines[:k])
 
 
-def chance_above(values: Tensor, low: float, high: float) -> Tensor:
-    """Return the chance that each value is above an unseen one, which is log-uniform from `low` to `high`."""
-    if not 0 < low < high:
-        return torch.ones_like(values)
-    return ((values / low).log() / math.log(high / low)).clamp(0, 1)
-
-
 def _continued(sizes: Tensor, length: int) -> Tensor:
     """Return `length` decreasing sizes, the largest 1: the given ones, then the power law that fits them."""
-    sizes = sizes.clamp(min=torch.finfo(torch.float64).tiny).sort(descending=True).values
-    sizes = (sizes / sizes[0]).clamp(min=_LEAST_SIZE)
+    limits = torch.finfo(sizes.dtype)
+    sizes = sizes.clamp(min=limits.tiny).sort(descending=True).values
+    sizes = (sizes / sizes[0]).clamp(min=limits.eps)
     ranks = torch.arange(1, length + 1, dtype=sizes.dtype, device=sizes.device)
     # The first few often stand apart, and say little about the tail.
     fitted = slice(len(sizes) // 3, len(sizes))

@@ -12,19 +12,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.linalg.pooling import Pool
-from npm_toolkit.linalg.shrinkage import Estimate, blend_with_diagonal, shrink_rows
+from npm_toolkit.linalg.shrinkage import Estimate, blend_with_diagonal, shrink_rows, signal_lengths
 from npm_toolkit.linalg.subspaces import orthonormalize
 from npm_toolkit.privacy.clipping import clip_factors, row_norms
 from npm_toolkit.privacy.entries import ProtectedCells
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.units import Spectral
-from npm_toolkit.svd.bootstrap import bootstrap_iteration, chance_above
+from npm_toolkit.svd.bootstrap import Iterated
 from npm_toolkit.svd.schedule import Reading, Schedule
-from npm_toolkit.svd.solution import Request, Solution, half_noise_size, reconcile
+from npm_toolkit.svd.solution import Request, Solution
 
 
 @dataclass(frozen=True)
@@ -37,17 +36,13 @@ class EntrySettings:
     unbiased_snr: float = 6.0
     # The cap is at least this part of the typical length. There, nearly all rows are equally long.
     lowest_cap: float = 0.05
-    # Dividing a singular value by a cosine is taken to be right to this part of what it adds.
-    correction_error: float = 0.1
+    # What is inferred of a singular value, and not measured, is taken to be right to this part.
+    inferred_error: float = 0.25
     # Flattening hides a hub, and so lowers the very ratio that would relax it. So once the first column's
     # ratio is past this, the cap follows that too.
     relaxing_snr: float = 12.0
     # It does so up to this part of that column's largest entry, which is small where there is no hub.
     relaxing_part: float = 0.25
-    # This part is believed of what that division adds beyond what an eigenvector could give.
-    believed_excess: float = 0.2
-    # A direction that the flattening hid may have the least cosine that was seen, to this power.
-    hiding: float = 1.5
 
 
 SETTINGS = EntrySettings()
@@ -122,50 +117,53 @@ class ProductStep:
         return product, reading
 
 
+def width(k: int, n: int) -> int:
+    """Return the number of columns to iterate on. Each spare one adds to the noise of all."""
+    return min(k + max(1, k // 10), n)
+
+
+def products(cells: ProtectedCells) -> int:
+    """Return the fewest products with the matrix or its transpose."""
+    return SETTINGS.pure_products if cells.pure else SETTINGS.products
+
+
 def power(cells: ProtectedCells, request: Request) -> Solution:
     """Iterate on A if it is symmetric, or on A and Aᵀ in turn. Then release A within the result."""
     k = request.k
-    n = cells.n_rows
-    d = cells.n_columns
     symmetric = cells.symmetric
-    width = min(k + max(1, k // 10), n, d) if request.refine else k
-    require_memory(8 * 24 * (n + d) * width, f"Iterating on {n + d:,} × {width:,}", "Lower k.", cells.device)
-    products = SETTINGS.pure_products if cells.pure else SETTINGS.products
-    schedule = Schedule.of(cells, request, products if symmetric else products // 2)
+    columns = width(k, min(cells.n_rows, cells.n_columns)) if request.refine else k
+    cells.prepare(columns)
+    schedule = Schedule.of(cells, request, products(cells) // (1 if symmetric else 2))
     step = ProductStep(cells, schedule)
-    right, trace, _ = schedule.run(step, gaussian(cells.rng, (d, width), cells.device))
+    right, trace, _ = schedule.run(step, gaussian(cells.rng, (cells.n_columns, columns), cells.device))
     estimate = step.sides[-1].estimate
     pool = step.sides[0].pool
-    left = right if symmetric else orthonormalize(shrink_rows(*pool.image(right, rotate=False)).block)
+    left = right
+    if not symmetric:
+        image, covariance, _ = pool.times(right)
+        left = orthonormalize(shrink_rows(image, covariance.diagonal()).block)
 
     core = cells.two_sided_product(left, right, cells.remaining)
     shape = estimate.signal_norms.copysign(core.value.diagonal()) if symmetric else estimate.signal_norms
-    blended = blend_with_diagonal(core, shape, width**2) if request.refine else core.value
+    blended = blend_with_diagonal(core, shape, columns**2) if request.refine else core.value
     u, inner, vh = torch.linalg.svd((blended + blended.T) / 2 if symmetric else blended)
     right = right @ vh.T
-    left = left @ u[:, :k]
-
     squared_cosines = vh.square() @ estimate.squared_cosines(request.refine)
-    values, errors, cosines, seen = _singular_values(pool, right, Noisy(inner, core.scale), squared_cosines)
-    # Flattening shortens each direction by its own cosine, and so may change their order.
-    distortion = float(squared_cosines @ (1 - cosines) / squared_cosines.sum()) / 2
-    order = values[:k].argsort(descending=True)
-    squared_cosines[:k] = squared_cosines[order]
-    chance = estimate.chance_alignment(right[:, order], k)
-    n_products = len(trace) * len(step.sides)
-    alignment = bootstrap_iteration(values, squared_cosines, chance, d, n_products, distortion)
-    if width > k:
-        hidden = seen.min() / cosines[:k].min() ** SETTINGS.hiding
-        alignment = alignment.minimum(chance_above(values[order], float(seen.min()), float(hidden)))
-    floor = max(half_noise_size(values[order[-1]], squared_cosines[k - 1]), float(errors[order[-1]]))
-    reliability = reconcile(values[order], floor, squared_cosines[:k] < 0.5, alignment, d)
-    return Solution(right[:, order], values[order], errors[order], *reliability, trace, left[:, order])
+    image, covariance, guessed = pool.times(right)
+    values, errors = singular_values(
+        image, covariance.diagonal(), guessed, Noisy(inner, core.scale), squared_cosines
+    )
+    found = Iterated(right, left @ u, values, errors, squared_cosines, estimate, trace)
+    # Flattening may hide a direction that is above the weakest one found, by up to two standard errors.
+    most = (values - values.min()) / (2 * errors[:k].max()) if columns > k else None
+    return found.judged(k, len(trace) * len(step.sides), most=most)
 
 
 def coordinates(
     cells: ProtectedCells, request: Request, start: Tensor, steps: int, reserve: float
 ) -> tuple[Noisy, Trace]:
     """Find the leading subspace by noisy power steps, then spend `reserve` on the rows' coordinates in it."""
+    cells.prepare(start.shape[1])
     schedule = Schedule.of(cells, request, steps, reserve)
     step = ProductStep(cells, schedule)
     basis, trace, reading = schedule.run(step, start)
@@ -175,39 +173,17 @@ def coordinates(
     return Noisy(points, math.sqrt(variances.mean())), trace
 
 
-def tempered(values: Tensor, guessed: Tensor, inner: Noisy, squared_cosines: Tensor) -> tuple[Tensor, Tensor]:
-    """Hold estimates of ‖Av‖ to the released uᵀAv. Return them, and the error that this adds.
+def singular_values(
+    image: Tensor, variances: Tensor, guessed: Tensor, inner: Noisy, squared_cosines: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Estimate ‖Av‖ and its standard error, from a noisy `image` Av and from the released uᵀAv, `inner`.
 
-    For a singular vector with noise, uᵀAv is ‖Av‖ times its cosine. An estimate above that shows that v is
-    no such vector, as around a hub, and so that the estimate's own model has failed. Only its `guessed`
-    part is in doubt.
+    For a singular vector with noise, uᵀAv is ‖Av‖ times the cosine. So the `guessed` part of the image
+    is not believed where it would take ‖Av‖ past uᵀAv over the cosine.
     """
+    values, errors = signal_lengths(image, variances)
+    guessed = guessed.minimum(values)
     excess = (values - (inner.value + inner.scale) / squared_cosines.sqrt()).clamp(min=0).minimum(guessed)
-    return values - (1 - SETTINGS.believed_excess) * excess, SETTINGS.believed_excess * excess
-
-
-def _singular_values(
-    pool: Pool, right: Tensor, inner: Noisy, squared_cosines: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Estimate ‖Av‖ for each column v. Return that, its standard error, cos(v, w) and ‖Aw‖.
-
-    The released uᵀAv, `inner`, falls short, since u is not quite along Av. The pool gives ‖Aw‖ for a
-    flattened w, which is ‖Av‖·cos(v, w) if A is small on the rest of w. The two estimates are blended: the
-    second counts as far as v is signal and is near w.
-    """
-    image, variances = pool.image(right, rotate=False)
-    cosines = pool.cosines(right)
-    noise = variances * len(image)
-    squares = (image.square().sum(dim=0) - noise).clamp(min=0)
-    spread = (2 * variances * (2 * squares + noise)).sqrt()
-    pooled = squares.sqrt() / cosines
-    pooled_error = spread / ((squares + spread).sqrt() + squares.sqrt()) / cosines
-    pooled_error = pooled_error.hypot(SETTINGS.correction_error * pooled * (1 - cosines))
-    # The rest of w matters little near v, and most once the cosine is under about a quarter.
-    weight = squared_cosines / (1 + ((1 - cosines) ** 2 / (2 * cosines)) ** 2)
-    pooled, doubt = tempered(pooled, pooled - squares.sqrt(), inner, squared_cosines)
-    pooled_error = pooled_error.hypot(doubt)
-    correction = weight * (pooled - inner.value)
-    # The last term lets an interval of two standard errors reach back to the uncorrected value.
-    errors = torch.stack([(1 - weight) * inner.scale, weight * pooled_error, correction / 2]).norm(dim=0)
-    return inner.value + correction, errors, cosines, squares.sqrt()
+    return values - excess, errors.hypot(SETTINGS.inferred_error * guessed).hypot(excess / 2).clamp(
+        min=inner.scale
+    )

@@ -3,37 +3,22 @@
 Each product is the hubs' part, which is already released, plus a noisy product with the other edges.
 """
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.pooling import Pool
-from npm_toolkit.linalg.shrinkage import Estimate, shrink_rows
+from npm_toolkit.linalg.shrinkage import Estimate, shrink_rows, signal_lengths
 from npm_toolkit.linalg.subspaces import orthonormalize, rayleigh_ritz
 from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.svd import by_entry, hubs
-from npm_toolkit.svd.bootstrap import bootstrap_iteration, chance_above
+from npm_toolkit.svd.bootstrap import Iterated
 from npm_toolkit.svd.schedule import Reading, Schedule
-from npm_toolkit.svd.solution import Request, Solution, half_noise_size, reconcile
-
-
-@dataclass(frozen=True)
-class SplitSettings:
-    # A hub gives a negative eigenvalue as well as a positive one, so spare columns help more than elsewhere.
-    spare_columns: int = 2
-    # What is inferred of a singular value, and not measured, is taken to be right to this part.
-    inferred_error: float = 0.25
-    # The edges around it may raise a star's eigenvalue by up to this factor.
-    hidden_star: float = 1.3
-
-
-SETTINGS = SplitSettings()
+from npm_toolkit.svd.solution import Request, Solution
 
 
 class SplitStep:
@@ -56,7 +41,10 @@ class SplitStep:
         # The columns' noises differ, so they are ordered by their signal alone.
         rotation = torch.linalg.eigh(image.T @ image - len(rest) * covariance).eigenvectors.flip(1)
         variances = (rotation * (covariance @ rotation)).sum(dim=0).clamp(min=1e-12)
-        self.estimate = shrink_rows(image @ rotation, variances)
+        image = image @ rotation
+        self.estimate = shrink_rows(image, variances)
+        # The hubs' rows have none of that noise.
+        self.estimate.block[: self._known.n_hubs] = image[: self._known.n_hubs]
         reading = self._schedule.read(product, self.estimate, share, slack)
         return Noisy(self.estimate.block, product.scale), reading
 
@@ -68,25 +56,16 @@ class SplitStep:
         return image, covariance, guessed
 
 
-def _width(k: int, n: int) -> int:
-    """Return the number of columns to iterate on."""
-    return min(k + max(SETTINGS.spare_columns, k // 10), n)
+def width(k: int, n: int) -> int:
+    """Return the number of columns. A hub gives a negative eigenvalue too, so one more spare helps."""
+    return by_entry.width(k + 1, n)
 
 
-def first_release(edges: ProtectedEdges, k: int) -> np.ndarray:
-    """Check that the steps fit in memory, and then release the degrees."""
-    n = edges.n_rows
-    require_memory(
-        8 * 24 * n * _width(k, n), f"Iterating on {n:,} × {_width(k, n):,}", "Lower k.", edges.device
-    )
-    return hubs.released_degrees(edges)
-
-
-def split_power(edges: ProtectedEdges, request: Request, degrees: np.ndarray) -> Solution:
-    """Split off the hubs that these released `degrees` show, and iterate on the two parts together."""
-    n = edges.n_rows
-    chance = edges.flip_chance(hubs.SETTINGS.degrees_part)
-    n_hubs = min(hubs.count_hubs(degrees, chance), n - _width(request.k, n))
+def split_power(
+    edges: ProtectedEdges, request: Request, degrees: np.ndarray, n_hubs: int, chance: float
+) -> Solution:
+    """Flip the pairs of the nodes with the largest released `degrees`, and iterate on both parts together."""
+    n_hubs = min(n_hubs, edges.n_rows - width(request.k, edges.n_rows))
     order = np.argsort(-degrees, kind="stable")
     flipped, others = edges.split(order, n_hubs)
     edges.note(
@@ -96,7 +75,7 @@ def split_power(edges: ProtectedEdges, request: Request, degrees: np.ndarray) ->
     if n_hubs:
         known = hubs.HubEdges(flipped, degrees[order], n_hubs, chance, edges.device)
         del flipped
-        solution = _iterate(known, others, request, math.sqrt(degrees[order[n_hubs]]))
+        solution = _iterate(known, others, request)
     else:
         solution = by_entry.power(others, request)
     places = torch.from_numpy(np.argsort(order)).to(edges.device)
@@ -104,17 +83,15 @@ def split_power(edges: ProtectedEdges, request: Request, degrees: np.ndarray) ->
     return replace(solution, right=solution.right[places], left=solution.left[places])
 
 
-def _iterate(known: hubs.HubEdges, others: ProtectedEdges, request: Request, star: float) -> Solution:
-    """`star` is the eigenvalue of the star around the largest of the other nodes, which flattening hides."""
+def _iterate(known: hubs.HubEdges, others: ProtectedEdges, request: Request) -> Solution:
     k = request.k
     h = known.n_hubs
     n = h + others.n_rows
-    width = _width(k, n)
-    products = by_entry.SETTINGS.pure_products if others.pure else by_entry.SETTINGS.products
-    schedule = Schedule.of(others, request, products)
+    columns = width(k, n)
+    schedule = Schedule.of(others, request, by_entry.products(others))
     step = SplitStep(known, others, schedule)
     # The hubs' part costs nothing more, and gives half of the start. The other half reaches what they miss.
-    start = orthonormalize(gaussian(others.rng, (n, width), others.device))
+    start = orthonormalize(gaussian(others.rng, (n, columns), others.device))
     start += orthonormalize(known.times(known.times(start)))
     basis, trace, _ = schedule.run(step, start)
     del start
@@ -123,39 +100,27 @@ def _iterate(known: hubs.HubEdges, others: ProtectedEdges, request: Request, sta
     from_hubs = known.times(basis)
     projected = basis.T @ from_hubs + core.value
     # The first k columns capture the most. Turning only those keeps a spare one from taking their place.
-    identity = torch.eye(width, dtype=basis.dtype, device=basis.device)
+    identity = torch.eye(columns, dtype=basis.dtype, device=basis.device)
     turn = torch.block_diag(rayleigh_ritz(identity[:k, :k], projected[:k, :k])[1], identity[k:, k:])
     basis = basis @ turn
     from_hubs = from_hubs @ turn
     quotients = (turn * (projected @ turn)).sum(dim=0)
 
     image, covariance, guessed = step.image(basis)
-    noise = covariance.diagonal() * others.n_rows
-    sizes = (image.square().sum(dim=0) - noise).clamp(min=core.scale**2).sqrt()
+    variances = covariance.diagonal() * others.n_rows / n
+    squares = signal_lengths(image, variances)[0].clamp(min=core.scale) ** 2
     doubt = (known.doubt * basis[:h].square()).sum(dim=0)
+    squared_cosines = turn.T.square() @ step.estimate.squared_cosines() / (1 + doubt / squares)
     # A vector follows the flips in a hub's row, which then count it back to the hub as if they were edges.
-    image[:h] -= known.doubt * basis[:h] * quotients / sizes**2
+    image[:h] -= known.doubt * basis[:h] * quotients / squares
     image[h:] += known.unbiased_outward(basis) - from_hubs[h:]
-    noise += known.variance * (h + others.n_rows * basis[:h].square().sum(dim=0))
-    values = (image.square().sum(dim=0) - noise).clamp(min=core.scale**2).sqrt()
-    squared_cosines = turn.T.square() @ step.estimate.squared_cosines() / (1 + doubt / sizes**2)
+    variances += known.variance * (h + others.n_rows * basis[:h].square().sum(dim=0)) / n
     inner = Noisy((projected @ turn).norm(dim=0), core.scale)
-    values, unexplained = by_entry.tempered(values, guessed.minimum(values), inner, squared_cosines)
-    inferred = (doubt / values).hypot(guessed)
-    measured = covariance.diagonal() + core.scale**2 + 2 * known.variance
-    errors = (SETTINGS.inferred_error * inferred).hypot((measured + unexplained**2).sqrt())
-
-    order = values[:k].argsort(descending=True)
-    squared_cosines[:k] = squared_cosines[order]
-    right = basis[:, order]
-    chance = step.estimate.chance_alignment(right, k)
-    distortion = float((inferred / values)[:k].mean()) / 2
-    alignment = bootstrap_iteration(sizes, squared_cosines, chance, n, len(trace), distortion)
-    alignment = alignment.minimum(chance_above(values[order], star, SETTINGS.hidden_star * star))
+    values, errors = by_entry.singular_values(image, variances, guessed, inner, squared_cosines)
+    errors = errors.hypot(doubt / squares.sqrt())
+    errors = (errors**2 + 2 * known.variance).sqrt()
+    left = basis * torch.where(quotients < 0, -1, 1)
+    found = Iterated(basis, left, values, errors, squared_cosines, step.estimate, trace)
     # Eigenvectors of opposite signs capture alike, so a vector may be part of one that is not among the k.
     leading = rayleigh_ritz(identity, projected, by_magnitude=True)[1][:, :k]
-    alignment = alignment.minimum((leading.T @ turn[:, order]).square().sum(dim=0))
-    floor = max(half_noise_size(values[order[-1]], squared_cosines[k - 1]), float(errors[order[-1]]))
-    reliability = reconcile(values[order], floor, squared_cosines[:k] < 0.5, alignment, n)
-    left = right * torch.where(quotients[order] < 0, -1, 1)
-    return Solution(right, values[order], errors[order], *reliability, trace, left)
+    return found.judged(k, len(trace), most=(leading.T @ turn).square().sum(dim=0))

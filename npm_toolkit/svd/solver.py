@@ -8,7 +8,7 @@ from npm_toolkit.data.checks import check_choice, check_count
 from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.entries import ProtectedCells
 from npm_toolkit.privacy.rows import ProtectedRows
-from npm_toolkit.svd import by_edge, by_entry, by_row
+from npm_toolkit.svd import by_edge, by_entry, by_response, by_row
 from npm_toolkit.svd.solution import Request, Solution
 
 _MECHANISMS: dict[type, dict[str, Callable[[Any, Request], Solution]]] = {
@@ -18,7 +18,7 @@ _MECHANISMS: dict[type, dict[str, Callable[[Any, Request], Solution]]] = {
         "exponential": by_row.exponential,
     },
     ProtectedCells: {"power": by_entry.power},
-    ProtectedEdges: {"power": by_edge.power, by_edge.RESPONSE: by_edge.randomized_response},
+    ProtectedEdges: {"power": by_edge.power, by_edge.RESPONSE: by_response.decompose},
 }
 
 
@@ -26,7 +26,7 @@ def solve(data: ProtectedRows | ProtectedCells, request: Request) -> Solution:
     """Spend what remains of the budget of `data` on its leading singular vectors."""
     request = resolve(data, request)
     if isinstance(data, ProtectedEdges) and request.method == "auto":
-        return by_edge.by_degrees(data, request)
+        return by_edge.power(data, request)
     return _MECHANISMS[type(data)][request.method](data, request)
 
 

@@ -21,17 +21,14 @@ def test_shrinkage_helps_coherent_vectors_and_does_not_harm_flat_ones(n_active, 
     assert distance(signal, orthonormalize(shrunk)) < most * distance(signal, orthonormalize(noisy))
 
 
-def test_the_spiked_formulas_match_a_simulation():
-    size, deviation, spike = 400, 0.5, 20.0
-    noise = np.random.default_rng(1).standard_normal((size, size)) * deviation
-    matrix = (noise + noise.T) / np.sqrt(2)
-    matrix[0, 0] = spike
-    values, vectors = torch.linalg.eigh(torch.from_numpy(matrix))
-    edge = shrinkage.noise_edge(deviation, size)
-    assert values[-2] == pytest.approx(edge, rel=0.05)
-    assert shrinkage.true_eigenvalues(values, edge)[-1] == pytest.approx(spike, rel=0.05)
-    assert shrinkage.true_eigenvalues(-values, edge)[-1] == pytest.approx(-spike, rel=0.05)
-    assert (values - shrinkage.repulsion(values, deviation))[-1] == pytest.approx(spike, rel=0.05)
-    cosines = shrinkage.squared_cosines(values, edge)
-    assert cosines[-1] == pytest.approx(float(vectors[0, -1]) ** 2, abs=0.05)
-    assert cosines[size // 2] == 0
+@pytest.mark.parametrize("own_bulk", [0, 0.25])
+def test_the_leading_eigenvalues_alone_give_the_true_size_along_their_vectors(own_bulk):
+    size, deviation = 400, 0.5
+    truth, noise = ((half + half.T) / 2**0.5 for half in normal(1, 2, size, size))
+    truth = own_bulk * truth + torch.diag(torch.tensor([30.0, -20.0] + [0.0] * (size - 2)))
+    values, vectors = torch.linalg.eigh(truth + deviation * noise)
+    leading = values.abs().argsort(descending=True)[:10]
+    squares, push = shrinkage.denoised_squares(values[leading], deviation, size, float(values.square().sum()))
+    np.testing.assert_allclose(squares.sqrt(), (truth @ vectors[:, leading]).norm(dim=0), atol=3 * deviation)
+    np.testing.assert_allclose(push[:2], shrinkage.repulsion(values, deviation)[leading[:2]], rtol=0.05)
+    assert values[-2] == pytest.approx(shrinkage.noise_edge(np.hypot(deviation, own_bulk), size), rel=0.05)

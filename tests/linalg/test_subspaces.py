@@ -26,13 +26,6 @@ def test_coherence_runs_from_one_to_n_over_k():
     assert subspaces.coherence(torch.eye(16, 2)) == pytest.approx(8)
 
 
-def test_a_stack_is_treated_matrix_by_matrix():
-    stack = random_block(3, 20, 2)
-    bases = [subspaces.orthonormalize(block) for block in stack]
-    torch.testing.assert_close(subspaces.orthonormalize(stack), torch.stack(bases))
-    assert subspaces.coherence(torch.stack(bases)) == max(map(subspaces.coherence, bases))
-
-
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_qr_does_not_pass_on_bad_values(bad):
     block = random_block(10, 3)

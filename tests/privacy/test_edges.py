@@ -1,4 +1,5 @@
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -6,15 +7,15 @@ import torch
 from scipy import sparse, stats
 
 import npm_toolkit as nt
-from npm_toolkit.cluster import private_communities as communities
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.diagnostics.svd import captured_variance
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.privacy import exact
+from npm_toolkit.privacy import entries, exact
 from npm_toolkit.privacy.edges import ProtectedEdges, adjacency, from_pair_numbers, pair_numbers
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.noise import Sampler
-from npm_toolkit.svd.by_edge import Response
+from npm_toolkit.svd import by_edge
+from npm_toolkit.svd.by_response import Response
 
 GROUPS = np.arange(450) % 3
 HUBS = np.where(np.arange(450) < 15, 3.0, 1.0)
@@ -100,15 +101,27 @@ def test_the_pure_reserve_pays_for_randomized_response_while_it_lasts():
     assert ledger.spent == pytest.approx(7)
 
 
+@pytest.mark.parametrize("function", [nt.private_svd, nt.private_cluster])
+@pytest.mark.parametrize("epsilon", [0.5, 4, 20])
+def test_the_sparse_product_is_compiled_before_the_charge(function, epsilon, monkeypatch):
+    graph = sparse.csr_array((9000, 9000))
+    ledger = nt.Ledger(50, 1e-6, pure_epsilon=20)
+    monkeypatch.setattr(entries, "CACHED_BYTES", 0)
+    monkeypatch.setattr(entries, "import_module", Mock(side_effect=ImportError("No compiler")))
+    with pytest.raises(ImportError, match="No compiler"):
+        function(graph, 2, unit=nt.Edge(), epsilon=epsilon, delta=1e-6, ledger=ledger)
+    assert ledger.spent == 0
+
+
 def test_weights_and_loops_do_not_count_and_a_directed_graph_is_refused():
     np.testing.assert_array_equal(svd(7 * GRAPH + sparse.eye_array(450)).components, svd().components)
     with pytest.raises(ValueError, match="not symmetric"):
         svd(UPPER)
 
 
-@pytest.mark.parametrize(("ratio", "method"), [(0, "power"), (np.inf, "randomized-response")])
-def test_communities_are_found_despite_hubs_and_noise_is_announced(ratio, method, monkeypatch, device):
-    monkeypatch.setattr(communities, "SETTINGS", communities.CommunitySettings(noise_ratio=ratio))
+@pytest.mark.parametrize("method", ["power", "randomized-response"])
+def test_communities_are_found_despite_hubs_and_noise_is_announced(method, monkeypatch, device):
+    monkeypatch.setattr(by_edge, "prefers_response", lambda *_: method != "power")
     options = {"unit": nt.Edge(), "delta": 1e-6, "seed": 0, "device": device}
     with warnings.catch_warnings():
         warnings.simplefilter("error", MostlyNoiseWarning)

@@ -86,10 +86,18 @@ def test_the_other_options_still_apply():
     assert captured_variance(GRAPH, pure.components) > 0.9
 
 
-def test_auto_goes_by_the_released_degrees():
-    dense = np.kron(np.eye(2), np.ones((500, 500)))
-    assert svd(dense, 2, method="auto", epsilon=3).method == "randomized-response"
-    assert svd(power_law(1000, 0.8), 2, method="auto", epsilon=3).method == "power"
+def test_auto_goes_by_k_and_by_the_released_degrees():
+    graph = power_law(2000, 0.3)
+    few, many = (svd(graph, k, method="auto", epsilon=3) for k in (1, 6))
+    assert (few.method, mechanisms(many)) == ("power", ["randomized response"])
+    clique = sparse.block_diag([np.ones((300, 300)), sparse.csr_array((1700, 1700))])
+    cored = svd(graph + clique, 1, method="auto", epsilon=3)
+    assert (cored.method, mechanisms(cored)) == ("randomized-response", ["laplace", "randomized response"])
+
+
+def test_the_noise_of_the_other_rows_does_not_erase_the_hubs():
+    graph = power_law(500, 0.3)
+    assert captured_variance(graph, svd(graph, 24, epsilon=6).components) > 0.6
 
 
 @pytest.mark.filterwarnings("ignore::npm_toolkit.notices.MostlyNoiseWarning")

@@ -1,0 +1,111 @@
+"""The singular vectors of a graph that randomized response has released. All of it is post-processing.
+
+References
+----------
+Warner, "Randomized Response: A Survey Technique for Eliminating Evasive Answer Bias", Journal of the American
+Statistical Association, 1965.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from npm_toolkit.data.matrix.passes import Rows
+from npm_toolkit.data.randomness import gaussian
+from npm_toolkit.linalg.eigen import leading_pairs
+from npm_toolkit.linalg.loop import Tracer
+from npm_toolkit.linalg.shrinkage import denoised_squares, repulsion, shrink_rows, signal_lengths
+from npm_toolkit.linalg.subspaces import orthonormalize, rayleigh_ritz
+from npm_toolkit.privacy.edges import ProtectedEdges, released_rows
+from npm_toolkit.privacy.receipt import Noisy
+from npm_toolkit.svd.bootstrap import Iterated
+from npm_toolkit.svd.solution import Request, Solution
+
+# Steps of the eigensolver, and as many again that shrink the rows' noise.
+STEPS = 5
+
+
+def pair_variance(chance: float) -> float:
+    """Return the variance of the unbiased estimate of a pair that was flipped with this chance."""
+    return chance * (1 - chance) / (1 - 2 * chance) ** 2
+
+
+@dataclass(frozen=True)
+class Response:
+    """The `upper` triangle of a graph whose pairs were each flipped with this `chance`."""
+
+    upper: Rows
+    chance: float
+
+    @classmethod
+    def of(cls, edges: ProtectedEdges, spent: float = 0.0) -> Self:
+        """Flip all pairs, with all of ε but the part that is `spent`."""
+        return cls(released_rows(edges.respond(), edges.device), edges.flip_chance(spent))
+
+    @property
+    def deviation(self) -> float:
+        return pair_variance(self.chance) ** 0.5
+
+    def times(self, right: Tensor) -> Tensor:
+        """Multiply by the unbiased estimate of the adjacency matrix, which is sparse plus rank one."""
+        links = self.upper.times(right) + self.upper.transposed_times(right)
+        return (links - self.chance * (right.sum(dim=0) - right)) / (1 - 2 * self.chance)
+
+    def degrees(self) -> Noisy:
+        n = self.upper.n_rows
+        ones = torch.ones(n, 1, dtype=torch.float64, device=self.upper.device)
+        return Noisy(self.times(ones), self.deviation * n**0.5)
+
+
+def width(k: int, n: int) -> int:
+    """Return the number of columns to iterate on. Spare ones add no noise here, and speed the rest up."""
+    return min(k + max(8, k // 2), n)
+
+
+def decompose(edges: ProtectedEdges, request: Request, spent: float = 0.0) -> Solution:
+    """Release the flipped graph, find its eigenvectors, and take what noise can be out of their rows."""
+    n = edges.n_rows
+    released = Response.of(edges, spent)
+    times = released.times
+    deviation = released.deviation
+    noise = n * deviation**2
+    start = gaussian(edges.rng, (n, width(request.k, n)), edges.device)
+    # Singular values are the eigenvalues' magnitudes, so the square is iterated.
+    _, vectors, trace = leading_pairs(lambda block: times(times(block)), start, STEPS, "response")
+    del start
+    eigenvalues, rotation = rayleigh_ritz(vectors, times(vectors), by_magnitude=True)
+    vectors = vectors @ rotation
+    # An entry's square is the entry plus the variance of its noise, whether it was released as 0 or 1.
+    total = float(released.degrees().value.sum()) + (n - 1) * noise
+    squares, push = denoised_squares(eigenvalues, deviation, n, total)
+    values = squares.clamp(min=0).sqrt()
+
+    # A vector has followed the noise, so its product holds an echo of the vector before: the Onsager term of
+    # approximate message passing. Without the echo, a product is A·v plus fresh noise, as shrinkage assumes.
+    variances = torch.full_like(values, deviation**2)
+    image = times(vectors) - vectors * push
+    estimate = shrink_rows(image, variances)
+    tracer = Tracer(vectors)
+    for _ in range(STEPS if request.refine else 0):
+        # A vector from inside the bulk has a product shorter than the noise, and a full echo would erase it.
+        echo = vectors * estimate.noise_left * image.square().sum(dim=0).clamp(max=noise)
+        vectors = orthonormalize(estimate.block)
+        tracer.note("response", vectors, deviation)
+        image = times(vectors) - echo @ torch.linalg.pinv(vectors.T @ estimate.block)
+        estimate = shrink_rows(image, variances)
+
+    # The spectrum gives ‖Av‖ for an eigenvector. As far as shrinkage has changed v, its product counts.
+    lengths = image.norm(dim=0)
+    unshrunk = (estimate.noise_left * lengths / estimate.block.norm(dim=0)).nan_to_num(1).clamp(max=1) ** 2
+    unshrunk = unshrunk if request.refine else torch.ones_like(values)
+    measured, errors = signal_lengths(image, variances)
+    # Unseen eigenvalues that are nearly tied may push as hard as the seen ones.
+    errors = errors.hypot((measured - values) / 2).hypot(2 * repulsion(eigenvalues, deviation))
+    values = torch.lerp(measured, values, unshrunk)
+    squared_cosines = values**2 / (values**2 + noise * unshrunk)
+    left = vectors * torch.where((vectors * image).sum(dim=0) < 0, -1, 1)
+    found = Iterated(vectors, left, values, errors, squared_cosines, estimate, trace + tracer.trace)
+    # With four products and a Chebyshev filter, a step gains as much as about a dozen plain ones.
+    return found.judged(request.k, 12 * STEPS, solved=True)
