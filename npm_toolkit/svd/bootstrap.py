@@ -23,8 +23,6 @@ _TAIL = 100
 _HIDDEN = 4.0
 # A column counts as settled by its squared cosine over the mean of those before it, to this power.
 _SETTLING = 8
-# Eigenvalues that were not found are taken to fall as their rank to the power of minus this exponent.
-_DECAY = 0.25
 
 
 @dataclass(frozen=True)
@@ -72,12 +70,12 @@ def _eigenvalues(values: Tensor, squared_cosines: Tensor, hidden: float) -> Tens
     """Divide each ‖Av‖ by its cosine, and close the gaps that noise may have opened.
 
     A column that is noisier than those before it may not have found its direction yet. Its eigenvalue is then
-    taken to be nearly the one before, though no more than the size that can stay `hidden`.
+    taken to be near the one before, nearer at later ranks, but at most the size that can stay `hidden`.
     """
     sizes = values / squared_cosines.sqrt().clamp(min=0.5)
     for j in range(1, len(sizes)):
         settled = (squared_cosines[j] / squared_cosines[:j].mean()).nan_to_num(1).clamp(max=1) ** _SETTLING
-        unseen = (sizes[j - 1] * (j / (j + 1)) ** _DECAY).clamp(max=hidden)
+        unseen = (sizes[j - 1] * (1 - 1 / (j + 1) ** 2)).clamp(max=hidden)
         sizes[j] = torch.lerp(unseen, sizes[j], settled).maximum(sizes[j])
     return sizes
 
