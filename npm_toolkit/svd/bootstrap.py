@@ -70,13 +70,13 @@ def _eigenvalues(values: Tensor, squared_cosines: Tensor, hidden: float) -> Tens
     """Divide each ‖Av‖ by its cosine, and close the gaps that noise may have opened.
 
     A column that is noisier than those before it may not have found its direction yet. Its eigenvalue is then
-    taken to be near the one before, nearer at later ranks, but at most the size that can stay `hidden`.
+    taken to be near the one before, nearer at later ranks, but not raised past what can stay `hidden`.
     """
     sizes = values / squared_cosines.sqrt().clamp(min=0.5)
     for j in range(1, len(sizes)):
         settled = (squared_cosines[j] / squared_cosines[:j].mean()).nan_to_num(1).clamp(max=1) ** _SETTLING
-        unseen = (sizes[j - 1] * (1 - 1 / (j + 1) ** 2)).clamp(max=hidden)
-        sizes[j] = torch.lerp(unseen, sizes[j], settled).maximum(sizes[j])
+        unseen = (sizes[j - 1] * (1 - 1 / (j + 1) ** 2)).minimum(sizes[j].clamp(min=hidden))
+        sizes[j] = torch.lerp(unseen, sizes[j], settled).maximum(values[j])
     return sizes
 
 

@@ -52,7 +52,7 @@ def test_an_embedding_gains_from_budget_keeps_up_with_plain_flips_and_is_honest(
     def captured(vectors):
         return np.square(graph @ vectors).sum() / np.square(graph @ exact).sum()
 
-    best, covered = 0, []
+    best, covered, excess = 0, [], []
     for epsilon in 0.3, 1.5, 3, 1e4:
         result, warned = embed(graph, k, epsilon)
         vectors = result.components.T
@@ -60,11 +60,13 @@ def test_an_embedding_gains_from_budget_keeps_up_with_plain_flips_and_is_honest(
         assert captured(vectors) > max(best, rival) - 0.05
         best = max(best, captured(vectors))
         alignment = np.square(exact.T @ vectors).sum(axis=0).mean()
-        assert -0.3 < result.alignment.mean() - alignment < 0.2
+        excess.append(result.alignment.mean() - alignment)
         assert warned or alignment > 0.25
         error = abs(result.singular_values - np.linalg.norm(graph @ vectors, axis=0))
         covered.extend(error <= 2 * result.singular_value_noise + 1e-3)
     assert best > 0.99
+    assert max(excess) < 0.2
+    assert np.abs(excess).mean() < 0.12
     assert np.mean(covered) > 0.85
 
 
