@@ -66,7 +66,7 @@ def private_communities(edges: ProtectedEdges, k: int) -> Communities:
 def _by_response(edges: ProtectedEdges, k: int) -> Communities:
     """Release the graph by randomized response. All that follows is post-processing."""
     n = edges.n_rows
-    released = Response.of(edges)
+    released = Response(edges)
     raw = released.degrees()
     degrees = by_edge.denoised_degrees(raw)
     # Hubs would take the leading vectors. The added constant keeps weak nodes from taking them instead.

@@ -24,8 +24,6 @@ _FITTING_STEPS = 30
 _FITTING_ROWS = 8192
 # A column that looks like pure noise keeps this much signal, so that it is not erased.
 _LEAST_SIGNAL = 0.05
-# A floor on a squared cosine, which is later a denominator.
-_LEAST_SQUARED_COSINE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,8 @@ class Estimate:
             return 1 / (1 + (self.noise_norms / self.signal_norms) ** 2)
         # Only what a column adds to those before it counts, while its error stays whole.
         added = torch.linalg.qr(self.block, mode="r").R.diagonal()
-        return (1 / (1 + self.noise_left * (self.noise_norms / added) ** 2)).clamp(min=_LEAST_SQUARED_COSINE)
+        error = self.noise_left * (self.noise_norms / added) ** 2
+        return (1 / (1 + error)).clamp(min=torch.finfo(added.dtype).eps)
 
     def chance_alignment(self, vectors: Tensor, k: int) -> Tensor:
         """Return how much of each vector would lie in the k leading directions if its signs were random.

@@ -64,13 +64,11 @@ class ProtectedCells(Handle[Entry | Edge | Spectral]):
         """Whether the unit says so. The data is never asked."""
         return isinstance(self.unit, Edge) or (isinstance(self.unit, Entry) and self.unit.symmetric)
 
-    def prepare(self, width: int, other_bytes: float = 0) -> None:
-        """Before the charge, check that iterates of this width fit in memory, and compile their product."""
+    def prepare(self, width: int, copies: int = 24, other_bytes: float = 0) -> None:
+        """Before the charge, check the memory for `copies` of an iterate, and compile its product."""
         n = self.n_rows if self.symmetric else self.n_rows + self.n_columns
         job = f"Iterating on {n:,} × {width:,}"
-        require_memory(
-            8 * 24 * n * width + other_bytes, job, "Ask for fewer components or communities.", self.device
-        )
+        require_memory(8 * copies * n * width + other_bytes, job, "Ask for a lower k.", self.device)
         if self._sparse and self.device.type == "cpu" and 8 * self.n_columns * width > CACHED_BYTES:
             import_module("npm_toolkit.data.matrix.kernels")
 

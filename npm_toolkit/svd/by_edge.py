@@ -109,7 +109,7 @@ def check_response(edges: ProtectedEdges, k: int, spent: float = 0.0) -> None:
     flips = _n_flips(edges, spent)
     need = _BYTES_PER_FLIP * flips
     require_memory(need, f"Flipping {flips:,.0f} pairs", 'Use method="power".', edges.device)
-    edges.prepare(by_response.width(k, edges.n_rows), need)
+    edges.prepare(by_response.width(k, edges.n_rows), copies=12, other_bytes=need)
 
 
 def _are_hubs(degrees: np.ndarray, chance: float) -> np.ndarray:

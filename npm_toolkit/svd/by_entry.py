@@ -22,6 +22,7 @@ from npm_toolkit.privacy.entries import ProtectedCells
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.units import Spectral
 from npm_toolkit.svd.bootstrap import Iterated
+from npm_toolkit.svd.schedule import SETTINGS as SCHEDULE
 from npm_toolkit.svd.schedule import Reading, Schedule
 from npm_toolkit.svd.solution import Request, Solution
 
@@ -32,42 +33,18 @@ class EntrySettings:
     products: int = 10
     # Pure releases add up, so pooling wins back less of a finely divided budget.
     pure_products: int = 4
-    # The signal-to-noise ratio at which the cap on a multiplier's rows reaches their typical length.
-    unbiased_snr: float = 6.0
-    # The cap is at least this part of the typical length. There, nearly all rows are equally long.
+    # The least cap on a multiplier's rows, as a part of their typical length. Nearly all rows reach it.
     lowest_cap: float = 0.05
     # What is inferred of a singular value, and not measured, is taken to be right to this part.
     inferred_error: float = 0.25
-    # Flattening hides a hub, and so lowers the very ratio that would relax it. So once the first column's
-    # ratio is past this, the cap follows that too.
+    # Capping hides a hub, which lowers the k-th column's signal-to-noise ratio and so keeps the cap low.
+    # Once the first column's ratio passes this value, the cap rises with the first column's ratio too.
     relaxing_snr: float = 12.0
-    # It does so up to this part of that column's largest entry, which is small where there is no hub.
+    # That rise stops at this part of the first column's largest entry, which is small if there is no hub.
     relaxing_part: float = 0.25
 
 
 SETTINGS = EntrySettings()
-
-
-class PooledProducts:
-    """Noisy products with A, or with Aᵀ, and the estimate that all of them give together."""
-
-    estimate: Estimate
-
-    def __init__(self, cells: ProtectedCells, request: Request, transposed: bool) -> None:
-        self._cells = cells
-        self._request = request
-        self._transposed = transposed
-        self.pool = Pool()
-
-    def release(
-        self, basis: Tensor, share: float, reading: Reading, name: str = "power step"
-    ) -> tuple[Noisy, float]:
-        """Return the product, and its noise as a multiple of what the tightest cap would have given."""
-        multiplier, slack = flattened(basis, self._cells, self._request, reading)
-        product = self._cells.product(multiplier, share, name, transposed=self._transposed)
-        self.pool.add(multiplier, product, reading.memory if self._request.refine else 0)
-        self.estimate = shrink_rows(*self.pool.image(basis))
-        return product, slack
 
 
 def flattened(
@@ -83,12 +60,12 @@ def flattened(
     lengths = row_norms(basis)[:, None]
     norms = basis.abs().sum(dim=1, keepdim=True) if cells.pure else lengths
     typical = float(norms.square().mean().sqrt())
-    cap = max((reading.snr / SETTINGS.unbiased_snr) ** 1.5, SETTINGS.lowest_cap)
+    cap = max((reading.snr / SCHEDULE.high_snr) ** 1.5, SETTINGS.lowest_cap)
     if reading.signal_norms is not None:
         first_snr = reading.snr * float(reading.signal_norms[0] / reading.signal_norms[request.k - 1])
         if first_snr > SETTINGS.relaxing_snr:
             peak = float(basis[:, 0].abs().max() / basis[:, 0].square().mean().sqrt())
-            cap = max(cap, min(first_snr / SETTINGS.unbiased_snr, SETTINGS.relaxing_part * peak))
+            cap = max(cap, min(first_snr / SCHEDULE.high_snr, SETTINGS.relaxing_part * peak))
     # Spare columns are mostly noise, and their long rows are not worth paying for. The limit also
     # keeps the cap and the signal-to-noise ratio from driving each other up.
     wanted = row_norms(basis[:, : request.k])
@@ -101,20 +78,33 @@ def flattened(
 class ProductStep:
     """A product with A if the unit says that it is symmetric, and otherwise one with A and one with Aᵀ."""
 
+    estimate: Estimate
+
     def __init__(self, cells: ProtectedCells, schedule: Schedule) -> None:
+        self._cells = cells
         self._schedule = schedule
-        transposes = [False] if cells.symmetric else [False, True]
-        self.sides = [PooledProducts(cells, schedule.request, transposed) for transposed in transposes]
+        self.pools = [Pool()] if cells.symmetric else [Pool(), Pool()]
 
     def __call__(self, basis: Tensor, share: float, reading: Reading) -> tuple[Noisy, Reading]:
-        for side in self.sides:
-            product, slack = side.release(basis, share / len(self.sides), reading)
+        for pool in self.pools:
+            product, slack = self.release(pool, basis, share / len(self.pools), reading, "power step")
+            self.estimate = shrink_rows(*pool.image(basis))
             if self._schedule.request.refine:
-                reading = self._schedule.read(product, side.estimate, share, slack)
-                product = Noisy(side.estimate.block, product.scale)
-            if side is not self.sides[-1]:
+                reading = self._schedule.read(product, self.estimate, share, slack)
+                product = Noisy(self.estimate.block, product.scale)
+            if pool is not self.pools[-1]:
                 basis = orthonormalize(product.value)
         return product, reading
+
+    def release(
+        self, pool: Pool, basis: Tensor, share: float, reading: Reading, name: str
+    ) -> tuple[Noisy, float]:
+        """Add a product to one of the pools. Return it, and its noise over that of the tightest cap."""
+        request = self._schedule.request
+        multiplier, slack = flattened(basis, self._cells, request, reading)
+        product = self._cells.product(multiplier, share, name, transposed=pool is not self.pools[0])
+        pool.add(multiplier, product, reading.memory if request.refine else 0)
+        return product, slack
 
 
 def width(k: int, n: int) -> int:
@@ -136,8 +126,8 @@ def power(cells: ProtectedCells, request: Request) -> Solution:
     schedule = Schedule.of(cells, request, products(cells) // (1 if symmetric else 2))
     step = ProductStep(cells, schedule)
     right, trace, _ = schedule.run(step, gaussian(cells.rng, (cells.n_columns, columns), cells.device))
-    estimate = step.sides[-1].estimate
-    pool = step.sides[0].pool
+    estimate = step.estimate
+    pool = step.pools[0]
     left = right
     if not symmetric:
         image, covariance, _ = pool.times(right)
@@ -156,7 +146,7 @@ def power(cells: ProtectedCells, request: Request) -> Solution:
     found = Iterated(right, left @ u, values, errors, squared_cosines, estimate, trace)
     # Flattening may hide a direction that is above the weakest one found, by up to two standard errors.
     most = (values - values.min()) / (2 * errors[:k].max()) if columns > k else None
-    return found.judged(k, len(trace) * len(step.sides), most=most)
+    return found.judged(k, len(trace) * len(step.pools), most=most)
 
 
 def coordinates(
@@ -167,9 +157,9 @@ def coordinates(
     schedule = Schedule.of(cells, request, steps, reserve)
     step = ProductStep(cells, schedule)
     basis, trace, reading = schedule.run(step, start)
-    step.sides[0].release(basis, cells.remaining, reading, "compressed points")
+    step.release(step.pools[0], basis, cells.remaining, reading, "compressed points")
     # The power steps measured the same points, so the pool adds their evidence to the last release.
-    points, variances = step.sides[0].pool.image(basis)
+    points, variances = step.pools[0].image(basis)
     return Noisy(points, math.sqrt(variances.mean())), trace
 
 

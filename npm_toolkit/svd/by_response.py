@@ -6,13 +6,9 @@ Warner, "Randomized Response: A Survey Technique for Eliminating Evasive Answer 
 Statistical Association, 1965.
 """
 
-from dataclasses import dataclass
-from typing import Self
-
 import torch
 from torch import Tensor
 
-from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.eigen import leading_pairs
 from npm_toolkit.linalg.loop import Tracer
@@ -32,30 +28,22 @@ def pair_variance(chance: float) -> float:
     return chance * (1 - chance) / (1 - 2 * chance) ** 2
 
 
-@dataclass(frozen=True)
 class Response:
-    """The `upper` triangle of a graph whose pairs were each flipped with this `chance`."""
+    """Spends all of ε but the part that is `spent` on flipping every pair, and multiplies by the result."""
 
-    upper: Rows
-    chance: float
-
-    @classmethod
-    def of(cls, edges: ProtectedEdges, spent: float = 0.0) -> Self:
-        """Flip all pairs, with all of ε but the part that is `spent`."""
-        return cls(released_rows(edges.respond(), edges.device), edges.flip_chance(spent))
-
-    @property
-    def deviation(self) -> float:
-        return pair_variance(self.chance) ** 0.5
+    def __init__(self, edges: ProtectedEdges, spent: float = 0.0) -> None:
+        self._upper = released_rows(edges.respond(), edges.device)
+        self._chance = edges.flip_chance(spent)
+        self.deviation: float = pair_variance(self._chance) ** 0.5
 
     def times(self, right: Tensor) -> Tensor:
         """Multiply by the unbiased estimate of the adjacency matrix, which is sparse plus rank one."""
-        links = self.upper.times(right) + self.upper.transposed_times(right)
-        return (links - self.chance * (right.sum(dim=0) - right)) / (1 - 2 * self.chance)
+        links = self._upper.times(right) + self._upper.transposed_times(right)
+        return (links - self._chance * (right.sum(dim=0) - right)) / (1 - 2 * self._chance)
 
     def degrees(self) -> Noisy:
-        n = self.upper.n_rows
-        ones = torch.ones(n, 1, dtype=torch.float64, device=self.upper.device)
+        n = self._upper.n_rows
+        ones = torch.ones(n, 1, dtype=torch.float64, device=self._upper.device)
         return Noisy(self.times(ones), self.deviation * n**0.5)
 
 
@@ -65,9 +53,9 @@ def width(k: int, n: int) -> int:
 
 
 def decompose(edges: ProtectedEdges, request: Request, spent: float = 0.0) -> Solution:
-    """Release the flipped graph, find its eigenvectors, and take what noise can be out of their rows."""
+    """Release the flipped graph, find its eigenvectors, and shrink the noise in their rows."""
     n = edges.n_rows
-    released = Response.of(edges, spent)
+    released = Response(edges, spent)
     times = released.times
     deviation = released.deviation
     noise = n * deviation**2

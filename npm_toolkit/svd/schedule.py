@@ -23,9 +23,10 @@ from npm_toolkit.svd.solution import Request
 class ScheduleSettings:
     # Kept back for the singular values, which are far fewer numbers than the vectors.
     values_share: float = 0.03
-    # Above this signal-to-noise ratio, convergence limits accuracy more than noise does.
+    # Above this signal-to-noise ratio, convergence and capped rows limit accuracy more than noise does.
     high_snr: float = 6.0
-    # Laplace noise grows with the number of steps, not with its root, so more steps need this much more.
+    # Laplace noise grows with the number of steps, not with its root, so extra steps need this many
+    # times the signal-to-noise ratio.
     pure_penalty: float = 4.0
     # Steps that are added each time that the signal-to-noise ratio doubles.
     steps_per_doubling: int = 4

@@ -60,7 +60,7 @@ def test_a_graph_in_many_parts_keeps_its_order(monkeypatch):
 
 def test_a_response_is_unbiased():
     edges = ProtectedEdges(GRAPH, nt.Edge(), PrivacyParameters(1, 0, seed=0))
-    released = Response.of(edges)
+    released = Response(edges)
     error = released.times(torch.eye(450, dtype=torch.float64)).numpy() - GRAPH
     assert abs(error.mean()) < 0.015
     assert error.std() == pytest.approx(released.deviation, rel=0.01)
