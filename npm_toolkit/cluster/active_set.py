@@ -10,9 +10,9 @@ from npm_toolkit.data.compiling import kernel
 
 # An atom enters only if its correlation exceeds the penalty by this fraction, plus rounding error.
 _RELATIVE_SLACK = 1e-7
-_ROUNDING = 1e-14
-# An atom with less than this fraction of its squared norm outside the active atoms' span lies in that span.
-_DEPENDENT = 1e-13
+# The relative error of a sum of products. An atom with less than this fraction of its squared norm outside
+# the active atoms' span lies in that span.
+_ROUNDING = 1e-13
 # Exact arithmetic cannot cycle; this bound on the steps per candidate stops rounding from doing so.
 _STEPS_PER_CANDIDATE = 20
 
@@ -85,7 +85,7 @@ def solve_on_candidates(
             _inner_products(table[candidates[active[a]]], coordinates, candidates, m, columns[active[a]])
             columns[active[a], active[a]] += ridge * penalties[i]
             outside = _forward_solve(factor, columns[active[a]], active, a, factor[a])
-            factor[a, a] = np.sqrt(max(outside, _DEPENDENT * columns[active[a], active[a]]))
+            factor[a, a] = np.sqrt(max(outside, _ROUNDING * columns[active[a], active[a]]))
 
         improved[i] = False
         for _ in range(_STEPS_PER_CANDIDATE * m):
@@ -185,7 +185,7 @@ def _enter(
     weight = 0.0
     while True:
         active[k] = new
-        outside = max(_forward_solve(factor, column, active, k, half), _DEPENDENT * column[new])
+        outside = max(_forward_solve(factor, column, active, k, half), _ROUNDING * column[new])
         for a in range(k):
             direction[a] = sign * half[a]
         for a in range(k - 1, -1, -1):

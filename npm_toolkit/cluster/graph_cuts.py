@@ -18,14 +18,23 @@ from npm_toolkit.notices import ConvergenceWarning
 
 # k-means keeps the best of this many starts.
 _KMEANS_STARTS = 10
-# This many rows settle its centres, so it is fitted on no more.
-_KMEANS_SAMPLE = 20_000
-# Few edges per point keep look-alike clusters apart.
-_FEW_EDGES = 5
-# Many average noise away.
-_MANY_EDGES = 20
+# This many rows settle the centres of k-means, so it is fitted on no more.
+KMEANS_SAMPLE = 30_000
 # Enough neighbours that two points of one cluster share some, and few enough that strangers do not.
 _NEIGHBOURS = 10
+# The eigensolver's residuals, relative to the gap between 1 and the unwanted eigenvalues, and its most steps.
+_TOLERANCE = 1e-3
+_MAX_STEPS = 30
+# Eigenvalues of the Laplacian below this floor all mean "disconnected", so their ratios say nothing.
+_FLOOR = 1e-2
+# The search for the number of clusters starts with this many eigenvalues, and doubles them until it is clear.
+_FIRST_SEARCH = 64
+# Its time grows as their square, so it stops at this many.
+_LAST_SEARCH = 512
+# The number is clear where the eigenvalues jump by this factor, or where a gap is this many times any other.
+_CLEAR = 3.0
+# This fraction of the mean degree is added to each, or a few light landmarks would be cut off as a cluster.
+_REGULARIZATION = 0.1
 
 
 def k_means(embedding: Tensor, k: int, rng: np.random.Generator, weights: Tensor | None = None) -> Tensor:
@@ -33,7 +42,7 @@ def k_means(embedding: Tensor, k: int, rng: np.random.Generator, weights: Tensor
     from sklearn.cluster import KMeans
 
     points = unit_rows(embedding).cpu().numpy()
-    size = max(_KMEANS_SAMPLE, k)
+    size = max(KMEANS_SAMPLE, k)
     sample = rng.permutation(len(points))[:size] if len(points) > size else slice(None)
     model = KMeans(k, n_init=_KMEANS_STARTS, random_state=int(rng.integers(2**31)))
     model.fit(points[sample], sample_weight=None if weights is None else weights.cpu().numpy()[sample])
@@ -41,14 +50,17 @@ def k_means(embedding: Tensor, k: int, rng: np.random.Generator, weights: Tensor
 
 
 def candidate_edges(codes: sp.csr_array, n_atoms: int) -> list[sp.csr_array]:
-    """Return two sets of directed edges: a few for each point, and many."""
-    few = strongest_edges(codes, _FEW_EDGES)
+    """Return two sets of directed edges: a few for each point, and many.
+
+    Few edges keep look-alike clusters apart, and many average noise away.
+    """
+    few = strongest_edges(codes, _NEIGHBOURS // 2)
     near = strongest_edges(codes[:n_atoms, :n_atoms], _NEIGHBOURS)
     near = (near + near.T + sp.eye_array(n_atoms)).sign()
     # The ends of a stray edge between clusters have few neighbours in common, so that count is its weight.
     confirmed = few[:n_atoms, :n_atoms] * (near @ near / _NEIGHBOURS)
     confirmed.resize(n_atoms, codes.shape[1])
-    return [sp.vstack([confirmed, few[n_atoms:]], format="csr"), strongest_edges(codes, _MANY_EDGES)]
+    return [sp.vstack([confirmed, few[n_atoms:]], format="csr"), strongest_edges(codes, 2 * _NEIGHBOURS)]
 
 
 def strongest_edges(codes: sp.csr_array, count: int) -> sp.csr_array:
@@ -72,11 +84,6 @@ def dictionary_graph(edges: sp.csr_array, counts: np.ndarray) -> sp.csr_array:
     graph = among + among.T
     surplus = np.maximum(counts / np.median(counts) - 1, 0)
     return graph + sp.diags_array(surplus * (graph.sum() / len(counts) or 1.0))
-
-
-# Residuals are measured against the distance from 1 to the unwanted part. k-means needs no more digits.
-_TOLERANCE = 1e-3
-_MAX_STEPS = 30
 
 
 def spectral_labels(
@@ -115,24 +122,6 @@ def _piece_vectors(affinity: sp.csr_array, degrees: np.ndarray, count: int) -> n
     return (pieces[:, None] == largest) * np.sqrt(degrees)[:, None]
 
 
-# The search for the count starts with this many eigenvalues, and doubles them until a count is clear.
-_FIRST_SEARCH = 64
-# Its time grows as their square, so it stops at this many.
-_LAST_SEARCH = 512
-# An eigenvalue is about the fraction of a group's edges that leave it, so no cluster lies beyond this one.
-_NO_CLUSTER = 0.5
-# Laplacian eigenvalues below this floor all mean "disconnected", so their ratios say nothing.
-_FLOOR = 1e-2
-# Above that floor, a ratio of neighbouring eigenvalues from this up marks the count.
-_CLEAR_JUMP = 3.0
-# The points of a plane form a long ring with tiny eigenvalues, so this floor is tried if no jump is clear.
-_LOW_FLOOR = 1e-5
-# A ring's own eigenvalues then jump by up to 4, so it takes this ratio to mark the count.
-_CLEAR_LOW_JUMP = 10.0
-# Noise lifts all eigenvalues, which shrinks their ratios. A gap is still clear at this many times any other.
-_CLEAR_GAP = 3.0
-
-
 def estimate_count(
     affinity: sp.csr_array, rng: np.random.Generator, device: torch.device, confirm: Callable[[int], bool]
 ) -> int:
@@ -147,7 +136,8 @@ def estimate_count(
     most = max(_FIRST_SEARCH, 2 * n_pieces)
     while True:
         values = 1 - leading_eigenvectors(affinity, min(most, limit) + 1, rng, device)[0]
-        complete = most >= limit or float(values[-1]) > _NO_CLUSTER
+        # An eigenvalue is about the fraction of a group's edges that leave it. A cluster keeps most of them.
+        complete = most >= limit or float(values[-1]) > 1 / 2
         last = complete or most >= _LAST_SEARCH
         count = _clear_count(values, confirm)
         # A jump near the end of the range may be followed by a larger one.
@@ -156,8 +146,10 @@ def estimate_count(
         if last:
             break
         most *= 2
-    count, factor = _largest_jump(values + _LOW_FLOOR)
-    if factor < _CLEAR_LOW_JUMP or not complete:
+    # The points of a plane form a long ring with tiny eigenvalues, so the floor is lowered to the solver's
+    # error. A ring's own eigenvalues then jump by up to 4, so the count needs two clear jumps in one.
+    count, factor = _largest_jump(values + _FLOOR * _TOLERANCE)
+    if factor < _CLEAR**2 or not complete:
         warnings.warn(
             f"The points show no clear number of clusters between 2 and {len(values) - 1}, "
             f"so {count} is only a guess. Give the number of clusters if you know it.",
@@ -169,11 +161,12 @@ def estimate_count(
 
 def _clear_count(values: Tensor, confirm: Callable[[int], bool]) -> int | None:
     count, factor = _largest_jump(values + _FLOOR)
-    if factor >= _CLEAR_JUMP:
+    if factor >= _CLEAR:
         return count
+    # Noise lifts all eigenvalues, which shrinks their ratios but leaves their gaps.
     gaps, places = values[1:].diff().sort(descending=True)
     count = 2 + int(places[0])
-    return count if len(gaps) > 1 and gaps[0] > _CLEAR_GAP * gaps[1] and confirm(count) else None
+    return count if len(gaps) > 1 and gaps[0] > _CLEAR * gaps[1] and confirm(count) else None
 
 
 def _largest_jump(values: Tensor) -> tuple[int, float]:
@@ -181,20 +174,14 @@ def _largest_jump(values: Tensor) -> tuple[int, float]:
     return 2 + int(factors.argmax()), float(factors.max())
 
 
-# This fraction of the mean degree is added to each, or a few light landmarks would be cut off as a cluster.
-_REGULARIZATION = 0.1
-# Clusters with no links between them have no decay to measure the others by.
-_LEAST_DECAY = 0.02
-
-
 def cut_landmarks(graph: Tensor, n_clusters: int, rng: np.random.Generator) -> tuple[Tensor, Trace]:
     """Label each landmark. It counts as much as its degree, which is about the number of its points."""
     degrees = graph.sum(dim=1)
     scaling = (degrees + _REGULARIZATION * degrees.mean()).rsqrt()
     values, vectors = (part.flip(-1) for part in torch.linalg.eigh(graph * scaling.outer(scaling)))
-    # The eigenvectors fade out past the count of clusters. A sharp end would fall between two alike.
+    # Later eigenvectors get smaller weights, as a sharp cut could fall between two equal eigenvalues.
     decay = 1 - values[: 2 * n_clusters] / values[0]
-    vectors = vectors[:, : len(decay)] * torch.exp(-decay / decay[n_clusters - 1].clamp(min=_LEAST_DECAY))
+    vectors = vectors[:, : len(decay)] * torch.exp(-decay / decay[n_clusters - 1].clamp(min=_FLOOR))
     tracer = Tracer()
     tracer.note("spectral", vectors[:, :n_clusters])
     return k_means(vectors, n_clusters, rng, degrees), tracer.trace

@@ -1,13 +1,14 @@
 """Cluster many points that lie near no flat subspace, by coding them on the means of small groups."""
 
+from functools import reduce
+
 import numpy as np
 import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from npm_toolkit.cluster.graph_cuts import cut_landmarks
+from npm_toolkit.cluster.graph_cuts import KMEANS_SAMPLE, cut_landmarks
 from npm_toolkit.cluster.points import principal_axes
-from npm_toolkit.cluster.subspace_fits import held_out_fit
 from npm_toolkit.data.devices import add_at
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.linalg.subspaces import unit_rows
@@ -16,16 +17,15 @@ from npm_toolkit.privacy.codes import NEAREST, Codes, elastic_net
 from npm_toolkit.tensors import without_autocast
 
 # A point's neighbours are settled by its strong directions, and the weak ones add mostly noise.
-_DIRECTIONS = 30
-# Each direction is scaled by this power of its eigenvalue, so that the first few do not decide alone.
-_LEVELLING = -1 / 8
+DIRECTIONS = 32
+# Each direction is scaled by this power of its singular value, so that the first few do not decide alone.
+_LEVELLING = -0.3
 # More means follow a curved cluster more closely, and take longer.
 _MAX_MEANS = 1000
 # Each must still average this many points.
 _POINTS_PER_MEAN = 10
-# The means need only cover the points, so k-means runs briefly and on a sample.
+# The means need only cover the points, so k-means runs for this many rounds.
 _ROUNDS = 6
-_SAMPLE = 30_000
 # Points are compared with the means in runs of this many, which bounds the memory.
 _RUN = 2048
 
@@ -38,24 +38,24 @@ def cluster_on_means(
 
     In the graph, a mean is represented by the point that is nearest to it.
     """
-    centre = points[:_SAMPLE].mean(dim=0)
-    values, axes = principal_axes(points[:_SAMPLE] - centre, _DIRECTIONS)
-    axes = axes * values**_LEVELLING
+    centre = points[:KMEANS_SAMPLE].mean(dim=0)
+    values, axes = principal_axes(points[:KMEANS_SAMPLE] - centre, DIRECTIONS)
+    axes = levelled(axes, values.sqrt())
     points = unit_rows(points @ axes - centre @ axes).float()
-    means = _spherical_means(points[:_SAMPLE], min(_MAX_MEANS, len(points) // _POINTS_PER_MEAN))
+    means = _spherical_means(points[:KMEANS_SAMPLE], min(_MAX_MEANS, len(points) // _POINTS_PER_MEAN))
 
     runs = [landmark_codes(run, means) for run in points.split(_RUN)]
     codes = Codes(torch.cat([run.weights for run in runs]), torch.cat([run.columns for run in runs]))
-    gram = means.new_zeros(len(means), len(means), dtype=torch.float64)
-    for run in runs:
-        gram += run.gram(len(means))
-    # Weak links tie touching clusters to each other, but they also hold a thin one together.
-    cuts = [cut_landmarks(graph, n_clusters, rng) for graph in (_sharpened(gram), gram.fill_diagonal_(0))]
-    votes = [codes.votes(labels, n_clusters).cpu().numpy() for labels, _ in cuts]
-    sample = points[:_SAMPLE].double()
-    best = int(np.argmax([held_out_fit(sample, labels[:_SAMPLE]).margin for labels in votes]))
-    nearest = torch.stack([(points[:_SAMPLE] @ mean).argmax() for mean in means])
-    return votes[best], _point_graph(codes, nearest), cuts[best][1]
+    gram = reduce(torch.add, (run.gram(len(means)).double() for run in runs))
+    labels, trace = cut_landmarks(_sharpened(gram), n_clusters, rng)
+    nearest = torch.stack([(points[:KMEANS_SAMPLE] @ mean).argmax() for mean in means])
+    return codes.votes(labels, n_clusters).cpu().numpy(), _point_graph(codes, nearest), trace
+
+
+def levelled(axes: Tensor, values: Tensor) -> Tensor:
+    """Return the axes, partly whitened by their singular values."""
+    relative = values / values.max().clamp(min=torch.finfo(values.dtype).tiny)
+    return axes * relative.clamp(min=1e-3) ** _LEVELLING
 
 
 def _spherical_means(points: Tensor, count: int) -> Tensor:

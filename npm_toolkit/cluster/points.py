@@ -18,9 +18,10 @@ Points: TypeAlias = np.ndarray | sp.csr_array
 
 # An eigenvalue of a Gram matrix below this fraction of the largest is rounding error, float32's included.
 RANK_TOLERANCE = 1e-12
-# Leading directions need not be exact: a few steps with a few spare columns find nearly all their variance.
+# Leading directions need not be exact: this many power steps find nearly all their variance.
 _STEPS = 2
-_SPARE_COLUMNS = 8
+# This many further directions help those steps, and show whether a spectrum has levelled off into noise.
+SPARE_DIRECTIONS = 8
 # Unit rows that agree to this many decimals along a few random directions are one point.
 _DUPLICATE_DECIMALS = 9
 
@@ -98,7 +99,7 @@ def principal_axes(points: Tensor, count: int | None = None) -> tuple[Tensor, Te
 
 def leading_axes(rows: Rows, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """Approximate `principal_axes` of rows that may be sparse or wide, by the power method."""
-    width = min(count + _SPARE_COLUMNS, rows.n_rows, rows.n_columns)
+    width = min(count + SPARE_DIRECTIONS, rows.n_rows, rows.n_columns)
     start = rows.times(gaussian(rng, (rows.n_columns, width), rows.device))
     _, left, _ = leading_pairs(lambda block: rows.times(rows.transposed_times(block)), start, _STEPS)
     return principal_axes(rows.transposed_times(left).T, count)

@@ -1,7 +1,6 @@
 """Maps from d columns to p that nearly keep inner products."""
 
-from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 import numpy as np
 import scipy.sparse as sp
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from npm_toolkit.cluster.points import Points, as_points, to_dense
 from npm_toolkit.data.checks import check_choice, check_count
+from npm_toolkit.data.matrix.blocks import CACHED_BYTES
 from npm_toolkit.types import Array
 
 
@@ -26,12 +26,9 @@ class FittedTransformer(Protocol):
 
 RandomProjection = Literal["gaussian", "sign", "sample", "fjlt", "sketch"]
 Subspace: TypeAlias = Array | Tensor | Decomposition | FittedTransformer
-Projection = Callable[[Points], Points]
 
 # One non-zero per column lets two heavy coordinates collide and cancel. A few make that unlikely.
 _SKETCH_NONZEROS = 4
-# Rows are projected in runs of about this many cells, because the FJLT makes sparse rows dense.
-_CELLS_PER_RUN = 2**22
 
 
 def sign_matrix(n_columns: int, n_components: int, rng: np.random.Generator, device: torch.device) -> Tensor:
@@ -49,13 +46,19 @@ def project(
     n_rows, n_columns = points.shape
     if not isinstance(projection, str):
         return points @ _given(projection, n_components, n_columns).T
-    check_choice("projection", projection, _RANDOM)
+    check_choice("projection", projection, get_args(RandomProjection))
     if n_components is None:
         raise ValueError(f"projection={projection!r} needs n_components, the number of columns to keep.")
     n_components = check_count("n_components", n_components, high=n_columns, limit="the number of columns")
-    apply = _RANDOM[projection](n_columns, n_components, rng)
-    height = max(1, _CELLS_PER_RUN // n_columns)
-    return np.vstack([to_dense(apply(points[i : i + height])) for i in range(0, max(n_rows, 1), height)])
+    matrix = _random_matrix(projection, n_columns, n_components, rng)
+    if projection != "fjlt":
+        return to_dense(points @ matrix)
+    # Random signs and a cosine transform spread every point evenly, after which sampling is safe.
+    signs = _signs(rng, n_columns)
+    # The transform makes sparse rows dense, so it takes a run of them at a time.
+    height = max(1, CACHED_BYTES // (8 * n_columns))
+    runs = (to_dense(points[start : start + height]) for start in range(0, max(n_rows, 1), height))
+    return np.vstack([dct(run * signs, norm="ortho", overwrite_x=True) @ matrix for run in runs])
 
 
 def components_of(subspace: Any) -> Any:
@@ -75,40 +78,18 @@ def _given(subspace: Any, n_components: int | None, n_columns: int) -> np.ndarra
     return matrix[:n_components]
 
 
-def _gaussian(d: int, p: int, rng: np.random.Generator) -> Projection:
-    matrix = rng.standard_normal((d, p)) / np.sqrt(p)
-    return lambda points: points @ matrix
-
-
-def _sign(d: int, p: int, rng: np.random.Generator) -> Projection:
-    matrix = _signs(rng, d, p) / np.sqrt(p)
-    return lambda points: points @ matrix
-
-
-def _sample(d: int, p: int, rng: np.random.Generator) -> Projection:
-    columns = np.sort(rng.choice(d, p, replace=False))
-    return lambda points: points[:, columns] * np.sqrt(d / p)
-
-
-def _fjlt(d: int, p: int, rng: np.random.Generator) -> Projection:
-    """Random signs and a cosine transform spread every point evenly, after which sampling is safe."""
-    signs = _signs(rng, d)
-    sample = _sample(d, p, rng)
-    return lambda points: sample(dct(to_dense(points) * signs, norm="ortho", overwrite_x=True))
-
-
-def _sketch(d: int, p: int, rng: np.random.Generator) -> Projection:
-    """Each column is added, with a random sign, to one output in each of a few bands."""
+def _random_matrix(name: str, d: int, p: int, rng: np.random.Generator) -> Points:
+    if name in ("gaussian", "sign"):
+        return (rng.standard_normal((d, p)) if name == "gaussian" else _signs(rng, d, p)) / np.sqrt(p)
+    if name in ("sample", "fjlt"):
+        return sp.eye_array(d, format="csc")[:, np.sort(rng.choice(d, p, replace=False))] * np.sqrt(d / p)
+    # A sketch adds each column, with a random sign, to one output in each of a few bands.
     bands = min(_SKETCH_NONZEROS, p)
     edges = np.arange(bands + 1) * p // bands
     outputs = rng.integers(edges[:-1], edges[1:], size=(d, bands))
     cells = _signs(rng, d * bands) / np.sqrt(bands), outputs.ravel(), np.arange(d + 1) * bands
-    matrix = sp.csr_array(cells, shape=(d, p))
-    return lambda points: points @ matrix
+    return sp.csr_array(cells, shape=(d, p))
 
 
 def _signs(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.choice([-1.0, 1.0], size=shape)
-
-
-_RANDOM = {"gaussian": _gaussian, "sign": _sign, "sample": _sample, "fjlt": _fjlt, "sketch": _sketch}

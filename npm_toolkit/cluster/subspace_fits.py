@@ -7,24 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npm_toolkit.cluster.points import RANK_TOLERANCE, leading_axes, principal_axes
+from npm_toolkit.cluster.points import RANK_TOLERANCE, SPARE_DIRECTIONS, leading_axes, principal_axes
 from npm_toolkit.data.matrix.blocks import Block
 from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.linalg.subspaces import fix_signs, orthonormalize
 
+# No subspace is fitted with more dimensions than this.
 _MAX_DIMENSION = 64
 # The margin levels off at the true dimension, so the first one that comes this near to the best is taken.
 _NEAR_BEST = 0.1
-# This many points settle a mean margin well enough, whatever the size of the data.
+# This many points of a cluster settle its subspace and its mean margin, whatever the size of the data.
 _POINTS_PER_CLUSTER = 500
+# Labels are corrected for at most this many rounds.
 _MAX_ROUNDS = 30
-# Rounds stop once fewer than this fraction of the points move.
-_SETTLED = 1e-3
 # Eigenvalues fall by at least this factor where a subspace ends, even under noise as long as the points.
 _EDGE = 2.0
-# The first few directions of any cloud may fall steeply. Only noise then stays level for this many more.
-_FLOOR_LENGTH = 8
+# Above this dimension a graph goes round a crossing, and a neighbourhood no longer settles a subspace.
+_MAX_CROSSING_DIMENSION = 3
+# Crossings are sought among at most this many clusters, as the time grows with their cube.
+_MAX_CROSSING_CLUSTERS = 20
+# Of this many neighbourhoods for each cluster, some avoid every crossing. Together they could just cover it.
+_NEIGHBOURHOODS = 8
 
 
 class Fit(NamedTuple):
@@ -67,7 +71,7 @@ def are_flat(points: Tensor, labels: np.ndarray, dimension: int) -> bool:
     flat = []
     for label in np.unique(labels):
         members = points[np.flatnonzero(labels == label)[:_POINTS_PER_CLUSTER]]
-        values = principal_axes(members, dimension + _FLOOR_LENGTH)[0]
+        values = principal_axes(members, dimension + SPARE_DIRECTIONS)[0]
         flat.append(len(values) <= dimension or _drops_to_floor(values, dimension))
     return 2 * sum(flat) > len(flat)
 
@@ -80,7 +84,7 @@ def _drops_to_floor(values: Tensor, count: int) -> bool:
 def refined(points: Tensor, labels: np.ndarray, dimension: int, movable: np.ndarray) -> np.ndarray:
     """Send each `movable` unit point to its likeliest cluster, and refit, until few move.
 
-    A cluster is a Gaussian with `dimension` strong directions, and all fraction one level of noise. A shared
+    A cluster is a Gaussian with `dimension` strong directions, and all share one level of noise. A shared
     level keeps a cluster of mixed points from attracting more. No cluster is left empty.
     """
     n_points, n_columns = points.shape
@@ -99,29 +103,11 @@ def refined(points: Tensor, labels: np.ndarray, dimension: int, movable: np.ndar
         moved = np.where(movable, costs.argmin(dim=1).cpu().numpy(), labels)
         if np.count_nonzero(np.bincount(moved)) < len(models):
             break
-        fraction = np.mean(moved != labels)
+        # Fewer moves than one in each cluster's sample would not change a subspace.
+        if np.mean(moved != labels) < 1 / _POINTS_PER_CLUSTER:
+            return moved
         labels = moved
-        if fraction < _SETTLED:
-            break
     return labels
-
-
-# Above this dimension a graph goes round a crossing, and a neighbourhood no longer settles a subspace.
-_MAX_CROSSING_DIMENSION = 3
-# The search takes time k³.
-_MAX_CLUSTERS = 20
-# This many points per cluster are searched.
-_POINTS = 200
-# Of this many neighbourhoods per cluster, some avoid every crossing.
-_NEIGHBOURHOODS = 10
-# A neighbourhood holds this fraction of a cluster: enough to average noise away, and less than one arm.
-_REACH = 0.15
-# The first pass picks subspaces greedily, and the others exchange each for the best one given the rest.
-_PASSES = 3
-# New labels must close this fraction of the distance to a perfect margin, since a search overfits the margin.
-_CLEAR_GAIN = 0.5
-# Above this margin, labels are wrong at most for the points at a crossing.
-_GOOD_MARGIN = 0.98
 
 
 def uncrossed(points: Tensor, labels: np.ndarray, fit: Fit) -> np.ndarray:
@@ -131,13 +117,10 @@ def uncrossed(points: Tensor, labels: np.ndarray, fit: Fit) -> np.ndarray:
     wrong arms. So subspaces are fitted to neighbourhoods. The points have length 1 and come in random order.
     """
     n_clusters = len(np.unique(labels))
-    if (
-        not 1 < n_clusters <= _MAX_CLUSTERS
-        or fit.margin > _GOOD_MARGIN
-        or fit.dimension > _MAX_CROSSING_DIMENSION
-    ):
+    if not 1 < n_clusters <= _MAX_CROSSING_CLUSTERS or fit.dimension > _MAX_CROSSING_DIMENSION:
         return labels
-    needed = fit.margin + _CLEAR_GAIN * (1 - fit.margin)
+    # A search overfits the margin, so new labels must come halfway to the perfect margin of 1.
+    needed = (1 + fit.margin) / 2
     # Wrongly paired arms do not show their dimension, so each is tried.
     for dimension in range(2, min(_MAX_CROSSING_DIMENSION + 1, points.shape[1])):
         start = _nearest_local_subspace(points, n_clusters, dimension)
@@ -153,14 +136,15 @@ def uncrossed(points: Tensor, labels: np.ndarray, fit: Fit) -> np.ndarray:
 
 def _nearest_local_subspace(points: Tensor, n_clusters: int, dimension: int) -> np.ndarray:
     """Label the points by the neighbourhoods' subspaces that together lie nearest to a sample of them."""
-    sample = points[: _POINTS * n_clusters]
-    size = min(max(int(_REACH * len(sample) / n_clusters), 2 * dimension), len(sample))
+    sample = points[: _POINTS_PER_CLUSTER * n_clusters // 2]
+    size = min(max(len(sample) // (_NEIGHBOURHOODS * n_clusters), 2 * dimension), len(sample))
     neighbourhoods = (sample[: _NEIGHBOURHOODS * n_clusters] @ sample.T).abs().topk(size).indices
     bases = [principal_axes(sample[rows], dimension)[1] for rows in neighbourhoods]
     distances = torch.stack([_distances(sample, basis) for basis in bases])
     chosen = [0] * n_clusters
     nearest = distances.new_ones(n_clusters, len(sample))
-    for place in list(range(n_clusters)) * _PASSES:
+    # One pass picks subspaces greedily, and a second exchanges each for the best one given the rest.
+    for place in [*range(n_clusters), *range(n_clusters)]:
         nearest[place] = 1
         chosen[place] = int(torch.minimum(distances, nearest.amin(dim=0)).sum(dim=1).argmin())
         nearest[place] = distances[chosen[place]]
@@ -171,16 +155,12 @@ def _distances(points: Tensor, basis: Tensor) -> Tensor:
     return (1 - (points @ basis).square().sum(dim=1)).clamp(min=0).sqrt()
 
 
-# This many further values tell a flat floor from a steady decay.
-_SPARE_VALUES = 16
-
-
 def fit_basis(members: Rows, dimension: int, rng: np.random.Generator, *, adapt: bool = False) -> Tensor:
     """Return orthonormal rows that span the members' leading `dimension` directions, or all that they have.
 
     With `adapt`, `dimension` is a guess, and gives way to a nearby drop of the spectrum onto a flat floor.
     """
-    count = 2 * dimension + _SPARE_VALUES
+    count = 2 * (dimension + SPARE_DIRECTIONS)
     values, axes = leading_axes(members, count, rng)
     if adapt and len(values) > 1:
         if len(values) < min(count, members.n_rows, members.n_columns):

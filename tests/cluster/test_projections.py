@@ -26,7 +26,7 @@ def test_inner_products_are_nearly_kept(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_one_linear_map_serves_sparse_and_dense_rows_in_every_run(name, monkeypatch):
-    monkeypatch.setattr(projections, "_CELLS_PER_RUN", 100)
+    monkeypatch.setattr(projections, "CACHED_BYTES", 800)
     X = sp.random_array((20, 30), density=0.2, format="csr", rng=0)
     np.testing.assert_allclose(compress(X, name, 7), X @ compress(np.eye(30), name, 7), atol=1e-12)
 
