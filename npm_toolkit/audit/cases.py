@@ -70,8 +70,8 @@ _PCA = partial(_fit, nt.PrivatePCA, n_components=2)
 _SVD = partial(nt.private_svd, k=2)
 _CLUSTER = partial(nt.private_cluster, n_clusters=2)
 _CLUSTER_ROWS = partial(_CLUSTER, unit=Row(1))
-_BY_DISTANCE = _tuned(_CLUSTER_ROWS, private_people, least_for_graph=math.inf, most_unexplained=math.inf)
-_BY_DIRECTION = _tuned(_CLUSTER_ROWS, private_people, least_for_graph=-math.inf, most_unexplained=-math.inf)
+_BY_DISTANCE = _patched(_CLUSTER_ROWS, private_people, _needs_a_graph=lambda *_: False)
+_BY_DIRECTION = _patched(_CLUSTER_ROWS, private_people, _needs_a_graph=lambda *_: True)
 
 
 def all_cases() -> list[Case]:
@@ -308,19 +308,18 @@ def _people_cases() -> Iterator[Case]:
 
 def _search_cases() -> Iterator[Case]:
     # The search for subspaces is made to run on any rows, in few rounds, and its mixture is kept.
-    search = _tuned(
-        _patched(_BY_DIRECTION, private_mixture, _affordable_rounds=lambda *_, **__: 3),
+    search = _patched(
+        _BY_DIRECTION,
         private_mixture,
-        longest_mean=math.inf,
-        most_asymmetry=math.inf,
-        most_rounds=3,
-        least_gap=0,
-        least_loss=-math.inf,
+        _affordable_rounds=lambda *_: 3,
+        MOST_ASYMMETRY=math.inf,
+        _LEAST_GAP=0,
+        _LEAST_LOSS=-math.inf,
     )
     name = "clustering, Row, a search for subspaces"
     yield from _gaussian_and_pure(name, search, neighbours.row_pairs(), {})
     yield _by_person(name, search)
-    # Any rows are taken for texts. The query of the skipped test is a `total`, as is that of the background.
+    # Any rows are taken for texts. The skipped test makes a `count` and a `total`, as later steps do.
     topics = _patched(_CLUSTER_ROWS, private_topics, holds_topics=lambda *_, **__: True)
     yield from _gaussian_and_pure("clustering, Row, topics", topics, *_rows())
     yield _by_person("clustering, Row, topics", topics)

@@ -1,23 +1,21 @@
 """Differentially private clustering: the entry point, and its choice of mechanism."""
 
-import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 import numpy as np
 import torch
-from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from npm_toolkit.cluster import private_landmarks as landmarks
-from npm_toolkit.cluster import private_points
+from npm_toolkit.cluster.local_means import DIRECTIONS
 from npm_toolkit.cluster.private_communities import private_communities
-from npm_toolkit.cluster.private_landmarks import Subspace, about_private_mean
-from npm_toolkit.cluster.private_people import cluster_people, matrix_space, pca_space, table_space
-from npm_toolkit.cluster.private_profiles import FurtherColumns, private_profiles
+from npm_toolkit.cluster.private_lloyd import MOST_LANDMARKS
+from npm_toolkit.cluster.private_people import cluster_people
+from npm_toolkit.cluster.private_points import choose_projection, private_points
+from npm_toolkit.cluster.private_profiles import FurtherColumns
 from npm_toolkit.cluster.private_results import (
     PrivateCommunities,
     PrivateLabels,
@@ -25,6 +23,7 @@ from npm_toolkit.cluster.private_results import (
     PrivateSubspaces,
 )
 from npm_toolkit.cluster.private_subspaces import private_subspaces
+from npm_toolkit.cluster.projections import components_of
 from npm_toolkit.cluster.ssc import cluster_points
 from npm_toolkit.data.checks import check_choice, check_count
 from npm_toolkit.data.devices import Device, require_memory
@@ -38,86 +37,15 @@ from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Edge, Entry, Row, refuse_groups
 from npm_toolkit.storage.ledger import Ledger
-from npm_toolkit.storage.public_receipt import Receipt, receipt_of
+from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.svd.lengths import check_sizes
 from npm_toolkit.svd.private import SVDResult
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.svd.solver import resolve
-from npm_toolkit.tables.bounds import Bounds, Ranges, declared_ranges, declared_schema
+from npm_toolkit.tables.bounds import Bounds, declared_ranges, declared_schema
 from npm_toolkit.tables.pca import PrivatePCA
-from npm_toolkit.tensors import array_like_input, like_input
+from npm_toolkit.tensors import like_input
 from npm_toolkit.types import Array, GroupIds, Matrix, Table
-
-EarlierRelease: TypeAlias = PrivatePCA | SVDResult[Any]
-
-
-@dataclass(frozen=True)
-class Earlier:
-    """An earlier release, used again as the projection of a clustering."""
-
-    release: EarlierRelease
-    components: Any
-    receipt: Receipt
-
-    @classmethod
-    def of(cls, projection: Any) -> "Earlier | None":
-        """Refuse anything without a receipt: a plain matrix or PCA would publish what it was fitted on."""
-        if isinstance(projection, str) and projection == "auto":
-            return None
-        if isinstance(projection, PrivatePCA):
-            check_is_fitted(projection)
-            if projection.log is not None:
-                raise ValueError(
-                    "A PCA with log= cannot be a projection. Take the logarithms first, for both calls."
-                )
-            return cls(projection, projection.components_, projection.receipt_)
-        if isinstance(projection, SVDResult):
-            return cls(projection, projection.components, projection.receipt)
-        found = repr(projection) if isinstance(projection, str) else type(projection).__name__
-        raise ValueError(
-            f'With Row, projection must be "auto", a fitted PrivatePCA or a result of private_svd, '
-            f"not {found}. The named projections apply to Entry."
-        )
-
-    @property
-    def schema(self) -> Schema | None:
-        """How the table is to be read, so that its columns are those of the release."""
-        return self.release.schema_ if isinstance(self.release, PrivatePCA) else None
-
-    @property
-    def ranges(self) -> Ranges:
-        """What the release's columns were clamped to, where it says so."""
-        limits = getattr(self.release, "_limits", None)
-        return Ranges(*np.transpose(limits)) if limits else Ranges.of_ball(self.components.shape[1], np.inf)
-
-    def width(self, n_columns: int) -> int:
-        """Return the number of components, after checking that they fit the data."""
-        k, d = self.components.shape
-        if d != n_columns:
-            raise ValueError(f"The projection was found in {d} columns, and X has {n_columns}.")
-        return int(k)
-
-    def subspace(self, p: int, device: torch.device) -> Subspace:
-        """Return the first `p` components. An SVD's mean is left at 0."""
-
-        def tensor(array: Any) -> Tensor:
-            return torch.asarray(array, dtype=torch.float64, device=device, copy=True)
-
-        release = self.release
-        components = tensor(self.components[:p]).T
-        if isinstance(release, SVDResult):
-            values = tensor(release.singular_values[:p]).clamp(min=release.noise_floor)
-            return Subspace(components, values, torch.zeros_like(components[:, 0]))
-        spread = math.sqrt(float(release.explained_variance_[:p].sum())) or release.radius_
-        return Subspace(
-            components,
-            tensor(release.singular_values_[:p]),
-            tensor(release.mean_),
-            release.radius_,
-            spread,
-            tensor(release.scale_),
-        )
-
 
 # With no hint from the caller, a release under `Entry` has room for subspaces of this dimension.
 _ASSUMED_DIMENSION = 5
@@ -126,7 +54,7 @@ _FEWEST_COMPONENTS = 20
 # A release under `Entry` is mostly noise if its mean square is below this many variances of the noise.
 _LEAST_MEAN_SQUARE = 1.25
 
-Projection = Literal["auto", "subspace", "sign"] | EarlierRelease
+Projection = Literal["auto", "subspace", "sign"] | PrivatePCA | SVDResult[Any]
 
 
 class _Shared(TypedDict, total=False):
@@ -314,8 +242,6 @@ def private_cluster(
     further = FurtherColumns.declared(means_of, shares_of)
     if further and not (isinstance(unit, Row) and subspace_dim is None):
         raise ValueError("means_of and shares_of need the unit Row, and do not go with subspace_dim.")
-    if isinstance(unit, Row):
-        check_sizes([], [], unit.max_norm)
     if isinstance(unit, Edge):
         refuse_groups(groups)
         if (n_components, subspace_dim, projection) != (None, None, "auto"):
@@ -328,7 +254,7 @@ def private_cluster(
         receipt = receipt_of(edges, "The labels may be published.")
         return PrivateCommunities(like_input(found.labels, X), found.method, found.trace, receipt)
     if isinstance(unit, Entry):
-        check_choice("With Entry, projection", projection, ("auto", *private_points.PROJECTIONS))
+        check_choice("With Entry, projection", projection, ("auto", "subspace", "sign"))
         refuse_groups(groups)
         if unit.symmetric:
             raise ValueError(
@@ -337,11 +263,12 @@ def private_cluster(
         cells = ProtectedCells(X, unit, parameters, device)
         return _by_entry(X, cells, n_clusters, n_components, subspace_dim, str(projection), progress)
 
-    earlier = Earlier.of(projection)
-    if subspace_dim is not None and (n_components is not None or earlier):
+    check_sizes([], [], unit.max_norm)
+    earlier = _earlier_release(projection)
+    if subspace_dim is not None and (n_components is not None or earlier is not None):
         raise ValueError("subspace_dim sets the compression, so drop n_components and projection.")
-    schema = earlier.schema if earlier else None
-    if is_table and not earlier:
+    schema = earlier.schema_ if isinstance(earlier, PrivatePCA) else None
+    if is_table and earlier is None:
         check_choice("missing", missing, (None, "pairwise", "mean", "drop"))
         names = column_names(X)
         names = names and [name for name in names if not further or name not in further.schema.columns]
@@ -353,24 +280,62 @@ def private_cluster(
     rows = ProtectedRows(
         X, unit, parameters, device, groups, schema, allow_unusable, further.schema if further else None
     )
-    if earlier:
-        rows.include(earlier.receipt)
-    if subspace_dim is None:
-        table = (
-            (declared_ranges(bounds, None, log, rows.schema, rows.n_columns), standardize)
-            if is_table
-            else None
+    most = d = rows.n_columns
+    if earlier is not None:
+        rows.include(earlier.receipt_ if isinstance(earlier, PrivatePCA) else earlier.receipt)
+        most, found_in = components_of(earlier).shape
+        if found_in != d:
+            raise ValueError(f"The projection was found in {found_in} columns, and X has {d}.")
+    dimension = 1 if subspace_dim is None else _checked_dimension(subspace_dim, d)
+    width = min(max(DIRECTIONS, n_clusters * dimension), most)
+    if n_components is not None:
+        width = check_count("n_components", n_components, 1, most, "the columns to compress to")
+    m = max(2 * n_clusters, MOST_LANDMARKS)
+    cells_held = 8 * m * m + d * (24 * width + 3 * m) + (12 * n_clusters * width**2 if subspace_dim else 0)
+    require_memory(
+        8 * cells_held, f"Finding {n_clusters:,} clusters in {d:,} columns", "Ask for fewer.", rows.device
+    )
+    request = resolve(rows, Request(width, progress=progress))
+
+    if subspace_dim is not None:
+        bases, is_clear, trace = private_subspaces(rows, n_clusters, dimension, request)
+        if 2 * is_clear.sum() < n_clusters:
+            _warn_of_noise("more rows, fewer columns or a tighter max_norm", stacklevel=3)
+        receipt = receipt_of(rows, "The subspaces may be published. A row's label is for that row alone.")
+        return PrivateSubspaces(like_input(bases.mT, X), trace, receipt, rows.schema)
+    result = cluster_people(
+        X,
+        table=(declared_ranges(bounds, None, log, rows.schema, d), standardize) if is_table else None,
+        whole=rows.complete() if missing == "drop" else rows,
+        n_clusters=None if is_sought else n_clusters,
+        request=request,
+        earlier=earlier,
+        compress=n_components is not None,
+        further=further,
+    )
+    if result.mostly_noise:
+        cause = f"There are too few people for {len(result.sizes)} clusters. "
+        _warn_of_noise("more people or fewer clusters", cause, stacklevel=3)
+    return result
+
+
+def _earlier_release(projection: Any) -> PrivatePCA | SVDResult[Any] | None:
+    """Refuse anything without a receipt: a plain matrix or PCA would publish what it was fitted on."""
+    if isinstance(projection, str) and projection == "auto":
+        return None
+    if isinstance(projection, PrivatePCA):
+        check_is_fitted(projection)
+        if projection.log is not None:
+            raise ValueError(
+                "A PCA with log= cannot be a projection. Take the logarithms first, for both calls."
+            )
+    elif not isinstance(projection, SVDResult):
+        found = repr(projection) if isinstance(projection, str) else type(projection).__name__
+        raise ValueError(
+            f'With Row, projection must be "auto", a fitted PrivatePCA or a result of private_svd, '
+            f"not {found}. The named projections apply to Entry."
         )
-        rows = rows.complete() if missing == "drop" else rows
-        return _by_landmarks(
-            X, rows, table, None if is_sought else n_clusters, n_components, earlier, further, progress
-        )
-    request = Request(_checked_dimension(subspace_dim, rows.n_columns), progress=progress)
-    bases, mostly_noise, trace = private_subspaces(rows, n_clusters, request)
-    if 2 * mostly_noise.sum() > n_clusters:
-        _warn_of_noise("more rows, fewer columns or a tighter max_norm", stacklevel=3)
-    receipt = receipt_of(rows, "The subspaces may be published. A row's label is for that row alone.")
-    return PrivateSubspaces(like_input(bases.mT, X), trace, receipt, rows.schema)
+    return projection
 
 
 def _clustered_columns(X: Matrix, groups: GroupIds, projected: Schema, further: Schema) -> Schema:
@@ -392,83 +357,6 @@ def _clustered_columns(X: Matrix, groups: GroupIds, projected: Schema, further: 
     return schema
 
 
-def _by_landmarks(
-    X: Matrix,
-    rows: ProtectedRows,
-    table: tuple[Ranges, bool] | None,
-    n_clusters: int | None,
-    n_components: int | None,
-    earlier: Earlier | None,
-    further: FurtherColumns | None,
-    progress: bool,
-) -> PrivateLandmarks[Any]:
-    """`table` has a table's ranges and whether to standardize it, and is None for a matrix."""
-    d = rows.n_columns
-    most = earlier.width(d) if earlier else d
-    if n_components is None:
-        p = landmarks.default_width(n_clusters or 1, most)
-    else:
-        p = check_count("n_components", n_components, 1, most, "the columns to compress to")
-    landmarks.check_memory(rows, n_clusters or 1, p)
-    request = resolve(rows, Request(p, progress=progress))
-
-    whole = rows
-    if further:
-        rows = whole.sub_budget(1 - landmarks.SETTINGS.profiles_share)
-    subspace = earlier.subspace(p, rows.device) if earlier else None
-    if earlier and isinstance(earlier.release, PrivatePCA):
-        space = pca_space(rows, earlier.release, earlier.ranges)
-    else:
-        space = table_space(rows, *table) if table else matrix_space(rows)
-        if subspace is not None:
-            subspace = about_private_mean(rows, subspace.components, subspace.values, space.count)
-    clusters = cluster_people(
-        rows,
-        space,
-        n_clusters,
-        request,
-        compress=n_components is not None,
-        earlier=subspace,
-        is_table=bool(table),
-    )
-    embedding, found = clusters.embedding, clusters.found
-    if clusters.mostly_noise:
-        cause = f"There are too few people for {len(clusters.sizes)} clusters. "
-        _warn_of_noise("more people or fewer clusters", cause)
-    profiles = None
-    profile_noise = None
-    if further:
-        released = private_profiles(whole, further, embedding, clusters.classifier)
-        profiles, profile_noise = (like_input(each, X) for each in released)
-    ranges = space.ranges
-    limits = [ranges.low, ranges.high, np.full(d, np.nan) if ranges.log_shifts is None else ranges.log_shifts]
-    return PrivateLandmarks(
-        landmarks=array_like_input(clusters.landmarks, X),
-        landmark_labels=like_input(found.labels, X),
-        centres=array_like_input(clusters.centres, X),
-        centre_noise=array_like_input(clusters.centre_noise, X),
-        sizes=array_like_input(clusters.sizes, X),
-        size_noise=clusters.size_noise,
-        mostly_noise=clusters.mostly_noise,
-        affinity=sparse.csr_array(found.graph.cpu().numpy()),
-        axes=like_input(embedding.axes / embedding.scale[:, None], X),
-        offset=like_input(embedding.centre @ embedding.axes, X),
-        by_direction=embedding.by_direction,
-        by_distance=clusters.classifier.by_distance,
-        limits=np.stack(limits).tolist() if embedding.scaling and np.isfinite(limits).any() else None,
-        compressed_landmarks=like_input(found.points, X),
-        trace=found.trace,
-        receipt=receipt_of(rows, "The landmarks may be published. A row's label is for that row alone."),
-        schema=rows.schema,
-        fill=array_like_input(space.centre, X) if rows.schema.may_be_missing else None,
-        subspace_dims=like_input(found.mixture.dimensions, X) if found.mixture else None,
-        quadratic_forms=like_input(found.mixture.forms, X) if found.mixture else None,
-        profiles=profiles,
-        profile_noise=profile_noise,
-        profile_columns=tuple(further.schema.encoded_names) if further else (),
-    )
-
-
 def _by_entry(
     X: Matrix,
     cells: ProtectedCells,
@@ -485,15 +373,8 @@ def _by_entry(
     if n_components is None:
         n_components = min(max(n_clusters * dimension, _FEWEST_COMPONENTS), d)
     p = check_count("n_components", n_components, 1, d, "the number of columns")
-    if projection == "auto":
-        projection = private_points.choose_projection(n, d, p)
-    if projection == "subspace":
-        p = min(p, n)
-    copies = 32 if projection == "subspace" else 8
-    require_memory(
-        8 * copies * (n + d) * p, f"A release of {n:,} × {p:,}", "Lower n_components.", cells.device
-    )
-    release, trace = private_points.PROJECTIONS[projection](cells, Request(p, progress=progress))
+    projection = choose_projection(n, d, p) if projection == "auto" else projection
+    release, trace = private_points(cells, projection, p, progress)
     if release.value.square().mean() < _LEAST_MEAN_SQUARE * release.scale**2:
         _warn_of_noise("a smaller max_change or fewer components")
     found = cluster_points(release.value, n_clusters, cells.rng, progress=progress)

@@ -2,104 +2,71 @@
 
 1. A subspace holds −x with x, so the search is paid for only if the points are symmetric (`worth_a_search`).
 2. A mixture of zero-mean Gaussians is fitted by EM with hard assignments. A round releases each component's
-   second moments, so it assumes no dimension (`private_mixture`).
+   second moments, so it assumes no dimension (`fitted`).
 3. The mixture is kept if its components are flat and distinct. Their spectra give the dimensions.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from npm_toolkit.cluster.private_lloyd import SETTLING_ROUNDS, merged
+from npm_toolkit.cluster.private_space import SETTINGS, Space
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.loop import Tracer
-from npm_toolkit.linalg.subspaces import unit_rows
+from npm_toolkit.privacy.codes import Classifier
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.progress import track
 
-
-@dataclass(frozen=True)
-class MixtureSettings:
-    # Rows whose mean is longer than this, beside their spread, are not symmetric. That test costs nothing.
-    longest_mean: float = 0.15
-    # The share of the test of symmetry.
-    symmetry_share: float = 0.02
-    # It compares the sums in this many pairs of opposite cells.
-    cell_pairs: int = 8
-    # Beyond chance, the squared norm of each pair's sum may be this fraction of that of its difference.
-    most_asymmetry: float = 0.01
-
-    # The mixture's share of what the landmarks and their graph would have had.
-    share: float = 0.6
-    # A round is affordable if a cluster's size is this many times the spectral norm of the round's noise.
-    people_per_noise: float = 20.0
-    # If fewer rounds than this are affordable, there is no search.
-    fewest_rounds: int = 3
-    # More rounds than this seldom change the result.
-    most_rounds: int = 20
-    # EM often sticks with one component for each cluster, so it has up to this many more at first.
-    spares: float = 2.0
-    # A spare for each cluster thins the components out, so it needs this many rounds to be affordable.
-    rounds_per_spare: float = 10.0
-    # The spares are merged away over this part of the rounds.
-    merging: float = 0.4
-    # The rounds after that, which settle the result.
-    settling_rounds: int = 2
-
-    # This part of the noise's spectral norm is taken off each eigenvalue, and comes back as an even ridge.
-    shrinkage: float = 0.5
-    # However little the noise, no variance is below this fraction of the mean variance.
-    least_variance: float = 0.02
-    # A component is dropped unless its largest eigenvalue is this many times the noise's spectral norm.
-    least_height: float = 1.3
-    # The halves of a split component differ from it by about this fraction of their moments.
-    split_change: float = 0.5
-
-    # A component is flat if its spectrum drops by this factor from one eigenvalue to the next.
-    least_gap: float = 1.5
-    # Two components are distinct if merging them loses this fraction of their labels' entropy.
-    least_loss: float = 0.85
-
-
-SETTINGS = MixtureSettings()
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """Subspaces of these `dimensions`. A point z is in the one whose form A has the largest zᵀAz."""
-
-    forms: Tensor
-    dimensions: Tensor
+# Rows count as symmetric if their mean is under this fraction of their spread, and the landmarks win more
+# people than their opposites do by under this fraction of all.
+MOST_ASYMMETRY = 0.3
+# The mixture's share of what the landmarks and their graph would have had.
+SEARCH_SHARE = 0.6
+# A round is affordable if a cluster's size is this many times the spectral norm of the round's noise.
+_PEOPLE_PER_NOISE = 20.0
+# EM often sticks with one component for each cluster. So each has a spare for every so many rounds that
+# are left, and there are at most twice that many rounds.
+_ROUNDS_PER_SPARE = 10
+# However little the noise, no variance is below this fraction of the mean variance.
+_LEAST_VARIANCE = 0.02
+# A component is flat if its spectrum drops by this factor from one eigenvalue to the next.
+_LEAST_GAP = 1.5
+# Two components are distinct if merging them loses this fraction of their labels' entropy.
+_LEAST_LOSS = 0.85
 
 
 @dataclass(frozen=True)
 class Components:
-    """Each component's noisy Σ zzᵀ, and the spectral norm of the `noise` in one of those `moments`."""
+    """Each component's noisy Σ zzᵀ. `noise` is the root mean square eigenvalue of the noise in one of them.
+
+    By the semicircle law, the noise's largest eigenvalue is twice that.
+    """
 
     moments: Tensor
     noise: float
 
     @classmethod
-    def of(cls, clusters: list[Tensor]) -> "Components":
+    def of(cls, found: Classifier) -> "Components":
         """Start from each cluster's landmarks, which are trusted no further than an average eigenvalue."""
+        clusters = (found.landmarks[found.labels == label] for label in range(found.n_clusters))
         moments = torch.stack([landmarks.T @ landmarks for landmarks in clusters])
-        return cls(moments, float(_sizes(moments).mean()) / moments.shape[1])
+        return cls(moments, float(_sizes(moments).mean()) / moments.shape[1] / 2)
 
-    def __len__(self) -> int:
-        return len(self.moments)
-
-    def denoised(self) -> Tensor:
+    def denoised(self, power: float = 1) -> Tensor:
+        """Return the moments to this power, once the noise is taken off each eigenvalue."""
         values, vectors = torch.linalg.eigh(self.moments)
-        values = (values - SETTINGS.shrinkage * self.noise).clamp(min=1e-3 * self.noise)
-        return (vectors * values[:, None]) @ vectors.mT
+        values = (values - self.noise).clamp(min=1e-3 * self.noise)
+        return (vectors * values[:, None] ** power) @ vectors.mT
 
     def ridge(self) -> Tensor:
         """Return what is added to every covariance. One ridge for all keeps a small component competitive."""
         p = self.moments.shape[1]
-        variance = SETTINGS.shrinkage * self.noise / float(_sizes(self.denoised()).mean())
-        variance = min(max(variance, SETTINGS.least_variance / p), 1 / p)
+        variance = self.noise / float(_sizes(self.denoised()).mean())
+        variance = min(max(variance, _LEAST_VARIANCE / p), 1 / p)
         return variance * torch.eye(p, dtype=self.moments.dtype, device=self.moments.device)
 
     def forms(self) -> Tensor:
@@ -108,114 +75,87 @@ class Components:
         weights = 1 / variances + variances.log().sum(dim=1, keepdim=True)
         return -(vectors * weights[:, None]) @ vectors.mT
 
-    def merged(self, count: int) -> "Components":
-        """Merge, a pair at a time, the components that lose the least."""
-        if len(self) <= count:
-            return self
-        first, second = divmod(int(_merging_losses(self.denoised(), self.ridge()).argmin()), len(self))
-        others = [at for at in range(len(self)) if at not in (first, second)]
-        union = self.moments[[first]] + self.moments[[second]]
-        return Components(torch.cat([self.moments[others], union]), self.noise).merged(count)
+    def above_noise(self) -> Tensor:
+        """Mark the components whose largest eigenvalue stands out from the noise's."""
+        return torch.linalg.eigvalsh(self.moments)[:, -1] > (2 + 1 / SETTINGS.significant) * self.noise
 
-    def above_noise(self) -> "Components":
-        """Drop the components that have lost their points, but keep one at least."""
-        heights = torch.linalg.eigvalsh(self.moments)[:, -1]
-        least = heights.max().clamp(max=SETTINGS.least_height * self.noise)
-        return Components(self.moments[heights >= least], self.noise)
+    def resized(self, count: int, rng: np.random.Generator) -> "Components":
+        """Return `count` components: merge those that lose the least, or split the broadest at random."""
+        ridge = self.ridge()
+        moments = merged(
+            self.moments, count, lambda sums: _losses(Components(sums, self.noise).denoised(), ridge)
+        )
+        found = replace(self, moments=moments)
+        if len(moments) == count:
+            return found
+        broadest = _entropies(found.denoised(), ridge).argmax()[None]
+        root = found.denoised(1 / 2)[broadest]
+        # The halves are root·(I ± S)·root / 2, for a random symmetric S of spectral norm about 1.
+        random = gaussian(rng, ridge.shape, root.device)
+        change = root @ (random + random.T) @ root / math.sqrt(8 * len(ridge))
+        halves = (moments[broadest] + change) / 2, (moments[broadest] - change) / 2
+        moments = torch.cat([moments.index_copy(0, broadest, halves[0]), halves[1]])
+        return replace(self, moments=moments).resized(count, rng)
 
-    def split(self, count: int, rng: np.random.Generator) -> "Components":
-        """Split the broadest component at random, until there are `count`."""
-        if len(self) >= count:
-            return self
-        p = self.moments.shape[1]
-        denoised = self.denoised()
-        broadest = _entropies(denoised, self.ridge()).argmax()[None]
-        values, vectors = torch.linalg.eigh(denoised[broadest])
-        root = (vectors * values.clamp(min=0).sqrt()[:, None]) @ vectors.mT
-        random = gaussian(rng, (p, p), root.device)
-        change = SETTINGS.split_change * root @ (random + random.T) @ root / math.sqrt(8 * p)
-        half = self.moments[broadest] / 2
-        moments = torch.cat([self.moments.index_copy(0, broadest, half + change), half - change])
-        return Components(moments, self.noise).split(count, rng)
+    def dimensions(self) -> Tensor | None:
+        """Return each component's dimension if most are flat, and most are distinct from every other.
+
+        Cutting one cloud in two also gains likelihood, but less than the entropy of the halves' labels.
+        """
+        values, vectors = (part.flip(-1) for part in torch.linalg.eigh(self.moments))
+        raised = values.maximum(_LEAST_VARIANCE * values[:, :1]).clamp(min=self.noise)
+        gaps, before_gap = (raised[:, :-1] / raised[:, 1:]).max(dim=1)
+        # Noise would make any two components look distinct, so the eigenvalues after the gap are averaged.
+        outside = torch.arange(values.shape[1], device=values.device) > before_gap[:, None]
+        rest = (values * outside).sum(dim=1, keepdim=True) / outside.sum(dim=1, keepdim=True)
+        moments = (vectors * torch.where(outside, rest.clamp(min=0), raised)[:, None]) @ vectors.mT
+        sizes = _sizes(moments)
+        pairs = sizes + sizes[:, None]
+        label_entropy = torch.special.entr(sizes / pairs) + torch.special.entr(sizes[:, None] / pairs)
+        losses = (_losses(moments, self.ridge()) / (pairs * label_entropy)).fill_diagonal_(math.inf)
+        are_subspaces = gaps.median() >= _LEAST_GAP and losses.amin(dim=1).median() >= _LEAST_LOSS
+        return before_gap + 1 if are_subspaces else None
 
 
-def worth_a_search(points: ProtectedRows, mean_length: float, count: float, n_clusters: int) -> bool:
+def worth_a_search(points: ProtectedRows, landmarks: Tensor, space: Space, n_clusters: int) -> bool:
     """Say if there are people enough, and symmetric about the origin. It spends only if they may be."""
-    if min(n_clusters, points.n_columns) < 2 or mean_length > SETTINGS.longest_mean:
+    is_centred = not space.by_direction or space.mean_length < MOST_ASYMMETRY
+    rounds = _affordable_rounds(points, SEARCH_SHARE * points.remaining, space.count, n_clusters)
+    if min(n_clusters, points.n_columns) < 2 or not is_centred or rounds < SETTLING_ROUNDS:
         return False
-    if _affordable_rounds(points, SETTINGS.share, count, n_clusters) < SETTINGS.fewest_rounds:
-        return False
-    cells = unit_rows(gaussian(points.rng, (SETTINGS.cell_pairs, points.n_columns), points.device))
-    sums, scale = points.landmark_sums(torch.cat([cells, -cells]), SETTINGS.symmetry_share)
-    one, opposite = sums.chunk(2)
-    # What privacy noise and sampling add to either squared norm.
-    chance = sums.numel() * scale**2 + count
-    deviation = chance * math.sqrt(2 / one.numel())
-    asymmetry = float((one + opposite).square().sum()) - chance
-    mass = max(float((one - opposite).square().sum()) - chance, 1)
-    return asymmetry < SETTINGS.most_asymmetry * mass + 3 * deviation
-
-
-def private_mixture(
-    points: ProtectedRows, clusters: list[Tensor], count: float, tracer: Tracer, progress: bool
-) -> Mixture | None:
-    """Spend the rest on EM, from each cluster's landmarks. Return None unless it finds subspaces."""
-    return _as_subspaces(fitted(points, Components.of(clusters), count, tracer, progress))
+    counts, noise = points.nearest_counts(torch.cat([landmarks, -landmarks]), SETTINGS.test_share)
+    excess = float(torch.sub(*counts.chunk(2)).sum()) - SETTINGS.significant * noise * math.sqrt(len(counts))
+    return excess < MOST_ASYMMETRY * space.count
 
 
 def fitted(
     points: ProtectedRows, found: Components, count: float, tracer: Tracer, progress: bool
 ) -> Components:
     """Spend the rest on rounds of EM from these components, with spare ones at first."""
-    k = len(found)
+    k = len(found.moments)
     affordable = _affordable_rounds(points, points.remaining, count, k)
-    rounds = min(max(affordable, SETTINGS.fewest_rounds), SETTINGS.most_rounds)
-    spares = round(k * min(max(affordable, rounds) / SETTINGS.rounds_per_spare, SETTINGS.spares))
+    rounds = min(max(affordable, SETTLING_ROUNDS), 2 * _ROUNDS_PER_SPARE)
     for left in track(range(rounds, 0, -1), rounds, "Private subspaces", progress):
-        part = (left - SETTINGS.settling_rounds) / (SETTINGS.merging * rounds)
-        wanted = k + math.ceil(spares * min(max(part, 0), 1))
-        found = found.merged(wanted)
-        if left > 1:
-            found = found.above_noise().split(wanted, points.rng)
-        found = released_components(points, found.forms(), points.remaining / left, tracer)
+        if left > 1 and (kept := found.above_noise()).any():
+            found = replace(found, moments=found.moments[kept])
+        spares = math.ceil(k * max(left + 1 - SETTLING_ROUNDS, 0) / _ROUNDS_PER_SPARE)
+        forms = found.resized(k + spares, points.rng).forms()
+        found = released_components(points, forms, points.remaining / left, tracer)
     return found
 
 
 def released_components(points: ProtectedRows, forms: Tensor, share: float, tracer: Tracer) -> Components:
     """Run one round: each point joins the component whose form scores it highest."""
     released, scale = points.cluster_moments(forms, share)
-    found = Components((released + released.mT) / 2, scale * math.sqrt(2 * points.n_columns))
+    found = Components((released + released.mT) / 2, scale * math.sqrt(points.n_columns / 2))
     tracer.note("subspaces", found.moments.flatten(0, 1), scale)
     return found
-
-
-def _as_subspaces(found: Components) -> Mixture | None:
-    """Return the mixture if most of its components are flat, and most are distinct from every other.
-
-    Cutting one cloud in two also gains likelihood, but less than it costs to say which half a point is in.
-    """
-    values, vectors = (part.flip(-1) for part in torch.linalg.eigh(found.moments))
-    raised = values.maximum(SETTINGS.least_variance * values[:, :1]).clamp(
-        min=SETTINGS.shrinkage * found.noise
-    )
-    gaps, before_gap = (raised[:, :-1] / raised[:, 1:]).max(dim=1)
-    # Noise would make any two components look distinct, so the eigenvalues after the gap are averaged.
-    outside = torch.arange(values.shape[1], device=values.device) > before_gap[:, None]
-    rest = (values * outside).sum(dim=1, keepdim=True) / outside.sum(dim=1, keepdim=True)
-    moments = (vectors * torch.where(outside, rest.clamp(min=0), raised)[:, None]) @ vectors.mT
-    sizes = _sizes(moments)
-    pairs = sizes + sizes[:, None]
-    label_entropy = torch.special.entr(sizes / pairs) + torch.special.entr(sizes[:, None] / pairs)
-    losses = (_merging_losses(moments, found.ridge()) / (pairs * label_entropy)).amin(dim=1)
-    if gaps.median() < SETTINGS.least_gap or losses.median() < SETTINGS.least_loss:
-        return None
-    return Mixture(found.forms(), before_gap + 1)
 
 
 def _affordable_rounds(points: ProtectedRows, share: float, count: float, n_clusters: int) -> int:
     p = points.n_columns
     noise = math.sqrt(2 * p) * points.noise_scale(p if points.pure else 1, share)
-    ratio = max(count, 0) / n_clusters / (SETTINGS.people_per_noise * noise)
+    ratio = max(count, 0) / n_clusters / (_PEOPLE_PER_NOISE * noise)
     return int(ratio if points.pure else ratio**2)
 
 
@@ -233,8 +173,7 @@ def _entropies(moments: Tensor, ridge: Tensor) -> Tensor:
     return _sizes(moments) * (_covariances(moments, ridge).logdet() - ridge.logdet()) / 2
 
 
-def _merging_losses(moments: Tensor, ridge: Tensor) -> Tensor:
+def _losses(moments: Tensor, ridge: Tensor) -> Tensor:
     """Return the log-likelihood that each pair would lose as one component, leaving their weights out."""
     own = _entropies(moments, ridge)
-    joint = torch.stack([_entropies(moments + each, ridge) for each in moments])
-    return (joint - own - own[:, None]).fill_diagonal_(math.inf)
+    return torch.stack([_entropies(moments + each, ridge) for each in moments]) - own - own[:, None]

@@ -9,17 +9,17 @@ import math
 
 import torch
 
+from npm_toolkit.cluster.lasso import compile_solver
 from npm_toolkit.cluster.projections import sign_matrix
+from npm_toolkit.data.devices import require_memory
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.privacy.entries import ProtectedCells
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.svd.by_entry import coordinates
 from npm_toolkit.svd.solution import Request
 
-# Rounds of the noisy power method under Gaussian noise.
+# Rounds of the noisy power method. Under Laplace noise their costs add up faster, so half are run.
 _ROUNDS = 5
-# Under Laplace noise the rounds' costs add up faster.
-_PURE_ROUNDS = 2
 # Finding the subspace is the hard part, and its steps are pooled into the release as well.
 _RELEASE_SHARE = 0.15
 
@@ -34,22 +34,18 @@ def choose_projection(n_rows: int, n_columns: int, n_components: int) -> str:
     return "subspace" if gain >= 4 and 25 * n_rows >= n_components**2 * math.log(gain) else "sign"
 
 
-def through_signs(cells: ProtectedCells, request: Request) -> tuple[Noisy, Trace]:
-    """Release the points times a ±1 matrix, whose equal rows waste none of the sensitivity."""
-    d = cells.n_columns
-    p = request.k
-    if p == d:
-        multiplier = torch.eye(d, dtype=torch.float64, device=cells.device)
-    else:
-        multiplier = sign_matrix(d, p, cells.rng, cells.device) / math.sqrt(p)
+def private_points(cells: ProtectedCells, projection: str, p: int, progress: bool) -> tuple[Noisy, Trace]:
+    """Release the points in `p` columns: in a subspace from noisy power steps, or times a ±1 matrix."""
+    n, d = cells.n_rows, cells.n_columns
+    p, copies = (min(p, n), 32) if projection == "subspace" else (p, 8)
+    require_memory(
+        8 * copies * (n + d) * p, f"A release of {n:,} × {p:,}", "Lower n_components.", cells.device
+    )
+    compile_solver()  # It could fail, so it comes before the charge.
+    signs = sign_matrix(d, p, cells.rng, cells.device)
+    if projection == "subspace":
+        rounds = _ROUNDS // 2 if cells.pure else _ROUNDS
+        return coordinates(cells, Request(p, progress=progress), signs, rounds, _RELEASE_SHARE)
+    # The rows of a ±1 matrix are equally long, so they waste none of the sensitivity.
+    multiplier = signs / math.sqrt(p) if p < d else torch.eye(d, dtype=torch.float64, device=cells.device)
     return cells.product(multiplier, cells.remaining, "compressed points"), ()
-
-
-def through_subspace(cells: ProtectedCells, request: Request) -> tuple[Noisy, Trace]:
-    """Find the points' leading subspace by noisy power steps, and release their coordinates in it."""
-    start = sign_matrix(cells.n_columns, request.k, cells.rng, cells.device)
-    steps = _PURE_ROUNDS if cells.pure else _ROUNDS
-    return coordinates(cells, request, start, steps, _RELEASE_SHARE)
-
-
-PROJECTIONS = {"subspace": through_subspace, "sign": through_signs}

@@ -16,8 +16,7 @@ from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.linalg.loop import Trace
-from npm_toolkit.linalg.subspaces import unit_rows
-from npm_toolkit.privacy.codes import CODED_AT_ONCE, Classifier, unit_points
+from npm_toolkit.privacy.codes import CODED_AT_ONCE, Classifier
 from npm_toolkit.privacy.row_sums import directions
 from npm_toolkit.storage.archive import Saved
 from npm_toolkit.storage.public_receipt import Receipt
@@ -262,8 +261,7 @@ class PrivateLandmarks(Saved, Generic[Values]):
 
         def label(block: Block) -> Tensor:
             block = directions(block) if self.by_direction else block
-            points = block.times(axes) - offset
-            return classifier(unit_points(points if self.by_distance else unit_rows(points)))
+            return classifier(block.times(axes) - offset)
 
         return like_input(rows.filled(fill).at_most(CODED_AT_ONCE).stack(label), X)
 

@@ -9,123 +9,86 @@ A small topic lives in a few rare words, which a private PCA loses under the com
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from npm_toolkit.cluster.private_landmarks import Landmarks, Subspace
+from npm_toolkit.cluster.private_landmarks import Landmarks
+from npm_toolkit.cluster.private_lloyd import Cells, merged
+from npm_toolkit.cluster.private_space import SETTINGS, Space
 from npm_toolkit.data.randomness import gaussian
+from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.linalg.subspaces import unit_rows
 from npm_toolkit.privacy.clipping import clip_rows
+from npm_toolkit.privacy.codes import Classifier, Embedding
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.progress import track
 
-
-@dataclass(frozen=True)
-class TopicSettings:
-    # With fewer columns than this, a compression loses little.
-    fewest_columns: int = 200
-    # The share of the rough total.
-    test_share: float = 0.01
-    # A text or a basket uses under this fraction of the columns. An image of a digit uses about 0.15.
-    most_used: float = 0.07
-
-    # The background's share of what the topics may spend. The rounds divide the rest evenly.
-    background_share: float = 0.12
-    # A word is left out unless its total is this many standard deviations of the noise.
-    least_total: float = 1.5
-    # A topic's departure from the background counts from this many standard deviations of the noise.
-    least_departure: float = 1.5
-    # A word's weight is its total to this power. At 0 the common words hide small topics.
-    weighting: float = -0.25
-
-    # (topics per cluster, rounds). With no spares, two small topics often share one centre for good.
-    stages: tuple[tuple[int, int], ...] = ((2, 4), (1, 2))
-    # A merge's cost grows with the sizes to this power. Ward's 1 would join small topics before a large one's
-    # halves.
-    size_power: float = 0.25
+# With fewer columns than this, a compression loses little.
+_FEWEST_COLUMNS = 200
+# A text or a basket uses under this fraction of the columns. An image of a digit uses about 0.15.
+_MOST_USED = 0.07
+# A word's total, or a topic's departure from it, counts from this many standard deviations of the noise.
+_LEAST_SIGNAL = 1.5
+# The topics for each cluster, in each round. With no spares, two small topics often share one for good.
+_PER_CLUSTER = (2, 2, 2, 2, 1, 1)
+# A merge's cost grows with this power of the topics' size. Ward's power of 1 would join two small topics
+# before the halves of a large one.
+_SIZE_POWER = 0.25
 
 
-SETTINGS = TopicSettings()
-
-
-@dataclass(frozen=True)
-class _Background:
-    """The words' `totals` as a unit vector, and their `weights`. Both are 0 for a word that was not seen."""
-
-    totals: Tensor
-    weights: Tensor
-
-    def departures(self, sums: Tensor, noise: float) -> Tensor:
-        """Return each sum less its part along the background, in the words where that stands out."""
-        departures = sums - (sums @ self.totals).outer(self.totals)
-        return departures * (departures.abs() > SETTINGS.least_departure * noise) * (self.weights > 0)
-
-    def profiles(self, sums: Tensor, noise: float) -> Tensor:
-        """Return the words that a topic favours. By those that they avoid, all small topics look alike."""
-        return unit_rows(self.departures(sums, noise).clamp(min=0) * self.weights)
-
-    def sizes(self, sums: Tensor, noise: float) -> Tensor:
-        """Return each sum's length along the background, which is about in proportion to its people."""
-        return (sums @ self.totals).clamp(min=1e-3 * noise)
-
-    def axes(self, sums: Tensor, noise: float) -> Tensor:
-        """Return unit vectors that weigh a row's words too, and score it for each topic."""
-        return unit_rows(self.profiles(sums, noise) * self.weights)
-
-    def merged(self, sums: Tensor, noise: float, count: int) -> Tensor:
-        """Add up, a pair at a time, the sums whose profiles are most alike, until there are `count`."""
-        while len(sums) > count:
-            profiles = self.profiles(sums, noise)
-            sizes = self.sizes(sums, noise)
-            costs = (1 - profiles @ profiles.T) * (1 / sizes + 1 / sizes[:, None]) ** -SETTINGS.size_power
-            first, second = divmod(int(costs.fill_diagonal_(math.inf).argmin()), len(sums))
-            others = [at for at in range(len(sums)) if at not in (first, second)]
-            sums = torch.cat([sums[others], sums[[first]] + sums[[second]]])
-        return sums
-
-
-def holds_topics(rows: ProtectedRows, count: float) -> bool:
+def holds_topics(rows: ProtectedRows) -> bool:
     """Say if the rows each use few of many columns, as counts do. It spends only if they are stored sparse.
 
     A unit row with m equal entries adds up to √m. With no negative entry it adds up to 1 at least.
     """
-    if not rows.is_sparse or rows.n_columns < SETTINGS.fewest_columns:
+    if not rows.is_sparse or rows.n_columns < _FEWEST_COLUMNS:
         return False
+    count = float(rows.count(SETTINGS.test_share).value)
     total = float(rows.directions().total(SETTINGS.test_share).value.sum())
-    return 0 < count < total < count * math.sqrt(SETTINGS.most_used * rows.n_columns)
+    return 0 < count < total < count * math.sqrt(_MOST_USED * rows.n_columns)
 
 
-def private_topics(
-    rows: ProtectedRows, count: float, n_clusters: int, progress: bool
-) -> tuple[Subspace, Landmarks, Tensor]:
-    """Spend all. Return an axis for each topic, a landmark on each, and the means of their unit rows."""
+def by_topic(rows: ProtectedRows, space: Space, n_clusters: int, tracer: Tracer, progress: bool) -> Landmarks:
+    """Spend all, on an axis for each topic. The axis weighs a row's words, and so scores it for the topic."""
     rows = rows.directions()
-    totals, noise = rows.total(SETTINGS.background_share)
-    totals = totals * (totals > SETTINGS.least_total * noise)
-    background = _Background(
-        unit_rows(totals[None])[0], (totals > 0) * (totals + noise) ** SETTINGS.weighting
-    )
+    wanted = [each * n_clusters for each in _PER_CLUSTER]
+    totals, noise = rows.total(1 / (len(wanted) + 1))
+    totals = totals * (totals > _LEAST_SIGNAL * noise)
+    background = unit_rows(totals[None])[0]
+    # Dividing by the root of a word's total, as for a Poisson count, keeps common words from hiding a topic.
+    weights = (totals > 0) / (totals + noise).sqrt()
 
-    wanted = [per_cluster * n_clusters for per_cluster, rounds in SETTINGS.stages for _ in range(rounds)]
-    axes = unit_rows(gaussian(rows.rng, (wanted[0], rows.n_columns), rows.device) * background.weights**2)
-    following = [*wanted[1:], n_clusters]
-    tracer = Tracer()
-    for number, n_next in enumerate(track(following, len(wanted), "Private topics", progress)):
-        sums, noise = rows.direction_sums(axes, rows.remaining / (len(wanted) - number))
-        axes = background.axes(background.merged(sums, noise, n_next), noise)
+    def sizes(sums: Tensor) -> Tensor:
+        """Return each sum's length along the background, which is about in proportion to its people."""
+        return (sums @ background).clamp(min=1e-3 * noise)
+
+    def departures(sums: Tensor) -> Tensor:
+        """Return each sum less its part along the background, in the words where that stands out."""
+        rest = sums - (sums @ background).outer(background)
+        return rest * (rest.abs() > _LEAST_SIGNAL * noise) * (weights > 0)
+
+    def merging_costs(sums: Tensor) -> Tensor:
+        """Compare the words that topics favour. By those that they avoid, all small topics look alike."""
+        profiles = unit_rows(departures(sums).clamp(min=0) * weights.sqrt())
+        return (1 - profiles @ profiles.T) / (1 / sizes(sums) + 1 / sizes(sums)[:, None]) ** _SIZE_POWER
+
+    axes = unit_rows(gaussian(rows.rng, (wanted[0], rows.n_columns), rows.device) * weights)
+    for done, n_next in enumerate(track([*wanted[1:], n_clusters], len(wanted), "Private topics", progress)):
+        sums, noise = rows.direction_sums(axes, rows.remaining / (len(wanted) - done))
+        axes = unit_rows(departures(merged(sums, n_next, merging_costs)).clamp(min=0) * weights)
         tracer.note("topics", sums.T, noise)
 
-    departures = background.departures(sums, noise)
-    sizes = background.sizes(sums, noise)
+    people = space.count * sizes(sums) / sizes(sums).sum()
     # The largest of d standard normal values is seldom 1 above √(2 log d).
-    clear = departures.amax(dim=1) > noise * (math.sqrt(2 * math.log(rows.n_columns)) + 1)
-    mostly_noise = bool(sizes[clear].sum() <= sizes[~clear].sum())
-    people = max(count, 1) * sizes / sizes.sum()
-    means = clip_rows((sizes.outer(background.totals) + departures) / people[:, None], 1.0)
-    ones = torch.ones_like(sizes)
-    labels = torch.arange(n_clusters, device=rows.device)
-    found = Landmarks(ones.diag(), labels, people.diag(), mostly_noise, tracer.trace)
-    return Subspace(axes.T, ones, torch.zeros_like(totals)), found, means
+    clear = departures(sums).amax(dim=1) > noise * (math.sqrt(2 * math.log(rows.n_columns)) + 1)
+    means = clip_rows((sizes(sums).outer(background) + departures(sums)) / people[:, None], 1.0)
+    ones = torch.ones_like(people)
+    return Landmarks(
+        Embedding(axes.T, Scaling.about(0 * totals), 1.0, by_direction=True),
+        Classifier(ones.diag(), torch.arange(n_clusters, device=rows.device), n_clusters),
+        Cells(*(each.cpu().numpy() for each in (space.spread * means, people, space.spread * ones))),
+        people.diag(),
+        mostly_noise=bool(people[clear].sum() <= people[~clear].sum()),
+    )

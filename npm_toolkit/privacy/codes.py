@@ -12,8 +12,8 @@ from torch import Tensor
 from npm_toolkit.data.devices import add_at
 from npm_toolkit.data.matrix.blocks import Block, DenseBlock
 from npm_toolkit.data.scaling import Scaling
-from npm_toolkit.privacy.integers import FINE_STEPS, Grid, product, rounded
-from npm_toolkit.privacy.row_sums import DenseRows, IntegerRows, Operand, directions, integer_rows
+from npm_toolkit.privacy.integers import FINE_STEPS, Grid, product
+from npm_toolkit.privacy.row_sums import DenseRows, Operand, directions, integer_rows
 
 # A point is coded on this many landmarks, the most correlated. At the penalty below it uses about half.
 NEAREST = 8
@@ -27,35 +27,20 @@ _SWEEPS = 6
 
 @dataclass(frozen=True, eq=False)
 class Embedding:
-    """The map from x to (x / scale − centre)·axes, normalized. `by_direction` puts ‖x‖ for the scale.
+    """The map from x to scaling(x)·axes. With `by_direction`, x is first scaled to length 1.
 
-    The centred rows are usually up to `radius` long. A `scaling` centres and scales in their place, and the
-    result is then not normalized, so that it keeps distances.
+    The scaled rows are clipped to length `radius`.
     """
 
     axes: Tensor
-    centre: Tensor
-    scale: Tensor
+    scaling: Scaling
     radius: float
-    by_direction: bool
-    scaling: Scaling | None = None
+    by_direction: bool = False
 
     def __call__(self, block: Block, compiled: bool) -> Tensor:
-        if self.by_direction:
-            block = directions(block, compiled).scaled(Scaling.about(self.centre))
-        else:
-            block = block.scaled(self.scaling or Scaling.about(self.centre * self.scale, 1 / self.scale))
+        block = (directions(block, compiled) if self.by_direction else block).scaled(self.scaling)
         grid = Grid(self.radius, compiled=compiled)
-        points = integer_rows(replace(block, counts=None), grid).times(Operand.of(self.axes, grid))
-        return points if self.scaling else directions(DenseBlock(block.rows, points), compiled).dense()
-
-
-def unit_points(points: Tensor, compiled: bool = False) -> DenseRows:
-    """Round points of length at most 1."""
-    block = DenseBlock(slice(None), points)
-    grid = Grid(1.0, compiled=compiled)
-    cells, lengths = rounded(block, grid)
-    return DenseRows(grid, block.row_counts, lengths, cells)
+        return integer_rows(replace(block, counts=None), grid).times(Operand.of(self.axes, grid))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,13 +68,18 @@ class Codes:
         return total.view(n_landmarks, n_landmarks)
 
 
-def exact_codes(points: IntegerRows, landmarks: Tensor) -> Codes:
+def _products(points: DenseRows, operand: Operand) -> Tensor:
+    """Return the exact products of the integers. They are stored by rows, which are then fast to search."""
+    return product(operand.integers, points.cells.T, len(operand.integers)).T.double()
+
+
+def exact_codes(points: DenseRows, landmarks: Tensor) -> Codes:
     """Return each unit point's code on unit landmarks, from exact products."""
     # The scores leave room in their last bits for the landmark's number, so no two are equal.
     room = 2 ** len(landmarks).bit_length()
     operand = Operand.of(landmarks.T, points.grid, 2**51 / (FINE_STEPS * room))
     numbers = torch.arange(len(landmarks), dtype=torch.float64, device=landmarks.device)
-    scores = points.integer_times(operand.integers).sub_(numbers / room)
+    scores = _products(points, operand).sub_(numbers / room)
     nearest = scores.topk(min(NEAREST, len(landmarks)), dim=1)
     correlations = nearest.values * operand.scales[nearest.indices] * points.units[:, None]
     overlaps = product(operand.integers, operand.integers, len(operand.integers))
@@ -113,11 +103,12 @@ def elastic_net(correlations: Tensor, nearest: Tensor, overlaps: Tensor) -> Code
     return Codes(weights.T.contiguous(), nearest)
 
 
-def nearest_centre(points: IntegerRows, centres: Tensor) -> Tensor:
+def nearest_centre(points: DenseRows, centres: Tensor) -> Tensor:
     """Return for each point z the number of the centre c with the least ‖z − c‖."""
     operand = Operand.of(centres.T, points.grid)
     squares = (operand.integers * operand.integers).sum(dim=0) * operand.scales * operand.scales
-    return points.times(operand).sub_(squares / 2).argmax(dim=1)
+    scores = _products(points, operand).mul_(operand.scales).mul_(points.units[:, None])
+    return scores.sub_(squares / 2).max(dim=1).indices
 
 
 def best_form(points: DenseRows, forms: Tensor) -> Tensor:
@@ -139,7 +130,11 @@ class Classifier:
     forms: Tensor | None = None
     by_distance: bool = False
 
-    def __call__(self, points: DenseRows) -> Tensor:
+    def __call__(self, compressed: Tensor, compiled: bool = False) -> Tensor:
+        block = DenseBlock(slice(None), compressed)
+        grid = Grid(1.0, compiled=compiled)
+        points = integer_rows(block if self.by_distance else directions(block, compiled), grid)
+        assert isinstance(points, DenseRows)
         if self.by_distance:
             return self.labels[nearest_centre(points, self.landmarks)]
         if self.forms is None:

@@ -38,7 +38,6 @@ from npm_toolkit.privacy.codes import (
     best_form,
     exact_codes,
     nearest_centre,
-    unit_points,
 )
 from npm_toolkit.privacy.handle import Handle, PrivacyParameters
 from npm_toolkit.privacy.integers import FINE_STEPS, Grid, Total, Totals
@@ -302,23 +301,8 @@ class ProtectedRows(Handle[Row]):
         query = Sensitive(value, l2=bound, l1=bound * math.sqrt(value.numel()))
         return self._budget.release(query, share, "power step")
 
-    def landmark_sums(self, landmarks: Tensor, share: float) -> Noisy:
-        """For each landmark, Σ x over the rows that are nearest to it in angle. A row is in one sum only."""
-        bound = self.unit.max_norm
-        points = self._points()
-        operand = points._operand(self._public(landmarks, None, self.n_columns).T)
-
-        def term(rows: DenseRows) -> Total:
-            nearest = rows.integer_times(operand.integers).max(dim=1).indices
-            return binned(nearest, len(landmarks), *rows.weighted())
-
-        query = Sensitive(
-            points._sum(term, keep=True).value(), l2=bound, l1=bound * math.sqrt(self.n_columns)
-        )
-        return self._budget.release(query, share, "landmarks")
-
     def direction_sums(self, landmarks: Tensor, share: float) -> Noisy:
-        """`landmark_sums` for any rows, sparse ones too. It is for a few landmarks in many columns."""
+        """For each landmark, Σ x over the rows that are nearest to it in angle. A row is in one sum only."""
         operand = self._operand(self._public(landmarks, None, self.n_columns).T)
 
         def term(rows: IntegerRows) -> Total:
@@ -506,11 +490,9 @@ class ProtectedRows(Handle[Row]):
     def _embedding(self, given: Embedding) -> Embedding:
         return Embedding(
             self._public(given.axes, self.n_columns, None),
-            self._public(given.centre, self.n_columns),
-            self._public(given.scale, self.n_columns),
+            self._scaling(given.scaling),
             check_positive("radius", given.radius),
             bool(given.by_direction),
-            given.scaling and self._scaling(given.scaling),
         )
 
     def _labeller(self, embedding: Embedding, given: Classifier) -> Callable[[Block], Tensor]:
@@ -523,7 +505,7 @@ class ProtectedRows(Handle[Row]):
         forms = None if given.forms is None else self._public(given.forms, given.n_clusters, p, p)
         classifier = Classifier(landmarks, given.labels, given.n_clusters, forms, bool(given.by_distance))
         compiled = self._grid.compiled
-        return lambda block: classifier(unit_points(embedding(block, compiled), compiled))
+        return lambda block: classifier(embedding(block, compiled), compiled)
 
     def _operand(self, multiplier: Tensor) -> Operand:
         return Operand.of(self._public(multiplier, self.n_columns, None), self._grid)

@@ -170,8 +170,12 @@ def prepare(
     standardize: bool,
     method: str,
     goal: float = SETTINGS.rough_centre,
+    unit: float = 1.0,
 ) -> Preparation:
-    """Spend part of the budget on a centre with the error `goal`, on scales and on a radius."""
+    """Spend part of the budget on a centre with the error `goal`, on scales and on a radius.
+
+    Rows that are not standardized are measured in multiples of `unit`.
+    """
     # A cell's sum is no better than the count that it is divided by.
     most = max(PLAN.counts, PLAN.cells / (rows.n_columns + 1)) if standardize else PLAN.counts
     count, count_error = _count(rows, most)
@@ -195,7 +199,7 @@ def prepare(
         count_error=math.hypot(count_error, sampling_error),
         present=ones,
         centre=ranges.anchor,
-        scale=ones,
+        scale=unit * ones,
         low=ranges.low,
         high=ranges.high,
         centre_error=1.0,

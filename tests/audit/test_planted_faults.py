@@ -299,9 +299,8 @@ def test_gaps_that_count_rows_and_not_people(monkeypatch):
             return counts(*args)
 
     monkeypatch.setattr(ProtectedRows, "nearest_counts", unweighted)
-    assert (
-        "'gaps' moved" in faults(first_pair(CASES["clustering of a table, by person", True]))["sensitivity"]
-    )
+    case = CASES["clustering of a table, by person, complete rows, auto", True]
+    assert "'gaps' moved" in faults(first_pair(case))["sensitivity"]
 
 
 def test_marks_that_are_read_from_the_next_row(monkeypatch):

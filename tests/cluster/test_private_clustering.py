@@ -1,9 +1,12 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 from scipy import sparse
 
 import npm_toolkit as nt
+from npm_toolkit.cluster import lasso
 from npm_toolkit.cluster.private_points import choose_projection
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.notices import MostlyNoiseWarning
@@ -129,6 +132,14 @@ def test_bad_arguments_cost_nothing(call, options, message):
     ledger = nt.Ledger(5, 1e-6)
     with pytest.raises(ValueError, match=message):
         call(ledger=ledger, seed=None, **options)
+    assert ledger.spent == 0
+
+
+def test_a_solver_that_does_not_compile_costs_nothing(monkeypatch):
+    monkeypatch.setattr(lasso, "solve_on_candidates", Mock(side_effect=OSError("no compiler")))
+    ledger = nt.Ledger(5, 1e-6)
+    with pytest.raises(OSError, match="no compiler"):
+        by_entry(ledger=ledger, seed=None)
     assert ledger.spent == 0
 
 

@@ -189,10 +189,15 @@ def test_the_number_of_clusters_is_found(X, truth):
     assert accuracy(truth, result.predict(X)) > 0.98
 
 
-@pytest.mark.parametrize("n_columns", [1, 2, 6])
-def test_a_large_budget_does_not_take_chance_gaps_for_clusters(n_columns):
+def test_a_small_table_keeps_all_of_its_groups():
+    X, truth = make_blobs(800, centers=8 * np.eye(4), random_state=0)
+    assert min(accuracy(truth, cluster(X, 4, epsilon=1.2, seed=seed).predict(X)) for seed in range(4)) > 0.98
+
+
+@pytest.mark.parametrize(("n_columns", "epsilon"), [(1, 100), (2, 100), (6, 100), (2, 1), (4, 1)])
+def test_chance_gaps_are_not_taken_for_clusters(n_columns, epsilon):
     cloud = np.random.default_rng(0).normal(size=(1000, n_columns))
-    assert len(cluster(cloud, "auto", epsilon=100).centres) == 1
+    assert len(cluster(cloud, "auto", epsilon=epsilon).centres) == 1
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

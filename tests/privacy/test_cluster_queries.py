@@ -27,7 +27,7 @@ SIZES = st.sampled_from([1e-200, 1e-22, 0.1, 1.0, 1e20, 1e200])
 ONES = torch.ones(D, dtype=torch.float64)
 CENTRES = ONES.new_tensor([[0, 0, 0], [-0.3, 0.2, 0]])
 PLAIN = Scaling.about(0 * ONES)
-IDENTITY = Embedding(ONES.diag(), 0 * ONES, ONES, 1.0, False, PLAIN)
+IDENTITY = Embedding(ONES.diag(), PLAIN, 1.0)
 NEAREST = Classifier(CENTRES, torch.arange(2), 2, by_distance=True)
 
 

@@ -67,7 +67,7 @@ def ask_everything(open_handle, kind, device):
     landmarks /= torch.tensor(np.linalg.norm(landmarks.cpu(), axis=1, keepdims=True), device=device)
     forms = landmarks[:3, :, None] * landmarks[:3, None]
     by_vote = Classifier(landmarks, torch.arange(12, device=device) % 3, 3)
-    embedding = Embedding(axes[:, :4], 0.1 * public(D), ones, 1.0, by_direction=True)
+    embedding = Embedding(axes[:, :4], Scaling.about(0.1 * public(D)), 1.0, by_direction=True)
     centred = Scaling(-2 * ones, 1e200 * ones, 0.1 * public(D), 1.5 * ones)
     far = Scaling(-2 * ones, 9 * ones, public(D), ones, torch.where(public(D) > 0, 3 * ones, torch.nan))
     by_distance = replace(by_vote, landmarks=0.3 * landmarks, by_distance=True)
@@ -110,16 +110,16 @@ def ask_everything(open_handle, kind, device):
         points = view.embedded(unnormalized)
         points.offset_sums(by_distance.landmarks, radii, SHARE)
         points.nearest_counts(by_distance.landmarks, SHARE)
-    points = rows.embedded(embedding)
-    points.landmark_sums(landmarks, SHARE)
+    points = rows.embedded(embedding).directions()
+    points.offset_sums(landmarks, radii, SHARE)
     points.code_gram(landmarks, SHARE)
     points.cluster_moments(forms, SHARE)
 
     own = Schema(tuple(range(D - 1)), allows_missing=True)
     further = open_handle(schema=own, further=Schema((D - 1,), allows_missing=True))
-    shorter = Embedding(axes[1:, :4], 0.1 * ones[1:], ones[1:], 1.0, by_direction=False)
+    shorter = Embedding(axes[1:, :4], Scaling.about(0.1 * ones[1:]), 1.0)
     further.cluster_totals(shorter, replace(by_vote, forms=forms), -ones[:1], ones[:1], SHARE)
-    shorter = replace(shorter, scaling=Scaling.about(shorter.centre, 1.5))
+    shorter = replace(shorter, scaling=Scaling.about(0.1 * ones[1:], 1.5))
     further.cluster_totals(shorter, by_distance, -ones[:1], ones[:1], SHARE)
     return rows, further
 

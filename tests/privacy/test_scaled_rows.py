@@ -173,9 +173,9 @@ def test_an_unlisted_level_is_at_the_centre_when_clusters_are_profiled():
     rows = opened(table, tape, schema=schema, further=Schema(("y",)))
     ones = torch.ones(3, dtype=torch.float64)
     centred = Scaling.about(ones.new_tensor([0, 0.5, 0.5]))
-    for scaling in None, centred:
-        embedding = Embedding(ones[:, None], centred.centre, ones, 1.0, False, scaling)
-        classifier = Classifier(ones.new_tensor([[1], [-1]]), torch.arange(2), 2, by_distance=bool(scaling))
+    for by_distance in False, True:
+        embedding = Embedding(ones[:, None], centred, 1.0)
+        classifier = Classifier(ones.new_tensor([[1], [-1]]), torch.arange(2), 2, by_distance=by_distance)
         rows.cluster_totals(embedding, classifier, 0 * ones[:1], ones[:1], 0.1)
         rows.cluster_sums(embedding, classifier, centred, ones.new_zeros(2, 3), ones[:2], 0.1)
         totals, sums = tape.draws[-2:]

@@ -1,5 +1,7 @@
 """Public values that make everybody's term tie or vanish, which released noise would hardly ever do."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -26,7 +28,7 @@ ROWS = (torch.tensor(RNG.uniform(0.2, 0.5, size=(500, 3))) @ AXES[:, :3].T).nump
 UNSEEN = AXES[:, 3:]
 LANDMARKS = 0.8 * AXES[:, 0] + 0.6 * UNSEEN.T
 ONES = torch.ones(15, dtype=torch.float64)
-IDENTITY = Embedding(ONES.diag(), 0 * ONES, ONES, 1.0, by_direction=False)
+IDENTITY = Embedding(ONES.diag(), Scaling.about(0 * ONES), 1.0)
 FORMS = 1e6 * LANDMARKS[:, :, None] * LANDMARKS[:, None]
 BY_CODE = Classifier(LANDMARKS[:2], torch.arange(2), 2)
 BY_FORM = Classifier(LANDMARKS[:2], torch.arange(2), 2, FORMS[:2])
@@ -58,7 +60,6 @@ CHOICES = {
     "nearest centre": lambda rows: rows.nearest_counts(LANDMARKS, 1),
     "offset from the nearest centre": lambda rows: rows.offset_sums(LANDMARKS, ONES[:12], 1),
     "a row's centre": lambda rows: cluster_sums(rows, BY_DISTANCE),
-    "nearest landmark": lambda rows: rows.landmark_sums(LANDMARKS, 1),
     "a code's entries": lambda rows: rows.code_gram(LANDMARKS, 1),
     "a code's vote": lambda rows: cluster_sums(rows, BY_CODE),
     "best form": lambda rows: rows.cluster_moments(FORMS, 1),
@@ -66,7 +67,7 @@ CHOICES = {
 }
 RESCALINGS = {
     "power step": lambda rows: rows.power_step(UNSEEN, 1e-9, 1),
-    "embedding": lambda rows: rows.embedded(Embedding(UNSEEN, 0 * ONES, ONES, 1.0, False)).total(1),
+    "embedding": lambda rows: rows.embedded(replace(IDENTITY, axes=UNSEEN)).directions().total(1),
 }
 # A row of zeros counts itself. It lies at a cluster's centre, and one radius from a landmark.
 OWN_TERMS = {
@@ -106,7 +107,7 @@ def test_a_users_factors_that_cancel_stay_short(monkeypatch):
 def test_an_embedding_keeps_the_spread_of_rows_far_from_the_origin():
     tape = Tape(0)
     rows = ProtectedRows(1e9 + ROWS, nt.Row(1), PrivacyParameters(1, 1e-6, seed=tape))
-    rows.embedded(Embedding(AXES[:, :3], 1e9 * ONES, ONES, 1.0, by_direction=False)).gram(1)
+    rows.embedded(Embedding(AXES[:, :3], Scaling.about(1e9 * ONES), 1.0)).directions().gram(1)
     assert float(tape.draws[0].exact.trace()) == pytest.approx(len(ROWS), rel=2**-17)
 
 
