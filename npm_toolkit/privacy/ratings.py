@@ -1,10 +1,9 @@
 """The handle for `User` on ratings, and the term that each user adds to its queries.
 
-`items` is a public table with a row [bias, factors] for each item. A user's own row is the ridge solution
-from their ratings and that table. A residual is a rating less its user's and its item's bias.
+A user is solved from their own ratings and a `PublicModel`. An error is a rating less its prediction.
 
 A block holds many users. Each operation here goes cell by cell, gathers from a public table, or adds up or
-solves within one user's row, so nothing passes between users. The constants are for ratings of spread 1.
+solves within one user's row, so nothing passes between users.
 """
 
 import math
@@ -14,6 +13,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.privacy import user_sums
@@ -21,12 +21,28 @@ from npm_toolkit.privacy.clipping import normalized, unit_factors
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.users import ProtectedUsers
 
-# The variance of users' biases in public rating data.
-USER_BIAS_VARIANCE = 0.25
-# The variance that no model explains in public rating data.
-NOISE_VARIANCE = 0.7
-# One in this many of a user's ratings is held out when a model is checked.
-HOLD_OUT_EVERY = 5
+
+@dataclass(frozen=True, eq=False)
+class PublicModel:
+    """A rating model that is made of released values.
+
+    `items` has a row [bias, factors] for each item, and `item_variances` the sampling variance of each entry.
+    A user's features are 1 and the direction of their items' summed `patterns`. Their [bias, factors] have a
+    Gaussian prior with the mean ``features @ prior_weights`` and the variances `prior_variances`.
+    `noise` is the variance of a rating about its prediction.
+    """
+
+    items: Tensor
+    item_variances: Tensor
+    patterns: Tensor
+    prior_weights: Tensor
+    prior_variances: Tensor
+    noise: float
+
+    @property
+    def design(self) -> Tensor:
+        """The rows [1, factors], which a user's [bias, factors] multiply."""
+        return pad(self.items[:, 1:], (1, 0), value=1.0)
 
 
 class ProtectedRatings(ProtectedUsers):
@@ -54,127 +70,96 @@ class ProtectedRatings(ProtectedUsers):
         )
         return self._budget.release(query, share, "rating spread")
 
-    def errors(self, items: Tensor, cap: float, share: float) -> Noisy:
-        """Σ of each user's held-out squared error, less `NOISE_VARIANCE`, clipped to ±`cap`."""
-        errors = partial(_held_out_error, self._per_item(items, None))
-        query = user_sums.user_total(self._by_item, errors, cap)
-        return self._budget.release(query, share, "prediction error")
+    def solved(self, model: PublicModel) -> Self:
+        """Return a view that keeps each user's posterior, which the queries below read."""
+        size = self._per_item(model.items, None).shape[1]
+        self._per_item(model.item_variances, size)
+        self._public(model.prior_weights, 1 + self._per_item(model.patterns, None).shape[1], size)
+        self._public(model.prior_variances.log() + math.log(model.noise), size)
+        return self._view(_blocks=self._by_item.map(partial(_Solved.of, model)))
 
-    def gains(self, items: Tensor, cap: float, share: float) -> Noisy:
-        """Σ of how much the factors lower each user's held-out squared error, clipped to ±`cap`."""
-        biases = self._per_item(items, None)[:, :1]
-        query = user_sums.user_total(
-            self._by_item, lambda block: _held_out_error(biases, block) - _held_out_error(items, block), cap
+    def variance_changes(self, cap: float, share: float) -> Noisy:
+        """Σ of each user's EM estimates of the prior variances and the noise, as relative changes.
+
+        A user's vector of these is clipped to length `cap`.
+        """
+        query = user_sums.user_vectors(self._by_item, _variance_changes, cap)
+        return self._budget.release(query, share, "variances")
+
+    def user_moments(self, scales: Tensor, share: float) -> Noisy:
+        """Σ zzᵀ, where z is `scales` times a user's [features, posterior mean less prior mean]."""
+        self._public(scales, None)
+        query = user_sums.user_gram(
+            self._by_item, lambda block: torch.cat([block.features, block.deviations], dim=1) * scales
         )
-        return self._budget.release(query, share, "gain from factors")
+        return self._budget.release(query, share, "users' moments")
 
-    def residual_sums(self, item_weights: Tensor, items: Tensor, cap: float, share: float) -> Noisy:
-        """Σ x, where x holds a user's weighted residuals, clipped to length `cap`."""
-        cells = partial(_weighted_residuals, self._per_item(item_weights), self._per_item(items, None))
-        return self._budget.release(user_sums.item_sums(self._by_item, cells, cap), share, "item biases")
+    def item_gradients(self, item_weights: Tensor, scales: Tensor, cap: float, share: float) -> Noisy:
+        """For each item, Σ weight × E[error × (1, the user's factors)] × `scales`. A user clips at `cap`."""
+        parts = partial(_gradient_parts, self._per_item(item_weights), self._public(scales, None))
+        name = "item factors" if len(scales) > 1 else "item biases"
+        return self._budget.release(user_sums.item_gradients(self._by_item, parts, cap), share, name)
 
-    def residual_gram(self, item_weights: Tensor, items: Tensor, share: float) -> Noisy:
-        """Σ xxᵀ, where x holds a user's weighted residuals, scaled to length 1."""
-        cells = partial(_unit_residuals, self._per_item(item_weights), self._per_item(items, None))
+    def error_gram(self, item_weights: Tensor, share: float) -> Noisy:
+        """Σ xxᵀ, where x holds a user's weighted errors, scaled to length 1."""
+        cells = partial(_unit_errors, self._per_item(item_weights))
         return self._budget.release(user_sums.item_gram(self._by_item, cells), share, "item-item residuals")
-
-    def solved(self, items: Tensor) -> Self:
-        """Return a view that keeps each user's solution, for `factor_gram` and `factor_products`."""
-        return self._view(_blocks=self._by_item.map(partial(_Solved.of, self._per_item(items, None))))
-
-    def factor_gram(self, share: float) -> Noisy:
-        """Σ zzᵀ for the solved users' factors z, scaled to length 1."""
-        query = user_sums.user_gram(self._by_item, lambda block: normalized(block.users[:, 1:], block.size))
-        return self._budget.release(query, share, "user factors' covariance")
-
-    def factor_products(
-        self, item_weights: Tensor, whitening: Tensor, leave_out: bool, cap: float, share: float
-    ) -> Noisy:
-        """For each item, Σ weighted residual × the solved user's direction. Residuals clip at `cap`."""
-        self._public(whitening, None, None)
-        parts = partial(_step_parts, self._per_item(item_weights), whitening, leave_out)
-        return self._budget.release(user_sums.item_products(self._by_item, parts, cap), share, "item factors")
-
-
-def prior_variances(items: Tensor) -> Tensor:
-    """Return those of a user's bias and factors. Factors have variance 1, so the items' carry the scale."""
-    return items.new_tensor([USER_BIAS_VARIANCE] + [1.0] * (items.shape[1] - 1))
-
-
-def _solve(block: Observed, items: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each user's ridge solution [bias, factors], and the Cholesky factor of their system."""
-    design = torch.nn.functional.pad(items[:, 1:], (1, 0), value=1.0)
-    right = block.sum(design, block.values - block.of_columns(items[:, 0]))
-    gram = (NOISE_VARIANCE / prior_variances(items)).diag().repeat(block.n_rows, 1, 1)
-    # Cholesky reads only the lower triangle. The ridge makes each system positive definite.
-    for row in range(design.shape[1]):
-        gram[:, row, : row + 1] += block.sum(design[:, : row + 1] * design[:, row, None])
-    root = torch.linalg.cholesky(gram)
-    return torch.cholesky_solve(right[:, :, None], root)[:, :, 0], root
-
-
-def _residuals(block: Observed, users: Tensor, items: Tensor) -> Tensor:
-    return block.values - block.of_rows(users[:, 0]) - block.of_columns(items[:, 0])
-
-
-def _weighted_residuals(item_weights: Tensor, items: Tensor, block: Observed) -> Tensor:
-    users, _ = _solve(block, items)
-    return block.unit_weights(item_weights) * _residuals(block, users, items)
-
-
-def _unit_residuals(item_weights: Tensor, items: Tensor, block: Observed) -> Tensor:
-    cells = _weighted_residuals(item_weights, items, block)
-    return cells * block.of_rows(unit_factors(block.norms(cells), 1.0))
-
-
-def _held_out_error(items: Tensor, block: Observed) -> Tensor:
-    """Predict a few of each user's ratings from the others. Return the mean squared error less the noise."""
-    is_held = block.places % HOLD_OUT_EVERY == 1
-    held = block.take(is_held)
-    users, _ = _solve(block.take(~is_held), items)
-    errors = _residuals(held, users, items) - held.products(users[:, 1:], items[:, 1:])
-    return held.means(errors.square() - NOISE_VARIANCE)
 
 
 @dataclass(frozen=True, eq=False)
 class _Solved(Observed):
-    """A block with its users' solutions for some `items`, and the posterior variances of their factors."""
+    """A block with each user's features and posterior over [bias, factors], and each rating's error."""
 
-    items: Tensor
+    model: PublicModel
+    features: Tensor
     users: Tensor
-    variances: Tensor
+    covariances: Tensor
+    errors: Tensor
 
     @classmethod
-    def of(cls, items: Tensor, block: Observed) -> Self:
-        users, root = _solve(block, items)
-        variances = torch.cholesky_inverse(root).diagonal(dim1=1, dim2=2)[:, 1:].clone()
-        return cls(block.offsets, block.columns, block.values, block.n_columns, items, users, variances)
+    def of(cls, model: PublicModel, block: Observed) -> Self:
+        patterns = normalized(block.sum(model.patterns), model.patterns.norm(dim=1).max())
+        features = pad(patterns, (1, 0), value=1.0)
+        ridge = model.noise / model.prior_variances
+        gram = block.grams(model.design)
+        # Without the items' variances, an item that one user rated would only confirm that user's factors.
+        gram.diagonal(dim1=1, dim2=2).add_(ridge + pad(block.sum(model.item_variances[:, 1:]), (1, 0)))
+        inverses = torch.linalg.inv(gram)
+        targets = block.values - block.of_columns(model.items[:, 0])
+        right = block.sum(model.design, targets) + features @ model.prior_weights * ridge
+        users = (inverses @ right[:, :, None])[:, :, 0]
+        errors = targets - block.products(users, model.design)
+        cells = block.offsets, block.columns, block.values, block.n_columns
+        return cls(*cells, model, features, users, inverses.mul_(model.noise), errors)
 
     @property
-    def size(self) -> Tensor:
-        """The size of the items' factors, to which the rounding error in a user's is proportional."""
-        return self.items[:, 1:].norm(dim=1).max()
+    def design(self) -> Tensor:
+        """Each user's [1, factors]."""
+        return pad(self.users[:, 1:], (1, 0), value=1.0)
+
+    @property
+    def deviations(self) -> Tensor:
+        return self.users - self.features @ self.model.prior_weights
 
 
-def _step_parts(
-    item_weights: Tensor, whitening: Tensor, leave_out: bool, block: _Solved
-) -> tuple[Tensor, Tensor]:
-    """Return for each rating its weighted residual, and its user's whitened direction."""
-    residuals = _residuals(block, block.users, block.items)
-    weighted = block.unit_weights(item_weights) * residuals
-    size = block.size * torch.linalg.matrix_norm(whitening, 2)
-    if not leave_out:
-        return weighted, _as_columns(normalized(block.users[:, 1:] @ whitening, size), block.rows).T
-    # Leave one out: undo, to first order, each rating's own effect on its user's factors.
-    factors = _as_columns(block.users[:, 1:], block.rows)
-    rated = _as_columns(block.items[:, 1:], block.columns)
-    errors = residuals - (factors * rated).sum(dim=0)
-    factors.addcmul_(rated.mul_(errors), _as_columns(block.variances, block.rows), value=-1)
-    directions = torch.mm(whitening.T, factors, out=rated)
-    lengths = torch.square(directions, out=factors).sum(dim=0).sqrt_()
-    return weighted, directions.mul_(unit_factors(lengths, size)).T
+def _variance_changes(block: _Solved) -> Tensor:
+    model = block.model
+    unresolved = block.covariances.diagonal(dim1=1, dim2=2) / model.prior_variances
+    priors = block.deviations.square() / model.prior_variances + unresolved
+    # The expected squared error: that of the means, and what the items' and the user's uncertainty add.
+    squares = block.totals(block.errors.square())
+    squares += (block.sum(model.item_variances) * block.design.square()).sum(dim=1)
+    noise = (squares / model.noise + (1 - unresolved).sum(dim=1)) / block.counts.clamp(min=1)
+    return torch.column_stack([priors, noise]) - 1
 
 
-def _as_columns(table: Tensor, positions: Tensor) -> Tensor:
-    """Return `table[positions].T`, contiguous: torch is slow along a short last dimension."""
-    return table.T.contiguous().gather(1, positions.long().expand(table.shape[1], -1))
+def _gradient_parts(item_weights: Tensor, scales: Tensor, block: _Solved) -> user_sums.Gradient:
+    """With the posterior mean u and covariance C, E[error × u] is error × u − C × the item's design row."""
+    weights = block.unit_weights(item_weights)
+    corrections = block.covariances[:, 1:] * scales[1:, None]
+    return user_sums.Gradient(weights, block.errors, block.design * scales, corrections, block.model.design)
+
+
+def _unit_errors(item_weights: Tensor, block: _Solved) -> Tensor:
+    cells = block.unit_weights(item_weights) * block.errors
+    return cells * block.of_rows(unit_factors(block.norms(cells), 1.0))

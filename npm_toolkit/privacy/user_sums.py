@@ -7,7 +7,7 @@ here come from the handles in `users` and `ratings`, and never from a caller.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from npm_toolkit.data.devices import add_at
 from npm_toolkit.data.executor import Executor
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.privacy.budget import Sensitive
-from npm_toolkit.privacy.clipping import clip_factors, clip_rows, normalized
+from npm_toolkit.privacy.clipping import clip_factors, clip_rows, normalized, row_norms, unit_factors
 
 # A Gram matrix is summed over this many users at a time, as dense rows.
 _DENSE_USERS = 4096
@@ -33,11 +33,16 @@ def user_total(users: Executor, statistic: Callable[[Any], Tensor], cap: float) 
     return Sensitive(users.sum(term), l2=cap)
 
 
+def user_vectors(users: Executor, vectors: Callable[[Any], Tensor], cap: float) -> Sensitive:
+    """Σ v over the users with a rating, where v is the user's row of `vectors`, clipped to length `cap`."""
+    return Sensitive(users.sum(lambda block: _clip_rated(block, vectors(block), cap).sum(dim=0)), l2=cap)
+
+
 def user_gram(users: Executor, vectors: Callable[[Any], Tensor]) -> Sensitive:
     """Σ zzᵀ, where z is the user's row of `vectors`, clipped to length 1. A term has norm ‖z‖²."""
 
     def term(block: Observed) -> Tensor:
-        clipped = clip_rows(vectors(block), 1.0).where(block.counts[:, None] > 0, 0)
+        clipped = _clip_rated(block, vectors(block), 1.0)
         return clipped.T @ clipped
 
     return Sensitive(users.sum(term), l2=1, symmetric=True)
@@ -65,6 +70,45 @@ def item_products(users: Executor, parts: Callable[[Any], tuple[Tensor, Tensor]]
         # There are many short vectors, and torch is several times as fast along the long side.
         total = vectors.new_zeros(vectors.shape[1], block.n_columns)
         return add_at(total, block.columns.long(), vectors.T * scales, dim=1).T.contiguous()
+
+    return Sensitive(users.sum(term), l2=cap)
+
+
+class Gradient(NamedTuple):
+    """A user's term has the row w·(e·z − [0, B·d]) at each of their items.
+
+    `weights` w and `errors` e have an entry for each rating, `vectors` z and `matrices` B one for each user,
+    and the public `design` a row d for each item.
+    """
+
+    weights: Tensor
+    errors: Tensor
+    vectors: Tensor
+    matrices: Tensor
+    design: Tensor
+
+
+def item_gradients(users: Executor, parts: Callable[[Any], Gradient], cap: float) -> Sensitive:
+    """Σ of the users' `Gradient` terms, each clipped to the Frobenius norm `cap`. No term is ever formed."""
+
+    def term(block: Observed) -> Tensor:
+        weights, errors, z, B, design = parts(block)
+        cells = weights * errors
+        first = block.norms(cells) * row_norms(z)
+        cross = (z[:, None, 1:] @ B)[:, 0] * block.sum(design, weights * cells)
+        grams = block.grams(design, weights.square())
+        squares = first.square() - 2 * cross.sum(dim=1) + (B @ grams * B).sum(dim=(1, 2))
+        # The two parts of a term may cancel, and its rounding error is in proportion to their sizes.
+        sizes = first + (B.square().sum(dim=(1, 2)) * grams.diagonal(dim1=1, dim2=2).sum(dim=1)).sqrt()
+        kept = (cap * unit_factors(squares.clamp(min=0).sqrt(), sizes)).clamp(max=1)
+
+        order = torch.arange(len(cells), device=cells.device)
+        by_item = replace(block, values=order).transposed()
+        total = by_item.sum(z * kept[:, None], cells[by_item.values])
+        weights = (weights * block.of_rows(kept))[by_item.values]
+        for row in range(B.shape[1]):
+            total[:, 1 + row] -= (by_item.sum(B[:, row], weights) * design).sum(dim=1)
+        return total
 
     return Sensitive(users.sum(term), l2=cap)
 
@@ -102,3 +146,7 @@ def item_gram(users: Executor, cells: Callable[[Any], Tensor]) -> Sensitive:
 
 def _clip_users(block: Observed, cells: Tensor, cap: float) -> Tensor:
     return cells * block.of_rows(clip_factors(block.norms(cells), cap))
+
+
+def _clip_rated(block: Observed, vectors: Tensor, cap: float) -> Tensor:
+    return clip_rows(vectors, cap).where(block.counts[:, None] > 0, 0)

@@ -106,18 +106,13 @@ class ProtectedUsers(Handle[User]):
         query = user_sums.item_sums(self._by_item, _even_weights, 1.0)
         return self._budget.release(query, share, "item counts")
 
-    def weight_sums(self, item_weights: Tensor, share: float) -> Noisy:
-        """Σ x, where x holds the public weights of a user's items, scaled to length 1."""
-        query = user_sums.item_sums(self._by_item, self._weights(item_weights), 1.0)
-        return self._budget.release(query, share, "item weights")
-
     def weight_gram(self, item_weights: Tensor, share: float) -> Noisy:
-        """Σ xxᵀ for the x of `weight_sums`."""
+        """Σ xxᵀ, where x holds the public weights of a user's items, scaled to length 1."""
         query = user_sums.item_gram(self._by_item, self._weights(item_weights))
         return self._budget.release(query, share, "item-item weights")
 
     def weight_step(self, item_weights: Tensor, basis: Tensor, share: float) -> Noisy:
-        """Σ x zᵀ for the x of `weight_sums`, where z is Qᵀx scaled to length 1: a power step."""
+        """Σ x zᵀ for the x of `weight_gram`, where z is Qᵀx scaled to length 1: a power step."""
         self._per_item(basis, None)
         query = user_sums.item_power_step(self._by_item, self._weights(item_weights), basis)
         return self._budget.release(query, share, "item factors")

@@ -61,14 +61,17 @@ def with_users(fit: Fit, known: KnownUsers, ratings: Ratings, device: torch.devi
     require_memory(n_bytes, f"Folding in {n_users:,} users", "Fold in fewer at a time.", device)
 
     items = fit.items
+    stored = fit.prior
     if fit.receipt is None:
         used = ratings.within(fit.item_ids)
     else:
         used = _with_unknown_items(ratings, fit)
-        items = items[np.arange(int(used.items.max(initial=n_items)) + 1).clip(max=n_items)]
+        rows = np.arange(int(used.items.max(initial=n_items)) + 1).clip(max=n_items)
+        items = items[rows]
+        stored = replace(stored, patterns=stored.patterns[rows])
     values = fit.to_values(used.values, used.items).astype(items.means.dtype)
     observed = replace(BandedObserved.by_user(used, values, device), n_columns=len(items.means))
-    prior = Prior(**_tensors(fit.prior, device))
+    prior = Prior(**_tensors(stored, device))
     posterior = prior.posterior(
         observed, prior.features(observed), Posterior(**_tensors(items, device)), fit.noise
     )

@@ -12,9 +12,8 @@ from npm_toolkit.data.devices import Device, require_memory, resolve_device
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.data.ratings.ids import Ids
 from npm_toolkit.data.ratings.triples import Ratings
-from npm_toolkit.linalg.loop import Record
 from npm_toolkit.privacy.handle import PrivacyParameters
-from npm_toolkit.privacy.ratings import NOISE_VARIANCE, ProtectedRatings, prior_variances
+from npm_toolkit.privacy.ratings import ProtectedRatings
 from npm_toolkit.privacy.user_table import ProtectedTable
 from npm_toolkit.reading.rating_input import rating_format
 from npm_toolkit.recommend.catalogue import (
@@ -23,23 +22,14 @@ from npm_toolkit.recommend.catalogue import (
     catalogued,
     public_catalogue,
 )
-from npm_toolkit.recommend.half_step import Posterior, pack
 from npm_toolkit.recommend.not_ratings import check_ratings
-from npm_toolkit.recommend.prior import Prior
-from npm_toolkit.recommend.rating_mechanism import (
-    SETTINGS,
-    fit_items,
-    mean_of,
-    release_statistics,
-    release_user_count,
-)
+from npm_toolkit.recommend.rating_mechanism import SETTINGS, fit_ratings, release_user_count
 from npm_toolkit.recommend.rating_mechanism import standardize as standardized
 from npm_toolkit.recommend.rating_model import RatingModel
-from npm_toolkit.recommend.rating_state import Beliefs, Fit, Scale, StoredPrior
+from npm_toolkit.recommend.rating_state import Scale
 from npm_toolkit.recommend.table_mechanism import MOST_TESTED_COLUMNS, fit_table, has_unlike_columns
 from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import receipt_of
-from npm_toolkit.tensors import to_numpy
 from npm_toolkit.types import Columns, RatingData
 
 
@@ -145,38 +135,11 @@ def private_complete(
     is_tested = standardize is None and catalogue is not None and len(catalogue) <= MOST_TESTED_COLUMNS
     if is_tested and has_unlike_columns(table, scale):
         return RatingModel(fit_table(table, scale, rank, note))
-    catalogue = users.catalogue
-    trace: list[Record] = []
-    popularity = None
-    if len(catalogue):
-        statistics = release_statistics(users, n_users, counts)
-        method, posterior, trace = fit_items(users, statistics, rank, progress)
-        popularity = to_numpy(statistics.popularity)
-    else:
-        method = "biases"
-        posterior = Posterior.certain(torch.zeros(1, 0, dtype=torch.float64, device=device))
-    errors = users.errors(posterior.means[:-1], SETTINGS.error_clip, SETTINGS.number_share)
-    noise = NOISE_VARIANCE + mean_of(errors, n_users, SETTINGS.error_clip)
-
-    variances = prior_variances(posterior.means)
-    prior = Prior.constant(torch.zeros_like(variances), variances.diag(), len(posterior.means))
-    unknown_user = Posterior(prior.weights[:1], pack(prior.covariance)[None])
+    fit = fit_ratings(users, n_users, counts, scale, rank, progress)
     receipt = receipt_of(
         users, note, f"Ratings were clipped to [{scale.low:g}, {scale.high:g}], at most {cap:,} for a user."
     )
-    fit = Fit(
-        method,
-        catalogue,
-        Beliefs.of(posterior),
-        Beliefs.of(unknown_user),
-        StoredPrior.of(prior),
-        max(noise, SETTINGS.min_error_variance),
-        scale,
-        tuple(trace),
-        receipt,
-        popularity=popularity,
-    )
-    return RatingModel(fit)
+    return RatingModel(replace(fit, receipt=receipt))
 
 
 def _range_scale(rating_range: Any) -> Scale:
@@ -198,9 +161,7 @@ def _checked_width(catalogue: Ids | None, rank: int | None, device: torch.device
     """Return the rank to make room for, unless it is out of range or would not fit."""
     n_items = None if catalogue is None else len(catalogue)
     width = (
-        SETTINGS.max_power_rank
-        if rank is None
-        else check_count("rank", rank, 0, n_items, "the number of items")
+        SETTINGS.max_rank if rank is None else check_count("rank", rank, 0, n_items, "the number of items")
     )
     # The items' packed covariances, twice. A selection has at least as many items as it has factors.
     n_bytes = 8 * (n_items or width) * (width + 1) * (width + 2)

@@ -1,128 +1,81 @@
 """The item side of a rating model under user-level privacy. It reads released values only.
 
-1. Release the number of users, the ratings' mean and spread, and the items' popularity (`ItemStatistics`).
-2. Fit item biases: alternate exact user biases with a noisy mean of each item's residuals (`BiasFit`).
-3. If the signal allows, fit item factors, by the noisy power method or from one noisy item-item matrix.
+1. Release the number of users, the ratings' mean and spread, and the items' counts (`ItemCounts`).
+2. If the signal allows factors, embed who rated what by noisy power steps (`_patterns`).
+3. Alternate: solve each user exactly, and move each item's bias and factors by a noisy Newton step
+   (`_Learner`). As in `bayes`, the noise and both priors are learned, and the priors' means are regressions.
 
-`fit_items` chooses among these, and divides the budget.
+On a short catalogue that is densely rated, one noisy item-item matrix gives the factors instead.
+`fit_ratings` chooses, and divides the budget.
 """
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from npm_toolkit.data.randomness import gaussian
-from npm_toolkit.linalg.eigen import leading_pairs
-from npm_toolkit.linalg.loop import Iterate, Record, Trace, Tracer, power_iterations
-from npm_toolkit.linalg.subspaces import fix_signs
+from npm_toolkit.linalg.loop import Tracer
+from npm_toolkit.linalg.shrinkage import noise_edge
+from npm_toolkit.linalg.subspaces import fix_signs, orthonormalize
 from npm_toolkit.notices import MostlyNoiseWarning
-from npm_toolkit.privacy.ratings import NOISE_VARIANCE, ProtectedRatings
+from npm_toolkit.privacy.ratings import ProtectedRatings, PublicModel
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.users import ProtectedUsers
 from npm_toolkit.progress import track
-from npm_toolkit.recommend.half_step import Posterior
+from npm_toolkit.recommend.bayes import DEFAULT_RANK, ROWS_PER_PATTERN, START_NOISE, START_VARIANCE
+from npm_toolkit.recommend.half_step import Posterior, pack
 from npm_toolkit.recommend.prior import newcomer
+from npm_toolkit.recommend.rating_state import Beliefs, Fit, Scale, StoredPrior
+from npm_toolkit.tensors import to_numpy
 
 
 @dataclass(frozen=True)
 class RatingSettings:
+    """Variances are for ratings of spread 1."""
+
     # A single number needs a small share of the budget, because every user adds to it.
     number_share: float = 0.01
-    # The share of the items' counts, and that of their weight sums.
-    statistic_share: float = 0.05
-    # A user weighs an item by its popularity to this power, which moves signal to the items that lack it.
+    # The share of the items' counts in the budget, of the users' moments in a step, and of the denominators
+    # in an item-item matrix.
+    statistic_share: float = 0.06
+    # The embedding of who rated what takes this share times its squared width: a quarter at the most.
+    pattern_share: float = 0.001
+    # A user weighs an item by its count to this power, which moves signal to the items that lack it.
     weight_exponent: float = -0.25
-    # A floor on the ratings' spread, which is later a denominator. On a range of 4 it is usually near 1.
-    min_spread: float = 0.02
-    # Few users' held-out squared errors lie further than this from the usual one.
-    error_clip: float = 2.0
-    # A floor on the released error variance, so that noise cannot close the prediction intervals.
-    min_error_variance: float = 0.05
+    # A released count is believed once it is this many standard deviations of its noise.
+    clear_count: float = 3
+    # A floor on the variance of a rating's noise, so that noise cannot close the prediction intervals.
+    min_noise: float = 0.05
 
-    # Under this signal-to-noise ratio, even the biases are mostly noise.
-    min_bias_signal: float = 1
-    # Under this one, factors cost the biases more than they can gain.
-    min_factor_signal: float = 12
+    # A variance usually changes by this fraction in a step, so a noisier released change is shrunk.
+    variance_change: float = 0.1
 
-    # The biases' share of what is left, when factors follow.
-    bias_share: float = 0.35
-    # Later rounds start from better user biases, so they get more of that.
-    bias_rounds: tuple[float, ...] = (1 / 6, 2 / 6, 3 / 6)
-    # A user's weighted residuals have about this length, so few users are clipped by much.
-    bias_clip: float = 0.85
-    # The prior standard deviation of item biases about a line in log popularity.
-    bias_deviation: float = 0.3
-    # The prior standard deviation of that line's two coefficients.
-    line_deviation: float = 0.4
-
-    # Each further step converges better, and adds noise to all.
-    power_steps: int = 10
-    # The most factors that the power method is given by default.
-    max_power_rank: int = 16
-    # The share of a step's budget for whitening the users' factors, a tiny matrix.
-    whitening_share: float = 0.05
-    # In a step, a user's weighted residuals are clipped to a little under their usual length.
-    factor_clip: float = 0.7
-    # Older steps had worse user factors, so each counts this much of the next in the running average.
-    decay: float = 0.75
-    # A user's factors depend on the very rating that they multiply. That steadies a noisy iteration, but fits
-    # the ratings' own noise. It is left out once that has this many times the privacy noise's variance.
-    leave_out_ratio: float = 4
-    # The usual size of an item's factors.
-    factor_deviation: float = 0.2
-    # Until the last step, shrinkage assumes at least this size of each direction, so that it can still grow.
-    start_deviation: float = 0.1
-    # After this many steps, factors that predict no better than the biases are given up.
-    trial_steps: int = 4
-    # Few users gain or lose more squared error than this by the factors.
-    gain_clip: float = 0.25
+    # Under this signal-to-noise ratio, factors cost the biases more than they can gain.
+    min_factor_signal: float = 6
+    # The most factors that Newton steps are given by default.
+    max_rank: int = 16
+    # Each further step converges better, and adds noise to all. Biases or patterns alone take half as many.
+    steps: int = 8
+    # A step's curvature gains this fraction of the prior variance, or weak directions would overshoot.
+    damping: float = 0.1
+    # A user's gradients are clipped to this fraction of their usual length.
+    clip: float = 0.7
 
     # An item-item matrix is quadratic in the items, so it is used for no more than this many.
     max_item_item_items: int = 1000
-    # The default number of factors that are taken from it.
-    item_item_rank: int = 24
-    # The share of its budget for the residuals' products. Their denominators need less.
-    residuals_share: float = 0.85
+    # It cannot use who rated what, which says little once the usual user rates this fraction of the items.
+    dense_fraction: float = 0.25
+    # The biases' share of the budget before an item-item matrix.
+    bias_share: float = 0.35
     # The fraction of a rating's variance that other items can explain. The rest of the diagonal is noise.
     common_variance: float = 0.2
-    # A denominator counts as at least this many standard deviations of its noise.
-    denominator_floor: float = 3
-    # The released matrix is small, so its eigenvectors get this generous number of spare columns.
-    spare_columns: int = 10
-    # And they get this many steps of the eigensolver.
-    eigen_steps: int = 15
 
 
 SETTINGS = RatingSettings()
-
-
-@dataclass(frozen=True)
-class ItemStatistics:
-    """Released values only. `popularity` and `weight_sums` are floored at the size of their noise.
-
-    `signal` is a signal-to-noise ratio: a typical item's weight sum, over the noise at the whole budget.
-    """
-
-    n_users: float
-    popularity: Tensor
-    weight_sums: Tensor
-    mean_weight: float
-    signal: float
-
-    @property
-    def item_weights(self) -> Tensor:
-        return self.popularity**SETTINGS.weight_exponent
-
-    def variances(self, privacy_variance: float, rating_variance: float) -> Tensor:
-        """Return the variance of each item's weighted mean: privacy noise, and that of having few raters."""
-        return (
-            privacy_variance + rating_variance * self.mean_weight * self.weight_sums
-        ) / self.weight_sums**2
 
 
 def release_user_count(users: ProtectedUsers) -> float:
@@ -130,204 +83,334 @@ def release_user_count(users: ProtectedUsers) -> float:
     return max(float(count.value), count.scale, 1.0)
 
 
-def mean_of(total: Noisy, n_users: float, cap: float) -> float:
-    """Return the users' mean of a statistic within ±`cap`, shrunk toward 0 as far as the noise calls for."""
-    mean = float(total.value) / n_users / (1 + (total.scale / n_users / (cap / 3)) ** 2)
-    return min(max(mean, -cap), cap)
+def _mean_of(total: Noisy, n_users: float, cap: float, usual: float) -> Tensor:
+    """Return the users' mean of a statistic within ±`cap`, shrunk under a prior of 0 ± `usual`."""
+    return (total.value / n_users / (1 + (total.scale / n_users / usual) ** 2)).clamp(-cap, cap)
 
 
 def standardize(users: ProtectedRatings, n_users: float) -> tuple[ProtectedRatings, float, float]:
     """Release the mean and spread of ratings from -2 to 2, and return the ratings in those units too."""
-    mean = mean_of(users.mean_ratings(2, SETTINGS.number_share), n_users, 2)
-    spread = max(1 + mean_of(users.spreads(mean, 1, SETTINGS.number_share), n_users, 1), SETTINGS.min_spread)
+    mean = float(_mean_of(users.mean_ratings(2, SETTINGS.number_share), n_users, 2, 2 / 3))
+    excess = users.spreads(mean, 1, SETTINGS.number_share)
+    # The spread is later a denominator, so it counts as no less than its own noise.
+    spread = max(1 + float(_mean_of(excess, n_users, 1, 1 / 3)), excess.scale / n_users)
     return users.rescaled(mean, spread), mean, spread
 
 
-def release_statistics(users: ProtectedUsers, n_users: float, counts: Noisy | None) -> ItemStatistics:
-    """Release the items' weight sums, and their `counts` unless selection has given those."""
-    if counts is None:
-        counts = users.item_counts(SETTINGS.statistic_share)
-    popularity = counts.value.clamp(min=counts.scale)
-    sums = users.weight_sums(popularity**SETTINGS.weight_exponent, SETTINGS.statistic_share)
-    # Each user's squared weights add up to 1, so this is the weights' own weighted mean.
-    mean_weight = n_users / max(float(sums.value.sum()), n_users)
-    typical_sum = math.sqrt(max(float(sums.value.square().mean()) - sums.scale**2, 0))
-    signal = typical_sum / users.noise_scale()
-    return ItemStatistics(n_users, popularity, sums.value.clamp(min=sums.scale), mean_weight, signal)
+@dataclass(frozen=True)
+class ItemCounts:
+    """What follows from the released counts. A user's `weights` for their items are scaled to length 1.
+
+    `totals` estimates each item's sum of those scaled weights. `signal` is a signal-to-noise ratio: a typical
+    item's total, over the noise at the whole budget.
+    """
+
+    n_users: float
+    counts: Tensor
+    weights: Tensor
+    totals: Tensor
+    signal: float
+
+    @classmethod
+    def of(cls, released: Noisy, n_users: float, noise_scale: float) -> "ItemCounts":
+        # Most items' counts may be lost in the noise. Those are drawn to the mean of all such items.
+        raw, scale = released
+        unclear = raw < SETTINGS.clear_count * scale
+        usual = (raw @ unclear.double() / unclear.sum().clamp(min=1)).clamp(min=scale / len(raw) ** 0.5)
+        clarity = (raw.clamp(min=0) / (SETTINGS.clear_count * scale)) ** 4
+        counts = usual + (raw - usual).clamp(min=0) * clarity / (1 + clarity)
+        weights = counts.clamp(min=scale) ** SETTINGS.weight_exponent
+        totals = counts * weights / (weights.square() @ counts / counts.sum()).sqrt()
+        return cls(n_users, counts, weights, totals, float(totals.square().mean().sqrt()) / noise_scale)
+
+    @property
+    def affordable_rank(self) -> float:
+        """Each further factor thins the signal of all, so their number grows slowly with it."""
+        return min(math.sqrt(self.signal), SETTINGS.max_rank)
+
+    @property
+    def mean_weight(self) -> float:
+        """About 1/√t for the usual user with t ratings, because each user's squared weights add up to 1."""
+        return min(self.n_users / float(self.totals.sum()), 1)
+
+    def variances(self, privacy: Tensor | float, sampling: float) -> Tensor:
+        """Return the variance of each item's weighted mean, from those of its sum's noise and of one term."""
+        totals = self.totals[:, None]
+        return (privacy + sampling * self.mean_weight * totals) / totals**2
 
 
-class BiasFit:
-    """The item biases so far. Every round's release is pooled, in proportion to its share of the budget."""
-
-    def __init__(self, users: ProtectedRatings, statistics: ItemStatistics) -> None:
-        self._users = users
-        self._statistics = statistics
-        self._spent = 0.0
-        self._pooled = self.biases = torch.zeros_like(statistics.popularity)
-        self.variances = torch.full_like(self.biases, SETTINGS.bias_deviation**2)
-
-    def refine(self, shares: Sequence[float]) -> Trace:
-        """Run a round for each share."""
-        tracer = Tracer(self.biases[:, None])
-        for share in shares:
-            scale = self._round(share)
-            tracer.note("biases", self.biases[:, None], scale)
-        return tracer.trace
-
-    def _round(self, share: float) -> float:
-        """Update the biases, and return the scale of the noise."""
-        statistics = self._statistics
-        sums = self._users.residual_sums(
-            statistics.item_weights, self.biases[:, None], SETTINGS.bias_clip, share
-        )
-
-        self._spent += share
-        estimate = self.biases + sums.value / statistics.weight_sums
-        self._pooled = self._pooled.lerp(estimate, share / self._spent)
-        noise = statistics.variances(sums.scale**2 * share / self._spent, NOISE_VARIANCE)
-        precisions = 1 / (noise + SETTINGS.bias_deviation**2)
-        line = _popularity_line(statistics.popularity, self._pooled, precisions)
-        self.biases = line.lerp(self._pooled, SETTINGS.bias_deviation**2 * precisions)
-        self.variances = SETTINGS.bias_deviation**2 * noise * precisions
-        return sums.scale
-
-
-def _popularity_line(popularity: Tensor, biases: Tensor, precisions: Tensor) -> Tensor:
-    """Return each item's point on the ridge regression of the biases on log popularity."""
-    logs = popularity.log()
-    design = torch.stack([torch.ones_like(logs), logs - (logs * popularity).sum() / popularity.sum()])
-    gram = design * precisions @ design.T
-    gram.diagonal().add_(SETTINGS.line_deviation**-2)
-    return torch.linalg.solve(gram, design @ (precisions * biases)) @ design
-
-
-def power_steps(
-    users: ProtectedRatings, statistics: ItemStatistics, biases: Tensor, rank: int, share: float
-) -> Iterator[Iterate]:
-    """Yield item factors from a random start. A step solves the users exactly, and spends `share`."""
-    leave_out = statistics.signal * statistics.mean_weight >= SETTINGS.leave_out_ratio * users.noise_scale()
-    average = biases.new_zeros(())
-
-    def step(iterate: Iterate) -> Noisy:
-        nonlocal average
-        solved = users.solved(torch.column_stack([biases, iterate.block]))
-        whitening = _inverse_root(solved.factor_gram(share * SETTINGS.whitening_share))
-        rest = share * (1 - SETTINGS.whitening_share)
-        sums = solved.factor_products(
-            statistics.item_weights, whitening, leave_out, SETTINGS.factor_clip, rest
-        )
-
-        # A whitened user of length 1 is their factors over √rank.
-        estimate = math.sqrt(rank) * sums.value / statistics.weight_sums[:, None]
-        weights = [SETTINGS.decay**age for age in range(iterate.index + 1)]
-        average = average.lerp(estimate, 1 / sum(weights))
-        variance = rank * (sums.scale * math.hypot(*weights) / sum(weights)) ** 2
-        noise = statistics.variances(variance, SETTINGS.factor_clip**2)
-        floor = SETTINGS.start_deviation if len(weights) < SETTINGS.power_steps else 0
-        return Noisy(_shrunk(average, noise[:, None], floor), sums.scale)
-
-    start = SETTINGS.start_deviation * gaussian(users.rng, (len(biases), rank), users.device)
-    return islice(power_iterations(step, start), SETTINGS.power_steps)
-
-
-def item_item_factors(
-    users: ProtectedRatings, statistics: ItemStatistics, biases: Tensor, rank: int, share: float
-) -> tuple[Tensor, list[Record]]:
-    """Release the items' correlations once, and return the factors of those that stand above the noise."""
-    products = users.residual_gram(statistics.item_weights, biases[:, None], share * SETTINGS.residuals_share)
-    weights = users.weight_gram(statistics.item_weights, share * (1 - SETTINGS.residuals_share))
-
-    # Symmetric noise has half the variance off the diagonal.
-    denominators = weights.value.clamp(min=SETTINGS.denominator_floor * weights.scale / math.sqrt(2))
-    correlations = (products.value / denominators).fill_diagonal_(SETTINGS.common_variance)
-    variances = (products.scale**2 / 2 + denominators * statistics.mean_weight**2) / denominators**2
-    # Well-measured items count for more, or the noisiest would supply the leading eigenvectors.
-    weighting = denominators.mean(dim=1).sqrt()
-    matrix = correlations * weighting.outer(weighting)
-    noise_edge = 2 * float((variances * weighting.outer(weighting) ** 2).sum(dim=1).mean().sqrt())
-
-    start = gaussian(users.rng, (len(biases), min(rank + SETTINGS.spare_columns, len(biases))), biases.device)
-    values, vectors, trace = leading_pairs(
-        matrix.matmul, start, SETTINGS.eigen_steps, "item-item", -noise_edge
-    )
-    # The least-squares estimate of a spike in symmetric noise: nothing up to the edge, then √(λ² − edge²).
-    values = (values[:rank].clamp(min=noise_edge) ** 2 - noise_edge**2).clamp(min=0).sqrt()
-    vectors = vectors[:, :rank]
-    factors = vectors * fix_signs(vectors) * values.sqrt() / weighting[:, None]
-    return factors, list(trace)
-
-
-def _inverse_root(gram: Noisy) -> Tensor:
-    values, vectors = torch.linalg.eigh(gram.value)
-    return vectors * values.clamp(min=2 * gram.scale).rsqrt() @ vectors.T
-
-
-def _shrunk(factors: Tensor, noise: Tensor, floor: float) -> Tensor:
-    """Shrink each direction by signal / (signal + noise); the signal is what noise does not explain."""
-    weights = (noise + SETTINGS.factor_deviation**2) ** -2
-    values, vectors = torch.linalg.eigh((factors * weights).T @ factors / weights.sum())
-    signal = (values - (noise * weights).sum() / weights.sum()).clamp(min=floor**2)
-    return (factors @ vectors * signal / (signal + noise)) @ vectors.T
-
-
-def fit_items(
-    users: ProtectedRatings, statistics: ItemStatistics, rank: int | None, show: bool
-) -> tuple[str, Posterior, list[Record]]:
-    """Spend all of the budget but one number's share. Return the method used, the items and the trace."""
-    n_items = len(statistics.popularity)
+def fit_ratings(
+    users: ProtectedRatings, n_users: float, counts: Noisy | None, scale: Scale, rank: int | None, show: bool
+) -> Fit:
+    """Spend the rest of the budget. `counts` holds the items' counts, if selection has released them."""
+    if not len(users.catalogue):
+        nothing = torch.zeros(0, 0, dtype=torch.float64, device=users.device)
+        unknown = Posterior.certain(nothing.new_zeros(1, 0))
+        return _as_fit("biases", users, _start(nothing, nothing), unknown, scale)
+    items = ItemCounts.of(counts or users.item_counts(SETTINGS.statistic_share), n_users, users.noise_scale())
+    method, rank = _choose(items, rank)
+    learner = _Learner(users, items, rank if method == "power" else 0)
     available = users.remaining - SETTINGS.number_share
-    method = _choose_method(statistics, rank)
-    fit = BiasFit(users, statistics)
-    bias_share = available * (1 if method == "biases" else SETTINGS.bias_share)
-    trace = list(fit.refine([bias_share * part for part in SETTINGS.bias_rounds]))
-    factors = no_factors = fit.biases.new_zeros(n_items, 0)
-
     if method == "item-item":
-        rank = min(rank or SETTINGS.item_item_rank, n_items)
-        factors, records = item_item_factors(users, statistics, fit.biases, rank, available - bias_share)
-        trace += records
+        # Where every user rates much of the catalogue, the biases settle at once.
+        learner.run(available * SETTINGS.bias_share, 2, show)
+        learner.add_item_item_factors(rank, users.remaining - SETTINGS.number_share)
     elif method == "power":
-        on_trial = rank is None
-        # Each further factor thins the signal of all, so their number grows slowly with it.
-        rank = min(rank or min(round(math.sqrt(statistics.signal)), SETTINGS.max_power_rank), n_items)
-        trial_share = SETTINGS.number_share if on_trial else 0
-        share = (available - bias_share - trial_share) / SETTINGS.power_steps
-        steps = power_steps(users, statistics, fit.biases, rank, share)
-        for iterate in track(steps, SETTINGS.power_steps, "Fitting", show):
-            trace.append(iterate.record("factors"))
-            factors = iterate.block
-            if on_trial and iterate.index == SETTINGS.trial_steps:
-                gain = users.gains(
-                    torch.column_stack([fit.biases, factors]), SETTINGS.gain_clip, SETTINGS.number_share
-                )
-                if mean_of(gain, statistics.n_users, SETTINGS.gain_clip) <= 0:
-                    method = "biases"
-                    factors = no_factors
-                    trace += fit.refine([users.remaining - SETTINGS.number_share])
-                    break
-    return method, _with_unknown_item(factors, fit, statistics), trace
+        # Few ratings for each user lower the rank and slow convergence, so a lower rank gets more steps.
+        n_steps = SETTINGS.steps * max((int(items.affordable_rank) + 1) / (rank + 1), 1)
+        learner.run(available, round(n_steps), show)
+    else:
+        learner.run(available, SETTINGS.steps // 2, show)
+    learner.refit_variances(users.solved(learner.model), users.remaining)
+    fit = _as_fit(method, users, learner.model, learner.posterior(), scale)
+    return replace(fit, trace=learner.tracer.trace, popularity=to_numpy(items.counts))
 
 
-def _choose_method(statistics: ItemStatistics, rank: int | None) -> str:
-    if statistics.signal < SETTINGS.min_bias_signal:
+def _choose(items: ItemCounts, rank: int | None) -> tuple[str, int]:
+    """Return the method, and the rank unless the caller has given it."""
+    if items.signal < 1:
         warnings.warn(
             "Too few users rated each item, so the released item side is mostly noise. Predictions will be "
             "near each user's own mean. More users, a shorter catalogue or a larger epsilon would help.",
             MostlyNoiseWarning,
             stacklevel=4,
         )
-    if rank == 0 or (rank is None and statistics.signal < SETTINGS.min_factor_signal):
-        return "biases"
+    n_items = len(items.counts)
+    if rank == 0 or (rank is None and items.signal < SETTINGS.min_factor_signal):
+        return "biases", 0
+    per_user = items.mean_weight**-2
+    is_dense = per_user >= SETTINGS.dense_fraction * n_items
     # An item-item matrix has noise in every entry, so it wins only when the signal exceeds the item count.
-    most_items = min(statistics.signal, SETTINGS.max_item_item_items)
-    return "item-item" if len(statistics.popularity) <= most_items else "power"
+    if is_dense and n_items <= min(items.signal, SETTINGS.max_item_item_items):
+        return "item-item", min(rank or DEFAULT_RANK, n_items)
+    # Whatever the budget, a user's own factors need about two ratings each.
+    return "power", min(rank or int(min(items.affordable_rank, per_user / 2 + 1)), n_items)
 
 
-def _with_unknown_item(factors: Tensor, fit: BiasFit, statistics: ItemStatistics) -> Posterior:
-    """Add a row for an unknown item, with no factors, and a rare item's bias if that is below 0."""
-    known = Posterior.certain(factors, fit.biases)
-    bias = newcomer(known, statistics.popularity).biases.clamp(max=0)
-    items = known.followed_by(Posterior.certain(torch.zeros_like(factors[:1]), bias))
-    items.covariances[:-1, 0] = fit.variances
-    items.covariances[-1, 0] = SETTINGS.bias_deviation**2
-    return items
+def _rising_shares(total: float, n_steps: int) -> list[float]:
+    """Divide a share in the ratio 1 : 2 : 3 and so on, since later steps start from better estimates."""
+    return [2 * total * step / (n_steps * (n_steps + 1)) for step in range(1, n_steps + 1)]
+
+
+def _patterns(users: ProtectedUsers, items: ItemCounts, start: Tensor, tracer: Tracer) -> Tensor:
+    """Embed who rated what, by reciprocal averaging: an item lies at the mean of its users, and vice versa.
+
+    The columns have mean 0 and are orthonormal, over items weighed by their totals.
+    """
+    width = start.shape[1]
+    mass = (items.totals / items.totals.sum())[:, None]
+    patterns = start
+    for share in _rising_shares(SETTINGS.pattern_share * width**2, SETTINGS.steps // 2):
+        basis = patterns / items.weights[:, None]
+        sums, scale = users.weight_step(items.weights, basis / basis.norm(dim=0).max(), share)
+        means = (sums - mass * sums.sum(dim=0)) / items.totals[:, None]
+        noise = items.variances(scale**2, 1 / width)
+        # The variance of the true means is what noise does not explain, and at least the least noise.
+        signal = ((mass**2 * (means.square() - noise)).mean() / mass.square().mean()).clamp(min=noise.min())
+        patterns = orthonormalize(means * signal / (signal + noise) * mass.sqrt()) / mass.sqrt()
+        tracer.note("patterns", patterns, scale)
+    return patterns
+
+
+def _start(factors: Tensor, patterns: Tensor) -> PublicModel:
+    items = pad(factors, (1, 0))
+    weights = items.new_zeros(1 + patterns.shape[1], items.shape[1])
+    variances = pad(items.new_ones(factors.shape[1]), (1, 0), value=START_VARIANCE)
+    return PublicModel(items, torch.zeros_like(items), patterns, weights, variances, START_NOISE)
+
+
+class _Learner:
+    """The model so far, and the pooled estimate of each item that the model shrinks.
+
+    After each step, the users' factors have mean 0 and are white, and the items' are uncorrelated. So every
+    column of the items can be shrunk by itself.
+    """
+
+    def __init__(self, users: ProtectedRatings, items: ItemCounts, rank: int) -> None:
+        self._users = users
+        self._items = items
+        self.tracer = Tracer()
+        n_items = len(items.counts)
+        widest = min(items.affordable_rank, min(n_items, items.n_users) / ROWS_PER_PATTERN)
+        width = int(widest) if rank else 0
+        start = gaussian(users.rng, (n_items, max(rank, width)), users.device)
+        if width:
+            start[:, :width] = _patterns(users, items, start[:, :width], self.tracer)
+        patterns = start[:, :width]
+        # One rating is added to each count, or an item with none would lie far out on the line.
+        logs = (items.counts + items.mean_weight).log()
+        logs -= logs @ items.counts / items.counts.sum()
+        self._features = torch.column_stack([torch.ones_like(logs), logs, patterns / max(width, 1) ** 0.5])
+        # At first, all the factors together are taken to vary as much as the bias.
+        guesses = pad(logs.new_ones(rank) / max(rank, 1), (1, 0), value=1.0)
+        self._guesses = START_VARIANCE * guesses
+        self.model = _start(start[:, :rank] * self._guesses[1:].sqrt(), patterns)
+        self._pooled = torch.zeros_like(self.model.items)
+        self._pooled_noise = logs.new_zeros(rank + 1, rank + 1)
+
+    def run(self, total: float, n_steps: int, show: bool) -> None:
+        """Spend the share `total` on Newton steps, and pool them with more weight on the later ones."""
+        has_factors = len(self._guesses) > 1
+        shares = _rising_shares(total, n_steps)
+        weights = [share ** (2 if has_factors else 1) for share in shares]
+        for step, share in enumerate(track(shares, n_steps, "Fitting", show)):
+            solved = self._users.solved(self.model)
+            self.refit_variances(solved, share * 2 * SETTINGS.number_share)
+            root = self._refit_prior_mean(solved, share * SETTINGS.statistic_share)
+            rest = share * (1 - 2 * SETTINGS.number_share - SETTINGS.statistic_share)
+            scale = self._pool_step(solved, root, weights[step] / sum(weights[: step + 1]), rest)
+            self._whiten(root)
+            self._shrink(is_last=step == n_steps - 1)
+            self.tracer.note("factors" if has_factors else "biases", self.model.items, scale)
+
+    def refit_variances(self, solved: ProtectedRatings, share: float) -> None:
+        """Take an EM step on the variances of the users' prior and of the noise."""
+        model = self.model
+        cap = math.sqrt(len(model.prior_variances) + 1)
+        changes = solved.variance_changes(cap, share)
+        ratios = _mean_of(changes, self._items.n_users, 1, SETTINGS.variance_change).exp()
+        noise = max(model.noise * float(ratios[-1]), SETTINGS.min_noise)
+        self.model = replace(model, prior_variances=model.prior_variances * ratios[:-1], noise=noise)
+
+    def _refit_prior_mean(self, solved: ProtectedRatings, share: float) -> Tensor:
+        """Regress the users on their features. Return the Cholesky factor of the items' damped curvature.
+
+        That curvature is the users' mean of ddᵀ, for d = [1, factors].
+        """
+        weights = self.model.prior_weights
+        n, size = weights.shape
+        # The features have the squared length 2, and a deviation about `size`. Each gets half of length 1.
+        scales = torch.cat([weights.new_full((n,), 2.0), weights.new_full((size,), size)]).mul(2).rsqrt()
+        gram, scale = solved.user_moments(scales, share)
+        n_users = max(float(gram[0, 0] / scales[0] ** 2), self._items.n_users / 2)
+        moments = gram / scales.outer(scales) / n_users
+        ridge = (1 + 2 * noise_edge(scale, n) / float(scales[0] * scales[-1])) / n_users
+        covariance = _positive_part(moments[:n, :n])
+        covariance.diagonal().add_(ridge)
+        refitted = weights + torch.linalg.solve(covariance, moments[:n, n:])
+        self.model = replace(self.model, prior_weights=refitted)
+
+        mean = pad(moments[0, :n] @ refitted[:, 1:], (1, 0), value=1.0)
+        to_factors = torch.cat([weights, torch.eye(size, dtype=gram.dtype, device=gram.device)])[:, 1:]
+        spread = _positive_part(to_factors.T @ moments @ to_factors - mean[1:].outer(mean[1:]))
+        spread.diagonal().add_(SETTINGS.damping * self.model.prior_variances[1:])
+        return torch.column_stack([mean, pad(torch.linalg.cholesky(spread), (0, 0, 1, 0))])
+
+    def _pool_step(self, solved: ProtectedRatings, root: Tensor, weight: float, share: float) -> float:
+        """Release the items' gradients, and give the step's result this `weight`. Return the noise scale."""
+        # Divide a user's squared length among the columns. An error in the bias costs most, so it gets more.
+        parts = pad(root.new_ones(len(root) - 1), (1, 0), value=math.sqrt(len(root)))
+        scales = (parts / parts.sum()).sqrt() / root.norm(dim=1)
+        cap = SETTINGS.clip * math.sqrt(self.model.noise)
+        sums, scale = solved.item_gradients(self._items.weights, scales, cap, share)
+        # The clip shortens nearly every user's term by the same fraction, which is undone.
+        newton = torch.cholesky_inverse(root) / scales[:, None] / SETTINGS.clip
+        estimate = self.model.items + sums @ newton / self._items.totals[:, None]
+        # Pooling averages privacy noise away. Without that noise, the past counts half as much.
+        privacy = float(self._pooled_noise.diagonal().mean())
+        sampling = self.model.noise * self._items.mean_weight * float(self._items.totals.mean())
+        weight += (1 - weight) / 2 * sampling / (sampling + privacy)
+        self._pooled = self._pooled.lerp(estimate, weight)
+        self._pooled_noise = (1 - weight) ** 2 * self._pooled_noise + (
+            weight * scale
+        ) ** 2 * newton.T @ newton
+        return scale
+
+    def _whiten(self, root: Tensor) -> None:
+        """Change coordinates so that the curvature is I and the items' factors are uncorrelated."""
+        model = self.model
+        noise = self._items.variances(self._pooled_noise.diagonal().mean(), model.noise)
+        weighted = self._pooled @ root[:, 1:] / (noise + START_VARIANCE)
+        rotation = torch.linalg.eigh(weighted.T @ weighted).eigenvectors.flip(1)
+        change = torch.column_stack([root[:, 0], root[:, 1:] @ (rotation * _signs(rotation))])
+        self._pooled = self._pooled @ change
+        self._pooled_noise = change.T @ self._pooled_noise @ change
+        # The users change by the inverse. Their mean factors have moved into the items' biases.
+        inverse = torch.block_diag(change[:1, :1], torch.linalg.inv(change[1:, 1:]))
+        weights = model.prior_weights.clone()
+        weights[0, 1:] -= root[1:, 0]
+        variances = inverse.square() @ model.prior_variances
+        self.model = replace(model, prior_weights=weights @ inverse.T, prior_variances=variances)
+
+    def _shrink(self, is_last: bool) -> None:
+        """Shrink each column toward its regression on the items' features, by empirical Bayes.
+
+        An item's noise is that of privacy plus that of having few raters. A column with no more variance than
+        its noise shrinks wholly, so the rank is only a cap.
+        """
+        features = self._features
+        noise = self._items.variances(self._pooled_noise.diagonal(), self.model.noise)
+        guesses = signal = self._guesses
+        is_bias = torch.arange(len(guesses), device=guesses.device) == 0
+        # Until the last step, a factor keeps at least its first variance, so that it can still grow.
+        floors = torch.where(is_bias | is_last, 0, guesses)
+        # The second pass weighs the items by the variance that the first has found.
+        for _ in range(2):
+            precisions = 1 / (noise + signal)
+            grams = torch.stack([features.T * column @ features for column in precisions.T])
+            grams.diagonal(dim1=1, dim2=2).add_(1 / guesses[:, None])
+            fitted = features @ torch.linalg.solve(grams, (precisions * self._pooled).T @ features).T
+            # A weighted moment estimate, under a prior of guess ± guess for the bias and 0 ± guess otherwise.
+            information = precisions.square() / 2
+            excess = (information * ((self._pooled - fitted).square() - noise)).sum(dim=0)
+            excess[0] += 1 / guesses[0]
+            signal = (excess / (information.sum(dim=0) + guesses**-2)).clamp(min=floors)
+        kept = signal / (signal + noise)
+        sampling = kept * self._items.variances(0, self.model.noise)
+        self.model = replace(self.model, items=fitted.lerp(self._pooled, kept), item_variances=sampling)
+        self._bias_variances = kept[:, 0] * noise[:, 0]
+
+    def add_item_item_factors(self, rank: int, share: float) -> None:
+        """Release the items' correlations once, and take as factors those that stand above the noise."""
+        items = self._items
+        solved = self._users.solved(self.model)
+        products = solved.error_gram(items.weights, share * (1 - SETTINGS.statistic_share))
+        weights = solved.weight_gram(items.weights, share * SETTINGS.statistic_share)
+
+        # Symmetric noise has half the variance off the diagonal.
+        denominators = weights.value.clamp(min=SETTINGS.clear_count * weights.scale / math.sqrt(2))
+        correlations = (products.value / denominators).fill_diagonal_(SETTINGS.common_variance)
+        variances = (products.scale**2 / 2 + denominators * items.mean_weight**2) / denominators**2
+        # Well-measured items count for more, or the noisiest would supply the leading eigenvectors.
+        weighting = denominators.mean(dim=1).sqrt()
+        edge = 2 * (variances * weighting.outer(weighting) ** 2).sum(dim=1).mean().sqrt()
+        values, vectors = (
+            each.flip(-1)[..., :rank] for each in torch.linalg.eigh(correlations * weighting.outer(weighting))
+        )
+        # The least-squares estimate of a spike in symmetric noise: 0 up to the edge, then √(λ² − edge²).
+        values = (values.clamp(min=edge) ** 2 - edge**2).clamp(min=0).sqrt()
+        factors = vectors * fix_signs(vectors) * values.sqrt() / weighting[:, None]
+        self.tracer.note("item-item", vectors, products.scale)
+        model = _start(factors, self.model.patterns)
+        model.items[:, :1] = self.model.items
+        self.model = model
+
+    def posterior(self) -> Posterior:
+        """Return the items and an unknown one, with no factors, and a rare item's bias if that is below 0."""
+        known = Posterior.certain(self.model.items[:, 1:], self.model.items[:, 0])
+        bias = newcomer(known, self._items.counts).biases.clamp(max=0)
+        items = known.followed_by(Posterior.certain(torch.zeros_like(known.factors[:1]), bias))
+        size = items.means.shape[1]
+        diagonal = pack(torch.eye(size, dtype=torch.bool, device=bias.device))
+        items.covariances[:-1, diagonal] = self.model.item_variances
+        items.covariances[:, 0] = pad(self._bias_variances, (0, 1), value=START_VARIANCE)
+        return items
+
+
+def _signs(rotation: Tensor) -> Tensor | int:
+    return fix_signs(rotation) if len(rotation) else 1
+
+
+def _positive_part(matrix: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrix)
+    return vectors * values.clamp(min=0) @ vectors.T
+
+
+def _as_fit(method: str, users: ProtectedUsers, model: PublicModel, items: Posterior, scale: Scale) -> Fit:
+    # A stored prior has a weight for the user's log count too, which gains a private model nothing.
+    weights = torch.cat([pad(model.prior_weights[:1], (0, 0, 0, 1)), model.prior_weights[1:]])
+    covariance = model.prior_variances.diag()
+    prior = weights, covariance, pad(model.patterns, (0, 0, 0, 1)), weights.new_zeros(2)
+    unknown_user = Beliefs.of(Posterior(weights[:1], pack(covariance)[None]))
+    stored = StoredPrior(*map(to_numpy, prior))
+    return Fit(method, users.catalogue, Beliefs.of(items), unknown_user, stored, model.noise, scale, ())

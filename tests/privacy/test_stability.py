@@ -17,9 +17,8 @@ from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.privacy import clipping
 from npm_toolkit.privacy.codes import Classifier, Embedding
 from npm_toolkit.privacy.handle import PrivacyParameters
-from npm_toolkit.privacy.ratings import ProtectedRatings
+from npm_toolkit.privacy.ratings import ProtectedRatings, PublicModel
 from npm_toolkit.privacy.rows import ProtectedRows
-from npm_toolkit.recommend.half_step import Posterior
 
 RNG = np.random.default_rng(0)
 AXES = torch.tensor(np.linalg.qr(RNG.normal(size=(15, 15))).Q)
@@ -83,9 +82,10 @@ def test_a_row_of_zeros_moves_no_other_term(name):
     assert rows_moved((CHOICES | RESCALINGS)[name]) == pytest.approx(own_term, abs=0, rel=1e-5)
 
 
-def test_a_users_factors_that_cancel_stay_short(monkeypatch):
-    """Each user rates three items alike, whose factors add up to 0 but for rounding."""
-    factors = torch.tensor([[0.1, 0.7], [0.2, -0.4], [-0.3, -0.3]], dtype=torch.float64)
+def test_a_users_patterns_that_cancel_stay_short(monkeypatch):
+    """Each user rates three items, whose patterns add up to 0 but for rounding."""
+    patterns = torch.tensor([[0.1, 0.7], [0.2, -0.4], [-0.3, -0.3]], dtype=torch.float64)
+    zeros = 0 * patterns[:, :1]
     ratings = np.arange(300) // 3, np.arange(300) % 3, np.ones(300)
     catalogue = Ids.from_text(["0", "1", "2"])
 
@@ -94,14 +94,12 @@ def test_a_users_factors_that_cancel_stay_short(monkeypatch):
         users = ProtectedRatings(
             ratings, RatingFormat(), catalogue, 3, PrivacyParameters(1, 1e-6, seed=tape), torch.device("cpu")
         )
-        solved = users.solved(Posterior.certain(factors).means)
-        solved.factor_gram(0.5)
-        solved.factor_products(ONES[:3], ONES[:2].diag(), False, 1, 0.5)
-        return [float(draw.exact.norm()) for draw in tape.draws]
+        users.solved(PublicModel(zeros, zeros, patterns, zeros, ONES[:1], 1.0)).user_moments(ONES[:4], 1)
+        return float(tape.draws[0].exact[0, 1:3].norm())
 
-    assert max(size()) < 1e-9
+    assert size() < 1e-9
     monkeypatch.setattr(clipping, "_MOST_MAGNIFICATION", 1e100)
-    assert min(size()) > 1
+    assert size() > 1
 
 
 def test_an_embedding_keeps_the_spread_of_rows_far_from_the_origin():

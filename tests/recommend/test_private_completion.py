@@ -13,9 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npm_toolkit as nt
+from npm_toolkit.data.executor import Executor
 from npm_toolkit.data.ratings import user_blocks
+from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.diagnostics.completion import prediction_errors
 from npm_toolkit.notices import MostlyNoiseWarning
+from npm_toolkit.privacy import user_sums
 from npm_toolkit.privacy.budget import Budget
 from npm_toolkit.privacy.users import capped
 from npm_toolkit.reading.rating_input import as_ratings
@@ -31,7 +34,7 @@ LARGE, SMALL, EMPTY = frame(3000, 300, 100_000), frame(400, 20, 3000), frame(400
 PATHS = {
     "biases": {"epsilon": 1, "rank": 0, "items": range(20)},
     "power": {"epsilon": 1, "rank": 2, "items": range(20)},
-    "power, leaving out": {"epsilon": 10, "items": range(200)},
+    "power, with patterns": {"epsilon": 10, "items": range(200)},
     "item-item": {"epsilon": 20, "items": range(20)},
     "item-item, selecting": {"epsilon": 20, "max_items_per_user": 6},
 }
@@ -62,9 +65,7 @@ def assert_close(first, second):
     np.testing.assert_allclose(first.item_factors, second.item_factors, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("epsilon", "method", "gain"), [(0.2, "biases", 0), (3, "power", 0.1), (100, "item-item", 0.15)]
-)
+@pytest.mark.parametrize(("epsilon", "method", "gain"), [(0.2, "biases", 0), (3, "power", 0.1)])
 def test_the_method_suits_the_budget(epsilon, method, gain, device):
     model, errors = scores(LARGE, epsilon=epsilon, device=device)
     assert model.method == method
@@ -78,6 +79,74 @@ def test_the_method_suits_the_budget(epsilon, method, gain, device):
 def test_factors_do_no_harm_where_there_are_none(epsilon):
     plain = frame(3000, 300, 100_000, rank=0)
     assert scores(plain, epsilon=epsilon)[1].rmse < scores(plain, epsilon=epsilon, rank=0)[1].rmse + 0.005
+
+
+def choosy(n_users, n_items, per_user):
+    """Return training and test ratings by users who choose the items that suit their tastes."""
+    rng = np.random.default_rng(0)
+    tastes = rng.normal(size=(n_users, 3)) @ rng.normal(size=(3, n_items)) / 3
+    appeal = 2 * tastes - np.log(np.arange(n_items) + 10) + rng.gumbel(size=tastes.shape)
+    users, items = np.nonzero(appeal.argsort(axis=1).argsort(axis=1) >= n_items - per_user)
+    stars = 3 + rng.normal(0, 0.3, n_users)[users] + rng.normal(0, 0.4, n_items)[items] + tastes[users, items]
+    stars = rng.normal(stars, 0.7).round().clip(1, 5)
+    ratings = pd.DataFrame({"user": users, "item": items, "rating": stars}).sample(frac=1, random_state=0)
+    return ratings[len(ratings) // 5 :], ratings[: len(ratings) // 5]
+
+
+def noisy_item_means(train, test, n_items, scale):
+    """Return the RMSE of the plain mechanism: each item's sum and count, with Gaussian noise."""
+    rng = np.random.default_rng(0)
+    weights = train.groupby("user")["rating"].transform("size") ** -0.5
+    sums, counts = (
+        rng.normal(np.bincount(train["item"], weights * cells, n_items), 2**0.5 * scale)
+        for cells in ((train["rating"] - 3) / 2, 1)
+    )
+    means = 3 + 2 * sums / (counts.clip(0) + 3 * scale + 0.5)
+    biases = (train["rating"] - means[train["item"]]).groupby(train["user"]).mean()
+    guesses = means[test["item"]] + biases.reindex(test["user"], fill_value=0).to_numpy()
+    return np.sqrt(np.mean((guesses.clip(1, 5) - test["rating"]) ** 2))
+
+
+@pytest.mark.parametrize(
+    "size", [(300, 300, 25), (1000, 120, 8), (600, 30, 20)], ids=["wide", "thin", "dense"]
+)
+def test_more_budget_leads_from_noisy_item_means_to_the_fit_without_privacy(size):
+    train, test = choosy(*size)
+    errors = []
+    for epsilon in 1, 30, 10_000:
+        model = fit(train, epsilon=epsilon, items=range(size[1]))
+        errors.append(prediction_errors(model.fold_in(train), test).rmse)
+        count = model.receipt.releases[0]
+        assert errors[-1] < noisy_item_means(train, test, size[1], count.scale * count.share**0.5)
+    assert np.diff(errors).max() < 0.01 * errors[-1]
+    assert errors[-1] < 1.03 * prediction_errors(nt.complete(train, seed=0), test).rmse
+
+
+def test_the_choice_of_items_alone_shows_a_users_taste():
+    train, test = choosy(300, 300, 25)
+    model = fit(train, epsilon=1000, items=range(300))
+    # Each rating is replaced by what a stranger would give, so only the choice of items is the user's own.
+    chosen = model.fold_in(train.assign(rating=model.predict("stranger", train["item"])))
+    stranger = model.predict("stranger", test["item"])
+    shifts = chosen.predict(test["user"], test["item"]) - stranger
+    assert np.corrcoef(shifts, test["rating"] - stranger)[0, 1] > 0.1
+
+
+@pytest.mark.parametrize("cap", [0.1, 3, 1000])
+def test_each_users_gradients_are_clipped_by_their_exact_norm(cap):
+    ratings = as_ratings(SMALL[:200])
+    block = Observed.by_user(ratings, ratings.values, torch.device("cpu"))
+    shapes = 200, 200, (block.n_rows, 3), (block.n_rows, 2, 3), (block.n_columns, 3)
+    rng = np.random.default_rng(0)
+    w, e, z, B, d = arrays = [rng.normal(size=shape) for shape in shapes]
+    terms = np.zeros((block.n_rows, block.n_columns, 3))
+    for j, (user, item) in enumerate(zip(ratings.users, ratings.items, strict=True)):
+        terms[user, item] = w[j] * (e[j] * z[user] - [0, *B[user] @ d[item]])
+    expected = np.tensordot(np.minimum(1, cap / np.linalg.norm(terms, axis=(1, 2))), terms, 1)
+    parts = user_sums.Gradient(*map(torch.from_numpy, arrays))
+    query = user_sums.item_gradients(Executor([block], torch.device("cpu")), lambda _: parts, cap)
+    np.testing.assert_allclose(query.value, expected, atol=1e-10)
+    assert query.l2 == cap
 
 
 def replay(monkeypatch, ratings, neighbour, settings):
@@ -280,7 +349,7 @@ def test_dask_survives_losing_a_worker(client, monkeypatch):
 
     def release_then_stop(self, query, share, name):
         names.append(name)
-        if name == "item weights":
+        if name == "item counts":
             worker = max(client.cluster.workers.values(), key=lambda worker: len(worker.data))
             lost.extend(worker.data)
             client.sync(worker.close)

@@ -107,6 +107,15 @@ class Observed:
         )
         return matrix @ table.contiguous()
 
+    def grams(self, table: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return, for each row, the weighted sum of ddᵀ over `table`'s rows d at its observed columns."""
+        size = table.shape[1]
+        grams = table.new_empty(self.n_rows, size, size)
+        for row in range(size):
+            sums = self.sum(table[:, : row + 1] * table[:, row, None], weights)
+            grams[:, row, : row + 1] = grams[:, : row + 1, row] = sums
+        return grams
+
     def products(self, row_factors: Tensor, column_factors: Tensor) -> Tensor:
         """Return ``row_factors @ column_factors.T`` at the observed cells."""
         products = torch.zeros_like(self.values)

@@ -34,8 +34,8 @@ def check_memory(blocks: Executor, rank: int) -> None:
     if blocks.distributed:
         return
     ratings, users = np.array([(len(block), len(block.user_ids)) for block in blocks.parts]).T
-    kept = 40 * ratings.sum() + 24 * (rank + 1) * users.sum()
-    working = (8 * (3 * rank + 8) * ratings + 24 * (rank + 2) ** 2 * users).max()
+    kept = 48 * ratings.sum() + 8 * (rank + 2) ** 2 * users.sum()
+    working = (100 * ratings + 32 * (rank + 2) ** 2 * users).max()
     at_once = min(torch.get_num_threads(), len(ratings)) if blocks.device.type == "cpu" else 1
     what = f"A private fit of {ratings.sum():,} rows"
     require_memory(
