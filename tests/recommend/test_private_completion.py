@@ -75,10 +75,14 @@ def test_the_method_suits_the_budget(epsilon, method, gain, device):
     assert sum(release.share for release in model.receipt.releases) == pytest.approx(1)
 
 
-@pytest.mark.parametrize("epsilon", [1, 8])
-def test_factors_do_no_harm_where_there_are_none(epsilon):
+@pytest.mark.parametrize(("epsilon", "runs"), [(1, 3), (8, 1)])
+def test_factors_do_no_harm_where_there_are_none(epsilon, runs):
     plain = frame(3000, 300, 100_000, rank=0)
-    assert scores(plain, epsilon=epsilon)[1].rmse < scores(plain, epsilon=epsilon, rank=0)[1].rmse + 0.005
+    default, biases = (
+        np.mean([scores(plain, epsilon=epsilon, rank=rank, seed=seed)[1].rmse for seed in range(runs)])
+        for rank in (None, 0)
+    )
+    assert default < biases + 0.005
 
 
 def choosy(n_users, n_items, per_user):
