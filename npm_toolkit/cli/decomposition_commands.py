@@ -45,7 +45,7 @@ def svd(
     json: options.Json = False,
     key: options.Key = None,
 ) -> None:
-    """Release a matrix's top singular vectors and values. The matrix is not centred."""
+    """Release a matrix's top singular vectors and values, at the required --epsilon. It is not centred."""
     if nodes is None and method == "randomized-response":
         raise ValueError("--method randomized-response is for an edge list, which needs --nodes.")
     unit = nt.Edge() if nodes else options.choose_unit(max_norm, max_change, symmetric)
