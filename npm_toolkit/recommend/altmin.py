@@ -27,14 +27,15 @@ from npm_toolkit.recommend.prior import Prior, newcomer
 from npm_toolkit.recommend.rating_state import Beliefs, Fit, Scale, StoredPrior
 
 MAX_SWEEPS = 500
-START_STEPS = 5
+# A start or an embedding may be rough, so it takes few power steps.
+POWER_STEPS = 5
 # The residual is relative to the size of the entries. The error off the sample is a few times larger.
 TOLERANCE = 1e-10
 # A sweep that changes the residual by a smaller fraction than this has stalled.
 STALLED = 1e-7
-# The ridge as a fraction of the residual's spectral norm. Half of it fails on some hard matrices.
+# The ridge as a fraction of the residual's spectral norm. A ridge half as large fails on some hard matrices.
 RIDGE_FRACTION = 0.5
-# A direction that the ridge is suppressing is held at this fraction of the level at which it would survive.
+# A singular value under the ridge's threshold would vanish. It is held at this fraction of that threshold.
 DORMANT_FRACTION = 0.1
 # A variance that counts as none, yet keeps a user with too few ratings solvable.
 NEGLIGIBLE_VARIANCE = 1e-11
@@ -86,7 +87,7 @@ def altmin_sweeps(
             return block
         return smooth_orthonormalize(block, max_coherence, rng) * block.norm(dim=0)
 
-    directions = leading_item_directions(by_user, by_item, rank, START_STEPS, rng, values=True)
+    directions = leading_item_directions(by_user, by_item, rank, rng, values=True)
     for iterate in power_iterations(step, smoothed(directions) * (n_cells / rank) ** 0.25):
         given, users, items = factors
         yield Sweep(given, users, items, residuals[-1], iterate)
@@ -166,7 +167,7 @@ def _why_unconverged(last: Sweep, max_sweeps: int, user_counts: np.ndarray, item
 
 
 def leading_item_directions(
-    by_user: Observed, by_item: Observed, width: int, n_steps: int, rng: np.random.Generator, *, values: bool
+    by_user: Observed, by_item: Observed, width: int, rng: np.random.Generator, *, values: bool
 ) -> Tensor:
     """Return an orthonormal basis for the zero-filled matrix of the `values`, or else of ones."""
 
@@ -175,4 +176,4 @@ def leading_item_directions(
         return by_item.sum(image, by_item.values if values else None)
 
     start = gaussian(rng, (by_item.n_rows, width), by_item.values.device).to(by_item.values.dtype)
-    return leading_pairs(times, start, n_steps)[1] if width else start
+    return leading_pairs(times, start, POWER_STEPS)[1] if width else start

@@ -28,18 +28,14 @@ MIN_SWEEPS = 15
 MAX_SWEEPS = 100
 # Cleaner data go on until a sweep leaves more than this fraction of the estimated noise.
 SETTLED_NOISE_RATIO = 0.99
-# Who rated what says much about taste, so the prior's mean regresses on an embedding of that, this wide.
+# Who rated what says much about taste, so the prior's mean regresses on an embedding of this width.
 PATTERN_WIDTH = 32
-# A rough embedding is enough, so it takes few power steps.
-PATTERN_STEPS = 6
-# Each of its dimensions needs this many rows to fit its coefficient.
+# Each dimension of the embedding needs this many rows to fit its coefficient.
 ROWS_PER_PATTERN = 30
 # First guesses, for ratings of variance 1. Each also counts as one observation, which steadies tiny data.
 START_VARIANCE = 0.1
 START_NOISE = 0.5
-# From a random start, the factors of sparse data shrink away before they find their directions.
-START_STEPS = 2
-# Below this, float32 no longer resolves the squared error.
+# Below this noise variance, float32 no longer resolves the squared error.
 MIN_NOISE = 1e-5
 
 
@@ -56,7 +52,8 @@ def fit_bayes(
     item_patterns, user_patterns = _patterns(by_user, by_item, rng)
     users = _Learner(by_user, item_patterns, rank)
     items = _Learner(by_item, user_patterns, rank)
-    directions = leading_item_directions(by_user, by_item, rank, START_STEPS, rng, values=True)
+    # From a random start, the factors of sparse data shrink away before they find their directions.
+    directions = leading_item_directions(by_user, by_item, rank, rng, values=True)
     # An item's entries grow with its count of ratings, which its factors should not.
     start = unit_rows(directions)
     items.posterior = Posterior.certain(start)
@@ -119,7 +116,7 @@ class _Learner:
 def _patterns(by_user: Observed, by_item: Observed, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """Return item and user embeddings that, summed over a row's ratings, give its singular vector entries."""
     width = min(PATTERN_WIDTH, by_user.n_rows // ROWS_PER_PATTERN, by_item.n_rows // ROWS_PER_PATTERN)
-    basis = leading_item_directions(by_user, by_item, width, PATTERN_STEPS, rng, values=False)
+    basis = leading_item_directions(by_user, by_item, width, rng, values=False)
     left, values, right = torch.linalg.svd(by_user.sum(basis), full_matrices=False)
     # A full or blocky table has fewer directions than the width, and the rest are rounding.
     inverses = torch.where(values > 1e-3 * values[:1], 1 / values, 0)

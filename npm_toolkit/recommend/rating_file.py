@@ -9,9 +9,6 @@ import numpy as np
 from npm_toolkit.recommend.rating_state import Beliefs, Fit, ItemScales, KnownUsers, Scale, StoredPrior
 from npm_toolkit.storage.archive import Archive, read_ids
 
-# A rank above the data's own leaves variances that rounding can push just below 0.
-_ROUNDING = 1e-6
-
 
 def contents(fit: Fit, users: KnownUsers) -> tuple[dict[str, Any], dict[str, Any]]:
     header = {
@@ -62,7 +59,9 @@ def read_sides(archive: Archive) -> tuple[Fit, KnownUsers]:
         take("prior_log_count_range", 2),
     )
     spectrum = np.linalg.eigvalsh(prior.covariance)
-    if not np.linalg.slogdet(prior.covariance).sign or spectrum[0] < -_ROUNDING * spectrum[-1]:
+    # A rank above the data's own leaves variances that rounding can push just below 0.
+    rounding = size * np.finfo(np.float32).eps * spectrum[-1]
+    if not np.linalg.slogdet(prior.covariance).sign or spectrum[0] < -rounding:
         raise ValueError("prior_covariance is not positive definite")
     if not isinstance(header["method"], str) or not isinstance(header["converged"], bool | None):
         raise ValueError("its method is not described")

@@ -260,7 +260,8 @@ class _Learner:
             rest = share * (1 - 2 * SETTINGS.number_share - SETTINGS.statistic_share)
             scale = self._pool_step(solved, root, weights[step] / sum(weights[: step + 1]), rest)
             self._whiten(root)
-            self._shrink(is_last=step == n_steps - 1)
+            # Half of any extra steps let the factors that have not grown shrink away.
+            self._shrink(is_settling=2 * (step + 1) >= n_steps + SETTINGS.steps)
             self.tracer.note("factors" if has_factors else "biases", self.model.items, scale)
 
     def refit_variances(self, solved: ProtectedRatings, share: float) -> None:
@@ -332,7 +333,7 @@ class _Learner:
         variances = inverse.square() @ model.prior_variances
         self.model = replace(model, prior_weights=weights @ inverse.T, prior_variances=variances)
 
-    def _shrink(self, is_last: bool) -> None:
+    def _shrink(self, is_settling: bool) -> None:
         """Shrink each column toward its regression on the items' features, by empirical Bayes.
 
         An item's noise is that of privacy plus that of having few raters. A column with no more variance than
@@ -342,8 +343,8 @@ class _Learner:
         noise = self._items.variances(self._pooled_noise.diagonal(), self.model.noise)
         guesses = signal = self._guesses
         is_bias = torch.arange(len(guesses), device=guesses.device) == 0
-        # Until the last step, a factor keeps at least its first variance, so that it can still grow.
-        floors = torch.where(is_bias | is_last, 0, guesses)
+        # Until the fit settles, a factor keeps at least its first variance, so that it can still grow.
+        floors = torch.where(is_bias | is_settling, 0, guesses)
         # The second pass weighs the items by the variance that the first has found.
         for _ in range(2):
             precisions = 1 / (noise + signal)
