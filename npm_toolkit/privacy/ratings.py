@@ -113,24 +113,21 @@ class _Solved(Observed):
     model: PublicModel
     features: Tensor
     users: Tensor
-    covariances: Tensor
+    variances: Tensor
     errors: Tensor
 
     @classmethod
     def of(cls, model: PublicModel, block: Observed) -> Self:
         patterns = normalized(block.sum(model.patterns), model.patterns.norm(dim=1).max())
         features = pad(patterns, (1, 0), value=1.0)
-        ridge = model.noise / model.prior_variances
-        gram = block.grams(model.design)
-        # Without the items' variances, an item that one user rated would only confirm that user's factors.
-        gram.diagonal(dim1=1, dim2=2).add_(ridge + pad(block.sum(model.item_variances[:, 1:]), (1, 0)))
-        inverses = torch.linalg.inv(gram)
+        covariances = _covariances(model, block)
         targets = block.values - block.of_columns(model.items[:, 0])
-        right = block.sum(model.design, targets) + features @ model.prior_weights * ridge
-        users = (inverses @ right[:, :, None])[:, :, 0]
+        right = block.sum(model.design, targets) / model.noise
+        right += features @ model.prior_weights / model.prior_variances
+        users = (covariances @ right[:, :, None])[:, :, 0]
         errors = targets - block.products(users, model.design)
         cells = block.offsets, block.columns, block.values, block.n_columns
-        return cls(*cells, model, features, users, inverses.mul_(model.noise), errors)
+        return cls(*cells, model, features, users, covariances.diagonal(dim1=1, dim2=2).clone(), errors)
 
     @property
     def design(self) -> Tensor:
@@ -142,9 +139,18 @@ class _Solved(Observed):
         return self.users - self.features @ self.model.prior_weights
 
 
+def _covariances(model: PublicModel, block: Observed) -> Tensor:
+    """Return each user's posterior covariance. Keeping all would take too much memory."""
+    gram = block.grams(model.design)
+    # Without the items' variances, an item that one user rated would only confirm that user's factors.
+    uncertainty = pad(block.sum(model.item_variances[:, 1:]), (1, 0))
+    gram.diagonal(dim1=1, dim2=2).add_(model.noise / model.prior_variances + uncertainty)
+    return torch.linalg.inv(gram).mul_(model.noise)
+
+
 def _variance_changes(block: _Solved) -> Tensor:
     model = block.model
-    unresolved = block.covariances.diagonal(dim1=1, dim2=2) / model.prior_variances
+    unresolved = block.variances / model.prior_variances
     priors = block.deviations.square() / model.prior_variances + unresolved
     # The expected squared error: that of the means, and what the items' and the user's uncertainty add.
     squares = block.totals(block.errors.square())
@@ -156,7 +162,7 @@ def _variance_changes(block: _Solved) -> Tensor:
 def _gradient_parts(item_weights: Tensor, scales: Tensor, block: _Solved) -> user_sums.Gradient:
     """With the posterior mean u and covariance C, E[error × u] is error × u − C × the item's design row."""
     weights = block.unit_weights(item_weights)
-    corrections = block.covariances[:, 1:] * scales[1:, None]
+    corrections = _covariances(block.model, block)[:, 1:] * scales[1:, None]
     return user_sums.Gradient(weights, block.errors, block.design * scales, corrections, block.model.design)
 
 

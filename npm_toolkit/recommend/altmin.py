@@ -23,8 +23,9 @@ from npm_toolkit.linalg.subspaces import root_mean_square, smooth_orthonormalize
 from npm_toolkit.notices import ConvergenceWarning
 from npm_toolkit.progress import track
 from npm_toolkit.recommend.half_step import Posterior, half_step
-from npm_toolkit.recommend.prior import Prior, newcomer
+from npm_toolkit.recommend.prior import newcomer
 from npm_toolkit.recommend.rating_state import Beliefs, Fit, Scale, StoredPrior
+from npm_toolkit.tensors import to_numpy
 
 MAX_SWEEPS = 500
 # A start or an embedding may be rough, so it takes few power steps.
@@ -116,12 +117,13 @@ def fit_altmin(ratings: Ratings, sweeps: Iterator[Sweep], max_sweeps: int, show:
     covariance = users.means.T @ users.means / len(users.means)
     covariance += NEGLIGIBLE_VARIANCE * torch.eye(len(covariance), device=device)
     covariance[0, 0] = 1 / NO_BIAS
+    weights = np.zeros((2, len(covariance)))
     return Fit(
         "altmin",
         ratings.item_ids,
         Beliefs.of(items.followed_by(newcomer(items, torch.as_tensor(item_counts, device=device)))),
         Beliefs.of(newcomer(users, torch.as_tensor(user_counts, device=device))),
-        StoredPrior.of(Prior.constant(torch.zeros_like(covariance[0]), covariance, len(item_counts) + 1)),
+        StoredPrior(weights, to_numpy(covariance), np.zeros((len(item_counts) + 1, 0)), np.zeros(2)),
         max(last.residual**2, NEGLIGIBLE_VARIANCE),
         altmin_scale(ratings),
         tuple(trace),

@@ -15,7 +15,7 @@ from npm_toolkit.data.ratings.triples import Ratings
 from npm_toolkit.notices import UnlikeUnitsWarning
 from npm_toolkit.reading.rating_input import as_ratings
 from npm_toolkit.recommend import altmin, bayes
-from npm_toolkit.recommend.not_ratings import check_ratings
+from npm_toolkit.recommend.not_ratings import MIN_VALUES, check_ratings
 from npm_toolkit.recommend.rating_model import RatingModel
 from npm_toolkit.recommend.rating_state import ItemScales
 from npm_toolkit.types import Columns, RatingData
@@ -144,9 +144,7 @@ def _check_size(ratings: Ratings, rank: int, min_rank: int, dtype: torch.dtype, 
 # One noise level serves all cells, so at this ratio the widest column's noise can drown a narrow column.
 # No two items' ranges differ so much on a scale of stars, half stars or marks out of ten.
 UNLIKE_RATIO = 10
-# Fewer values than this can be close together by chance.
-MIN_VALUES = 20
-# Among many items, a few are narrow by chance as well.
+# Among many items, a few are narrow by chance, so the item at this quantile of spread is compared.
 NARROW_QUANTILE = 0.1
 
 

@@ -25,12 +25,6 @@ class Prior:
     patterns: Tensor
     log_count_range: Tensor
 
-    @classmethod
-    def constant(cls, mean: Tensor, covariance: Tensor, n_columns: int) -> "Prior":
-        """Return a prior that is the same for every row."""
-        weights = torch.stack([mean, torch.zeros_like(mean)])
-        return cls(weights, covariance, mean.new_zeros(n_columns, 0), mean.new_zeros(2))
-
     def features(self, observed: Observed) -> Tensor:
         """Return for each row: 1, its log count, and the direction of its columns' summed patterns."""
         low, high = self.log_count_range

@@ -116,12 +116,14 @@ class ItemCounts:
         # Most items' counts may be lost in the noise. Those are drawn to the mean of all such items.
         raw, scale = released
         unclear = raw < SETTINGS.clear_count * scale
-        usual = (raw @ unclear.double() / unclear.sum().clamp(min=1)).clamp(min=scale / len(raw) ** 0.5)
+        least = scale / math.sqrt(len(raw))
+        usual = (raw @ unclear.double() / unclear.sum().clamp(min=1)).clamp(min=least)
         clarity = (raw.clamp(min=0) / (SETTINGS.clear_count * scale)) ** 4
         counts = usual + (raw - usual).clamp(min=0) * clarity / (1 + clarity)
         weights = counts.clamp(min=scale) ** SETTINGS.weight_exponent
         totals = counts * weights / (weights.square() @ counts / counts.sum()).sqrt()
-        return cls(n_users, counts, weights, totals, float(totals.square().mean().sqrt()) / noise_scale)
+        signal = max(float(totals.square().mean().sqrt()) - least, 0) / noise_scale
+        return cls(n_users, counts, weights, totals, signal)
 
     @property
     def affordable_rank(self) -> float:
@@ -237,7 +239,7 @@ class _Learner:
         if width:
             start[:, :width] = _patterns(users, items, start[:, :width], self.tracer)
         patterns = start[:, :width]
-        # One rating is added to each count, or an item with none would lie far out on the line.
+        # One rating is added to each count, or the regression would extrapolate far for an unrated item.
         logs = (items.counts + items.mean_weight).log()
         logs -= logs @ items.counts / items.counts.sum()
         self._features = torch.column_stack([torch.ones_like(logs), logs, patterns / max(width, 1) ** 0.5])
@@ -260,7 +262,7 @@ class _Learner:
             rest = share * (1 - 2 * SETTINGS.number_share - SETTINGS.statistic_share)
             scale = self._pool_step(solved, root, weights[step] / sum(weights[: step + 1]), rest)
             self._whiten(root)
-            # Half of any extra steps let the factors that have not grown shrink away.
+            # The fit settles in its last step, and in the later half of any steps beyond the usual number.
             self._shrink(is_settling=2 * (step + 1) >= n_steps + SETTINGS.steps)
             self.tracer.note("factors" if has_factors else "biases", self.model.items, scale)
 
@@ -312,9 +314,8 @@ class _Learner:
         sampling = self.model.noise * self._items.mean_weight * float(self._items.totals.mean())
         weight += (1 - weight) / 2 * sampling / (sampling + privacy)
         self._pooled = self._pooled.lerp(estimate, weight)
-        self._pooled_noise = (1 - weight) ** 2 * self._pooled_noise + (
-            weight * scale
-        ) ** 2 * newton.T @ newton
+        self._pooled_noise *= (1 - weight) ** 2
+        self._pooled_noise += (weight * scale) ** 2 * newton.T @ newton
         return scale
 
     def _whiten(self, root: Tensor) -> None:

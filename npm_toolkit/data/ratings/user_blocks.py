@@ -34,7 +34,7 @@ def check_memory(blocks: Executor, rank: int) -> None:
     if blocks.distributed:
         return
     ratings, users = np.array([(len(block), len(block.user_ids)) for block in blocks.parts]).T
-    kept = 48 * ratings.sum() + 8 * (rank + 2) ** 2 * users.sum()
+    kept = 48 * ratings.sum() + 48 * (rank + 1) * users.sum()
     working = (100 * ratings + 32 * (rank + 2) ** 2 * users).max()
     at_once = min(torch.get_num_threads(), len(ratings)) if blocks.device.type == "cpu" else 1
     what = f"A private fit of {ratings.sum():,} rows"
