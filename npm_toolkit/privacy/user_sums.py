@@ -100,7 +100,7 @@ def item_gradients(users: Executor, parts: Callable[[Any], Gradient], cap: float
         squares = first.square() - 2 * cross.sum(dim=1) + (B @ grams * B).sum(dim=(1, 2))
         # The two parts of a term may cancel, and its rounding error is in proportion to their sizes.
         sizes = first + (B.square().sum(dim=(1, 2)) * grams.diagonal(dim1=1, dim2=2).sum(dim=1)).sqrt()
-        kept = (cap * unit_factors(squares.clamp(min=0).sqrt(), sizes)).clamp(max=1)
+        kept = clip_factors(1 / unit_factors(squares.clamp(min=0).sqrt(), sizes), cap)
 
         order = torch.arange(len(cells), device=cells.device)
         by_item = replace(block, values=order).transposed()
