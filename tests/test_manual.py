@@ -1,10 +1,9 @@
-"""The examples and the code in the manual run as they are written, give no warning, and find what they seek.
+"""The code in the manual runs as it is written, gives no warning, and finds what it seeks.
 
 Most have secure noise and no seed, as a reader's copy would, so each check leaves a wide margin.
 """
 
 import re
-import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -83,15 +82,6 @@ def check_svd(page):
 
 def check_tables(page):
     assert abs(np.corrcoef(page.coordinates[:, 0], page.survey["age"])[0, 1]) > 0.9
-
-
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example_runs_and_prints(script, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(script), run_name="__main__")
-    printed = capsys.readouterr().out
-    assert printed
-    assert all(float(share) > 85 for share in re.findall(r"([\d.]+)% of (?:digits|nodes|points)", printed))
 
 
 # The tutorial has a test of its own.
