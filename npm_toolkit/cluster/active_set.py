@@ -26,9 +26,8 @@ def strongest_in_lanes(scores: np.ndarray, depth: np.ndarray) -> None:
     best = np.empty(n_lanes, scores.dtype)
     for i in range(scores.shape[0]):
         found = depth[i]
-        for lane in range(n_lanes):
-            best[lane] = 0
-            found[lane] = 0
+        best[:] = 0
+        found[:] = 0
         for j in range(scores.shape[1]):
             row = scores[i, j]
             for lane in range(n_lanes):
@@ -65,7 +64,6 @@ def solve_on_candidates(
     products = np.empty(width)
     correlations = np.empty(width)
     code = np.empty(width)
-    half = np.empty(width)
     direction = np.empty(width)
 
     for i in range(len(targets)):
@@ -97,7 +95,7 @@ def solve_on_candidates(
             _inner_products(table[candidates[new]], coordinates, candidates, m, columns[new])
             columns[new, new] += ridge * penalties[i]
             sign = 1.0 if correlations[new] > 0 else -1.0
-            k = _enter(factor, columns[new], active, code, k, new, sign, excess, half, direction)
+            k = _enter(factor, columns[new], active, code, k, new, sign, excess, direction)
 
         for slot in range(width):
             atoms[i, slot] = candidates[active[slot]] if slot < k else -1
@@ -113,8 +111,7 @@ def _inner_products(
         for j in range(m):
             out[j] = row[candidates[j]]
         return
-    for j in range(m):
-        out[j] = 0.0
+    out[:m] = 0.0
     for feature in range(len(coordinates)):
         value = row[feature]
         for j in range(m):
@@ -175,7 +172,6 @@ def _enter(
     new: int,
     sign: float,
     excess: float,
-    half: np.ndarray,
     direction: np.ndarray,
 ) -> int:
     """Grow the new atom's weight until its excess correlation is gone; return the new support size.
@@ -185,9 +181,9 @@ def _enter(
     weight = 0.0
     while True:
         active[k] = new
-        outside = max(_forward_solve(factor, column, active, k, half), _ROUNDING * column[new])
+        outside = max(_forward_solve(factor, column, active, k, factor[k]), _ROUNDING * column[new])
         for a in range(k):
-            direction[a] = sign * half[a]
+            direction[a] = sign * factor[k, a]
         for a in range(k - 1, -1, -1):
             value = direction[a] = direction[a] / factor[a, a]
             for b in range(a):
@@ -205,8 +201,6 @@ def _enter(
         excess -= step * outside
 
         if leaving < 0:
-            for a in range(k):
-                factor[k, a] = half[a]
             factor[k, k] = np.sqrt(outside)
             code[k] = weight
             return k + 1

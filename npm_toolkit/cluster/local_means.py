@@ -13,7 +13,7 @@ from npm_toolkit.data.devices import add_at
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.linalg.subspaces import unit_rows
 from npm_toolkit.privacy.clipping import normalized
-from npm_toolkit.privacy.codes import NEAREST, Codes, elastic_net
+from npm_toolkit.privacy.codes import CODED_AT_ONCE, NEAREST, Codes, elastic_net
 from npm_toolkit.tensors import without_autocast
 
 # A point's neighbours are settled by its strong directions, and the weak ones add mostly noise.
@@ -21,13 +21,11 @@ DIRECTIONS = 32
 # Each direction is scaled by this power of its singular value, so that the first few do not decide alone.
 _LEVELLING = -0.3
 # More means follow a curved cluster more closely, and take longer.
-_MAX_MEANS = 1000
+MAX_MEANS = 1000
 # Each must still average this many points.
-_POINTS_PER_MEAN = 10
+POINTS_PER_MEAN = 10
 # The means need only cover the points, so k-means runs for this many rounds.
 _ROUNDS = 6
-# Points are compared with the means in runs of this many, which bounds the memory.
-_RUN = 2048
 
 
 @without_autocast()
@@ -42,9 +40,9 @@ def cluster_on_means(
     values, axes = principal_axes(points[:KMEANS_SAMPLE] - centre, DIRECTIONS)
     axes = levelled(axes, values.sqrt())
     points = unit_rows(points @ axes - centre @ axes).float()
-    means = _spherical_means(points[:KMEANS_SAMPLE], min(_MAX_MEANS, len(points) // _POINTS_PER_MEAN))
+    means = _spherical_means(points[:KMEANS_SAMPLE], min(MAX_MEANS, len(points) // POINTS_PER_MEAN))
 
-    runs = [landmark_codes(run, means) for run in points.split(_RUN)]
+    runs = [landmark_codes(run, means) for run in points.split(CODED_AT_ONCE)]
     codes = Codes(torch.cat([run.weights for run in runs]), torch.cat([run.columns for run in runs]))
     gram = reduce(torch.add, (run.gram(len(means)).double() for run in runs))
     labels, trace = cut_landmarks(_sharpened(gram), n_clusters, rng)
@@ -62,7 +60,7 @@ def _spherical_means(points: Tensor, count: int) -> Tensor:
     """Run k-means by angle from the first `count` points. A mean that loses all its points stays put."""
     means = points[:count]
     for _ in range(_ROUNDS):
-        nearest = torch.cat([(run @ means.T).max(dim=1).indices for run in points.split(_RUN)])
+        nearest = torch.cat([(run @ means.T).max(dim=1).indices for run in points.split(CODED_AT_ONCE)])
         sums = add_at(torch.zeros_like(means), nearest, points)
         means = torch.where(sums.any(dim=1, keepdim=True), unit_rows(sums), means)
     return means
@@ -74,8 +72,7 @@ def _sharpened(gram: Tensor) -> Tensor:
     Clusters touch through many links that each carry few points, which would add up to a strong tie.
     The cosine itself would also cut a thin cluster where its points are few.
     """
-    lengths = gram.diagonal().sqrt()
-    lengths = torch.where(lengths > 0, lengths, 1.0)
+    lengths = torch.where(gram.diagonal() > 0, gram.diagonal().sqrt(), 1.0)
     return (gram * (gram / lengths.outer(lengths)).sqrt()).fill_diagonal_(0)
 
 

@@ -22,8 +22,6 @@ RANK_TOLERANCE = 1e-12
 _STEPS = 2
 # This many further directions help those steps, and show whether a spectrum has levelled off into noise.
 SPARE_DIRECTIONS = 8
-# Unit rows that agree to this many decimals along a few random directions are one point.
-_DUPLICATE_DECIMALS = 9
 
 
 def as_points(matrix: Any) -> Points:
@@ -76,9 +74,10 @@ def distinct_directions(points: Tensor, rng: np.random.Generator) -> tuple[np.nd
     A zero row has no direction, and its place is -1.
     """
     order = rng.permutation(np.flatnonzero(points.any(dim=1).cpu().numpy()))
-    keys = (points @ gaussian(rng, (points.shape[1], 3), points.device)).abs().cpu().numpy()
+    # Rows are one point if they agree along three random directions, but for rounding error.
+    keys = (points @ gaussian(rng, (points.shape[1], 3), points.device)).abs() / RANK_TOLERANCE**0.5
     _, first, group = np.unique(
-        keys[order].round(_DUPLICATE_DECIMALS), axis=0, return_index=True, return_inverse=True
+        keys.round().cpu().numpy()[order], axis=0, return_index=True, return_inverse=True
     )
     places = np.full(len(points), -1)
     places[order] = first.argsort().argsort()[group.ravel()]

@@ -1,12 +1,11 @@
-"""Differentially private clustering: the entry point, and its choice of mechanism."""
+"""The entry point of private clustering: it checks the arguments, and hands the data to a mechanism."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, Literal, Required, TypeAlias, TypedDict, Unpack, overload
 
 import numpy as np
-import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from npm_toolkit.cluster.local_means import DIRECTIONS
 from npm_toolkit.cluster.private_communities import private_communities
 from npm_toolkit.cluster.private_lloyd import MOST_LANDMARKS
 from npm_toolkit.cluster.private_people import cluster_people
-from npm_toolkit.cluster.private_points import choose_projection, private_points
+from npm_toolkit.cluster.private_points import cluster_entries
 from npm_toolkit.cluster.private_profiles import FurtherColumns
 from npm_toolkit.cluster.private_results import (
     PrivateCommunities,
@@ -24,7 +23,6 @@ from npm_toolkit.cluster.private_results import (
 )
 from npm_toolkit.cluster.private_subspaces import private_subspaces
 from npm_toolkit.cluster.projections import components_of
-from npm_toolkit.cluster.ssc import cluster_points
 from npm_toolkit.data.checks import check_choice, check_count
 from npm_toolkit.data.devices import Device, require_memory
 from npm_toolkit.data.frames import column_names, opened, without_ids
@@ -47,17 +45,12 @@ from npm_toolkit.tables.pca import PrivatePCA
 from npm_toolkit.tensors import like_input
 from npm_toolkit.types import Array, GroupIds, Matrix, Table
 
-# With no hint from the caller, a release under `Entry` has room for subspaces of this dimension.
-_ASSUMED_DIMENSION = 5
-# Fewer random columns than this distort inner products too much, however few the clusters.
-_FEWEST_COMPONENTS = 20
-# A release under `Entry` is mostly noise if its mean square is below this many variances of the noise.
-_LEAST_MEAN_SQUARE = 1.25
-
 Projection = Literal["auto", "subspace", "sign"] | PrivatePCA | SVDResult[Any]
 
 
-class _Shared(TypedDict, total=False):
+class _Options(TypedDict, total=False):
+    epsilon: Required[float]
+    delta: Required[float]
     n_components: int | None
     projection: Projection
     means_of: Mapping[Any, Sequence[float]] | None
@@ -70,12 +63,9 @@ class _Shared(TypedDict, total=False):
     progress: bool
 
 
-class _Options(_Shared):
-    epsilon: float
-    delta: float
-
-
-class _TableOptions(_Options, total=False):
+class _PeopleOptions(_Options, total=False):
+    unit: Row | None
+    subspace_dim: None
     bounds: Bounds | None
     categories: Mapping[Any, Iterable[Any]] | None
     log: Iterable[Any] | None
@@ -88,21 +78,11 @@ Count: TypeAlias = int | Literal["auto"]
 
 @overload
 def private_cluster(
-    X: Tensor,
-    n_clusters: Count,
-    *,
-    unit: Row | None = None,
-    subspace_dim: None = None,
-    **options: Unpack[_TableOptions],
+    X: Tensor, n_clusters: Count, **options: Unpack[_PeopleOptions]
 ) -> PrivateLandmarks[Tensor]: ...
 @overload
 def private_cluster(
-    X: Table,
-    n_clusters: Count,
-    *,
-    unit: Row | None = None,
-    subspace_dim: None = None,
-    **options: Unpack[_TableOptions],
+    X: Table, n_clusters: Count, **options: Unpack[_PeopleOptions]
 ) -> PrivateLandmarks[Array]: ...
 @overload
 def private_cluster(
@@ -250,7 +230,7 @@ def private_cluster(
         check_count("n_clusters", n_clusters, 1, edges.n_rows, "the nodes")
         found = private_communities(edges, n_clusters)
         if found.mostly_noise:
-            _warn_of_noise("fewer communities or a denser graph", stacklevel=3)
+            _warn_of_noise("fewer communities or a denser graph")
         receipt = receipt_of(edges, "The labels may be published.")
         return PrivateCommunities(like_input(found.labels, X), found.method, found.trace, receipt)
     if isinstance(unit, Entry):
@@ -261,7 +241,13 @@ def private_cluster(
                 "Clustering takes a table of points, so use Entry without symmetric=True, or Edge()."
             )
         cells = ProtectedCells(X, unit, parameters, device)
-        return _by_entry(X, cells, n_clusters, n_components, subspace_dim, str(projection), progress)
+        hint = None if subspace_dim is None else _checked_dimension(subspace_dim, cells.n_columns)
+        labels, mostly_noise = cluster_entries(
+            X, cells, n_clusters, n_components, hint, str(projection), progress
+        )
+        if mostly_noise:
+            _warn_of_noise("a smaller max_change or fewer components")
+        return labels
 
     check_sizes([], [], unit.max_norm)
     earlier = _earlier_release(projection)
@@ -300,7 +286,7 @@ def private_cluster(
     if subspace_dim is not None:
         bases, is_clear, trace = private_subspaces(rows, n_clusters, dimension, request)
         if 2 * is_clear.sum() < n_clusters:
-            _warn_of_noise("more rows, fewer columns or a tighter max_norm", stacklevel=3)
+            _warn_of_noise("more rows, fewer columns or a tighter max_norm")
         receipt = receipt_of(rows, "The subspaces may be published. A row's label is for that row alone.")
         return PrivateSubspaces(like_input(bases.mT, X), trace, receipt, rows.schema)
     result = cluster_people(
@@ -315,7 +301,7 @@ def private_cluster(
     )
     if result.mostly_noise:
         cause = f"There are too few people for {len(result.sizes)} clusters. "
-        _warn_of_noise("more people or fewer clusters", cause, stacklevel=3)
+        _warn_of_noise("more people or fewer clusters", cause)
     return result
 
 
@@ -357,42 +343,11 @@ def _clustered_columns(X: Matrix, groups: GroupIds, projected: Schema, further: 
     return schema
 
 
-def _by_entry(
-    X: Matrix,
-    cells: ProtectedCells,
-    n_clusters: int,
-    n_components: int | None,
-    subspace_dim: int | None,
-    projection: str,
-    progress: bool,
-) -> PrivateLabels[Any]:
-    n = cells.n_rows
-    d = cells.n_columns
-    dimension = _ASSUMED_DIMENSION if subspace_dim is None else _checked_dimension(subspace_dim, d)
-    check_count("n_clusters", n_clusters, 1, n, "the number of rows")
-    if n_components is None:
-        n_components = min(max(n_clusters * dimension, _FEWEST_COMPONENTS), d)
-    p = check_count("n_components", n_components, 1, d, "the number of columns")
-    projection = choose_projection(n, d, p) if projection == "auto" else projection
-    release, trace = private_points(cells, projection, p, progress)
-    if release.value.square().mean() < _LEAST_MEAN_SQUARE * release.scale**2:
-        _warn_of_noise("a smaller max_change or fewer components")
-    found = cluster_points(release.value, n_clusters, cells.rng, progress=progress)
-    return PrivateLabels(
-        labels=like_input(torch.from_numpy(found.labels), X),
-        release=like_input(release.value, X),
-        affinity=found.affinity,
-        projection=projection,
-        trace=trace + found.trace,
-        receipt=receipt_of(cells, "The labels and the release may be published."),
-    )
-
-
 def _checked_dimension(subspace_dim: int, n_columns: int) -> int:
     # At d every subspace would hold every row.
     return check_count("subspace_dim", subspace_dim, 1, n_columns - 1, "below the number of columns")
 
 
-def _warn_of_noise(remedy: str, cause: str = "", stacklevel: int = 4) -> None:
+def _warn_of_noise(remedy: str, cause: str = "") -> None:
     message = f"{cause}The clustering is mostly noise. What would help: a larger epsilon, {remedy}."
-    warnings.warn(message, MostlyNoiseWarning, stacklevel=stacklevel)
+    warnings.warn(message, MostlyNoiseWarning, stacklevel=3)

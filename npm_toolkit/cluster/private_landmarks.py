@@ -33,8 +33,6 @@ PER_CLUSTER = 3
 _JOINING_SHARE = 0.18
 # A gap parts two landmarks if the point midway between them gets under this fraction of their people.
 _GAP_DEPTH = 0.2
-# Landmarks are merged until that fraction of their people is this many standard deviations of a count.
-_GAP_SIGNAL = 5.0
 # A link of the graph is kept only if one of its landmarks is among this many nearest to the other.
 _NEIGHBOURS = 30
 
@@ -62,8 +60,8 @@ def by_distance(
     settling = points.sub_budget(1 - 2 * _JOINING_SHARE)
     cells = placed(settling, cells, [wanted] * (SETTLING_ROUNDS - 1), tracer, progress)
     share = points.remaining / 2
-    # A count of c people also varies by √c through sampling, however large the budget is.
-    least = _GAP_SIGNAL * max(points.noise_scale(1, share), _GAP_SIGNAL)
+    # A gap shows only in a count of c people that stands out of its noise, and of its sampling error √c.
+    least = SETTINGS.people_per_noise * max(points.noise_scale(1, share), SETTINGS.people_per_noise)
     most = int(cells.sizes.sum() * _GAP_DEPTH / least)
     cells = cells.joined(cells.ward(max(most, 2 * (n_clusters or 2 * PER_CLUSTER))))
     # Where the number of clusters is given, gaps are sought only if there are people enough to show them.
@@ -91,10 +89,9 @@ def _pieces(points: ProtectedRows, cells: Cells, share: float) -> np.ndarray:
     linked = distances[first, second] <= SETTINGS.significant * deviations
     places = np.r_[cells.centres, (cells.centres[first] + cells.centres[second])[~linked] / 2]
     counts, noise = points.nearest_counts(torch.from_numpy(places).to(points.device), share)
-    least = (_GAP_DEPTH * np.sqrt(cells.sizes[first] * cells.sizes[second])).clip(
-        min=SETTINGS.significant * noise
-    )
-    linked[~linked] = counts[len(cells) :].cpu().numpy() > least[~linked]
+    people = np.sqrt(cells.sizes[first] * cells.sizes[second])[~linked]
+    middles = counts[len(cells) :].cpu().numpy()
+    linked[~linked] = middles > np.maximum(_GAP_DEPTH * people, SETTINGS.significant * noise)
     graph = coo_array((np.ones(linked.sum()), (first[linked], second[linked])), shape=distances.shape)
     return connected_components(graph, directed=False)[1]
 
@@ -121,9 +118,8 @@ def by_direction(
     part = points.sub_budget(points.remaining * (1 - mixtures.SEARCH_SHARE if search else 1))
     wanted = max(affordable(part, space.count, points.n_columns), 2 * n_clusters)
     numbers = doubling(2 * len(cells), wanted) + [wanted] * (SETTLING_ROUNDS - 1)
-    cells = placed(part.sub_budget(1 - _JOINING_SHARE), cells, numbers, tracer, progress).split(
-        n_clusters, rows.rng
-    )
+    cells = placed(part.sub_budget(1 - _JOINING_SHARE), cells, numbers, tracer, progress)
+    cells = cells.split(n_clusters, rows.rng)
     landmarks = unit_rows(space.tensor(cells.centres))
     graph = _graph(part, landmarks, tracer)
     labels, trace = cut_landmarks(graph, n_clusters, rows.rng)

@@ -20,14 +20,7 @@ from npm_toolkit.cluster.private_landmarks import PER_CLUSTER, Landmarks, by_dir
 from npm_toolkit.cluster.private_lloyd import Cells, affordable, doubling, placed
 from npm_toolkit.cluster.private_profiles import FurtherColumns, private_profiles
 from npm_toolkit.cluster.private_results import PrivateLandmarks
-from npm_toolkit.cluster.private_space import (
-    SETTINGS,
-    Space,
-    direction_space,
-    earlier_space,
-    noise_length,
-    prepared_space,
-)
+from npm_toolkit.cluster.private_space import SETTINGS, Space, earlier_space, noise_length, prepared_space
 from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.privacy.codes import Classifier
 from npm_toolkit.privacy.integers import FINE_STEPS
@@ -76,10 +69,9 @@ def cluster_people(
     centres, centre_noise, sizes, size_noise = private_centres(rows, space, found)
     too_few = np.median(sizes) - SETTINGS.significant * size_noise < SETTINGS.people_per_noise * noise
     profiles = private_profiles(whole, further, embedding, classifier) if further else (None, None)
-    shifts = (
-        np.full(len(space.centre), np.nan) if space.ranges.log_shifts is None else space.ranges.log_shifts
-    )
-    limits = np.stack([space.ranges.low, space.ranges.high, shifts])
+    ranges = space.ranges
+    shifts = np.full(rows.n_columns, np.nan) if ranges.log_shifts is None else ranges.log_shifts
+    limits = np.stack([ranges.low, ranges.high, shifts])
     axes = embedding.axes * embedding.scaling.factors[:, None]
 
     def returned(values: Any) -> Any:
@@ -131,11 +123,9 @@ def _landmarks(
         return Cells(centres, cells.sizes, space.longest * cells.spreads)
 
     most = affordable(rows, space.count, points.n_columns)
-    wanted = (
-        int(np.clip(most, 2 * n_clusters, PER_CLUSTER * n_clusters))
-        if n_clusters
-        else max(most // PER_CLUSTER, 4 * PER_CLUSTER)
-    )
+    wanted = max(most // PER_CLUSTER, 4 * PER_CLUSTER)
+    if n_clusters:
+        wanted = int(np.clip(most, 2 * n_clusters, PER_CLUSTER * n_clusters))
     cells = Cells.at_origin(points.n_columns, space.count, space.spread / space.longest)
     rough = points.sub_budget(rows.remaining * SETTINGS.rough_share)
     cells = placed(rough, cells, [1, *doubling(2, wanted)], tracer, request.progress)
@@ -158,7 +148,9 @@ def _turned(
     # direction to be told apart once rounded. Both take their directions from the mean alone.
     turned = space
     if space.is_matrix and space.mean_length**2 < FINE_STEPS:
-        turned = replace(direction_space(rows), axes=space.axes, values=space.values)
+        turned = replace(
+            prepared_space(rows.directions()), by_direction=True, axes=space.axes, values=space.values
+        )
     turned = turned.compressed(request, n_clusters, tracer)
     part = rows.sub_budget(rows.remaining - SETTINGS.direction_centres_share)
     found = by_direction(part, turned, start, n_clusters, tracer, request.progress)

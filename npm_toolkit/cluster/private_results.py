@@ -10,7 +10,6 @@ from torch import Tensor
 
 from npm_toolkit.cluster.subspace_fits import nearest_subspace
 from npm_toolkit.data.devices import Device
-from npm_toolkit.data.matrix.blocks import Block
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.scaling import Scaling
@@ -80,14 +79,41 @@ class PrivateCommunities(Saved, Generic[Values]):
         return f"<PrivateCommunities: {len(self.labels):,} nodes, by {self.method}; {self.receipt.headline}>"
 
 
+class _Labeller(Saved):
+    """A result by which each row can label itself."""
+
+    @overload
+    def predict(self, X: Tensor, *, device: Device = None) -> Tensor: ...
+    @overload
+    def predict(self, X: Table, *, device: Device = None) -> Array: ...
+    def predict(self, X: Matrix, *, device: Device = None) -> Any:
+        """Return each row's cluster. A label is not private: it is for its own row alone.
+
+        Parameters
+        ----------
+        X : matrix of shape (n, d)
+            Rows with the columns of those that were clustered.
+        device : str or torch.device, optional
+
+        Returns
+        -------
+        array of shape (n,)
+            Cluster numbers from 0, as a tensor if `X` is one.
+        """
+        return like_input(self._labels(X, device), X)
+
+    def _labels(self, X: Matrix, device: Device) -> Tensor:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class PrivateSubspaces(Saved, Generic[Values]):
+class PrivateSubspaces(_Labeller, Generic[Values]):
     """The result with `subspace_dim`. Its attributes may be published; what `predict` returns may not.
 
     Attributes
     ----------
     subspaces : array of shape (n_clusters, subspace_dim, d)
-        Orthonormal rows for each cluster.
+        Orthonormal rows for each cluster. A row is in the cluster whose subspace is nearest.
     trace : tuple of Record
     receipt : Receipt
     """
@@ -106,31 +132,14 @@ class PrivateSubspaces(Saved, Generic[Values]):
             f"<PrivateSubspaces: {count} of dimension {dimension} in {d:,} columns; {self.receipt.headline}>"
         )
 
-    @overload
-    def predict(self, X: Tensor, *, device: Device = None) -> Tensor: ...
-    @overload
-    def predict(self, X: Table, *, device: Device = None) -> Array: ...
-    def predict(self, X: Matrix, *, device: Device = None) -> Any:
-        """Return the nearest subspace of each row. A label is not private: it is for its own row alone.
-
-        Parameters
-        ----------
-        X : matrix of shape (n, d)
-            Rows with the columns of those that were clustered.
-        device : str or torch.device, optional
-
-        Returns
-        -------
-        array of shape (n,)
-            Cluster numbers from 0, as a tensor if `X` is one.
-        """
+    def _labels(self, X: Matrix, device: Device) -> Tensor:
         rows = _rows_to_label(X, self.subspaces.shape[2], device, self.schema)
         bases = torch.asarray(self.subspaces, device=rows.device, copy=True)
-        return like_input(rows.stack(lambda block: nearest_subspace(block, bases)), X)
+        return rows.stack(lambda block: nearest_subspace(block, bases))
 
 
 @dataclass(frozen=True)
-class PrivateLandmarks(Saved, Generic[Values]):
+class PrivateLandmarks(_Labeller, Generic[Values]):
     """The result for people. Its attributes may be published; what `predict` returns may not.
 
     Attributes
@@ -225,30 +234,12 @@ class PrivateLandmarks(Saved, Generic[Values]):
         counts = f"{len(self.centres)} clusters of {len(self.landmarks)} landmarks"
         return f"<PrivateLandmarks: {counts} in {len(self.axes):,} columns; {self.receipt.headline}>"
 
-    @overload
-    def predict(self, X: Tensor, *, device: Device = None) -> Tensor: ...
-    @overload
-    def predict(self, X: Table, *, device: Device = None) -> Array: ...
-    def predict(self, X: Matrix, *, device: Device = None) -> Any:
-        """Return each row's cluster, by landmarks or by its subspace. A label is for its own row alone.
-
-        Parameters
-        ----------
-        X : matrix of shape (n, d)
-            Rows with the columns of those that were clustered.
-        device : str or torch.device, optional
-
-        Returns
-        -------
-        array of shape (n,)
-            Cluster numbers from 0, as a tensor if `X` is one.
-        """
+    def _labels(self, X: Matrix, device: Device) -> Tensor:
         rows = _rows_to_label(X, len(self.axes), device, self.schema)
         axes, offset, landmarks, labels = (
-            torch.asarray(array, device=rows.device, copy=True)
+            torch.asarray(array, device=rows.device, copy=True).contiguous()
             for array in (self.axes, self.offset, self.compressed_landmarks, self.landmark_labels)
         )
-        axes = axes.contiguous()
         fill, forms = (
             None if array is None else torch.asarray(array, device=rows.device, copy=True)
             for array in (self.fill, self.quadratic_forms)
@@ -258,12 +249,9 @@ class PrivateLandmarks(Saved, Generic[Values]):
             low, high, shifts = axes.new_tensor(self.limits)
             logs = None if shifts.isnan().all() else shifts
             rows = rows.scaled(Scaling(low, high, torch.zeros_like(low), torch.ones_like(low), logs, fill))
-
-        def label(block: Block) -> Tensor:
-            block = directions(block) if self.by_direction else block
-            return classifier(block.times(axes) - offset)
-
-        return like_input(rows.filled(fill).at_most(CODED_AT_ONCE).stack(label), X)
+        rows = rows.filled(fill).at_most(CODED_AT_ONCE)
+        rows = rows.mapped(directions) if self.by_direction else rows
+        return rows.stack(lambda block: classifier(block.times(axes) - offset))
 
 
 def _rows_to_label(X: Matrix, n_columns: int, device: Device, schema: Schema | None) -> Rows:

@@ -144,11 +144,6 @@ def prepared_space(
     )
 
 
-def direction_space(rows: ProtectedRows) -> Space:
-    """Prepare the rows' directions from the origin."""
-    return replace(prepared_space(rows.directions()), by_direction=True)
-
-
 def earlier_space(rows: ProtectedRows, earlier: PrivatePCA | SVDResult, width: int) -> Space:
     """Take the first `width` axes of an earlier release. A PCA also has the centre, scales and bounds."""
     if isinstance(earlier, SVDResult):

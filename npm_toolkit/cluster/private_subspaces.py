@@ -12,7 +12,7 @@ from torch import Tensor
 from npm_toolkit.cluster import private_mixture as mixtures
 from npm_toolkit.cluster.local_means import DIRECTIONS
 from npm_toolkit.cluster.private_landmarks import by_direction
-from npm_toolkit.cluster.private_space import SETTINGS, direction_space
+from npm_toolkit.cluster.private_space import SETTINGS, prepared_space
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.linalg.loop import Trace, Tracer
 from npm_toolkit.privacy.codes import Embedding
@@ -25,7 +25,8 @@ def private_subspaces(
 ) -> tuple[Tensor, Tensor, Trace]:
     """Return orthonormal bases as columns, which of them stand out of the noise, and the trace."""
     tracer = Tracer()
-    space = direction_space(rows).compressed(request, max(n_clusters, dimension), tracer)
+    space = replace(prepared_space(rows.directions()), by_direction=True)
+    space = space.compressed(request, max(n_clusters, dimension), tracer)
     # On rows with a long mean, such as images, many rounds of EM would fit better and cluster worse.
     may_cross = space.mean_length < mixtures.MOST_ASYMMETRY
     part = rows.sub_budget(rows.remaining * (SETTINGS.rough_share if may_cross else mixtures.SEARCH_SHARE))

@@ -33,9 +33,6 @@ _MOST_USED = 0.07
 _LEAST_SIGNAL = 1.5
 # The topics for each cluster, in each round. With no spares, two small topics often share one for good.
 _PER_CLUSTER = (2, 2, 2, 2, 1, 1)
-# A merge's cost grows with this power of the topics' size. Ward's power of 1 would join two small topics
-# before the halves of a large one.
-_SIZE_POWER = 0.25
 
 
 def holds_topics(rows: ProtectedRows) -> bool:
@@ -70,9 +67,12 @@ def by_topic(rows: ProtectedRows, space: Space, n_clusters: int, tracer: Tracer,
         return rest * (rest.abs() > _LEAST_SIGNAL * noise) * (weights > 0)
 
     def merging_costs(sums: Tensor) -> Tensor:
-        """Compare the words that topics favour. By those that they avoid, all small topics look alike."""
+        """Return how unlike two topics' favoured words are, over the sampling error of such a difference.
+
+        The words that they avoid are left out, as by those all small topics look alike.
+        """
         profiles = unit_rows(departures(sums).clamp(min=0) * weights.sqrt())
-        return (1 - profiles @ profiles.T) / (1 / sizes(sums) + 1 / sizes(sums)[:, None]) ** _SIZE_POWER
+        return (1 - profiles @ profiles.T) / (1 / sizes(sums) + 1 / sizes(sums)[:, None]).sqrt()
 
     axes = unit_rows(gaussian(rows.rng, (wanted[0], rows.n_columns), rows.device) * weights)
     for done, n_next in enumerate(track([*wanted[1:], n_clusters], len(wanted), "Private topics", progress)):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npm_toolkit.cluster.graph_cuts import candidate_edges, dictionary_graph, estimate_count, spectral_labels
 from npm_toolkit.cluster.lasso import Penalty, code_points, warn_if_trivial
-from npm_toolkit.cluster.local_means import cluster_on_means
+from npm_toolkit.cluster.local_means import MAX_MEANS, POINTS_PER_MEAN, cluster_on_means
 from npm_toolkit.cluster.points import distinct_directions, half_whitened
 from npm_toolkit.cluster.subspace_fits import are_flat, held_out_fit, refined, uncrossed
 from npm_toolkit.data.devices import require_memory
@@ -27,9 +27,9 @@ _VOTING_PENALTY = Penalty(relative=_DEFAULT_PENALTY.relative, enough=1)
 _TRIAL_POINTS = 2_000
 # It needs this many for each cluster's subspace.
 _TRIAL_POINTS_PER_CLUSTER = 50
-# With fewer points than this, the means are too few to follow the clusters.
-_MIN_POINTS_FOR_MEANS = 5_000
-# The trial's labels were corrected and chosen to raise their margin, so this fraction of it is as good.
+# With under half of their full number, the means are too few to follow the clusters.
+_MIN_POINTS_FOR_MEANS = MAX_MEANS * POINTS_PER_MEAN // 2
+# The means' labels are kept if they reach this fraction of the trial's margin, which correction has inflated.
 _COMPARABLE = 0.85
 
 
@@ -130,22 +130,19 @@ def _cluster_distinct(
     cuts = [spectral_labels(graph, n_clusters, rng, device) for graph in graphs]
     fits = [held_out_fit(points, labels) for labels, _ in cuts]
     results = []
-    final_fits = []
-    scores = []
     for edges, (labels, trace), fit in zip(choices, cuts, fits, strict=True):
-        labels = np.concatenate([labels, _majority(edges[n_atoms:, :n_atoms], labels)])
+        # A point outside the dictionary takes the label that has most of the weight of its edges.
+        members = sp.csr_array((np.ones(n_atoms), (np.arange(n_atoms), labels)))
+        labels = np.r_[labels, (edges[n_atoms:, :n_atoms] @ members).toarray().argmax(axis=1)]
         affinity = edges + edges.T
         # The plain algorithm corrects nothing, but a point with no edges still needs a label.
         movable = (affinity.sum(axis=1) == 0) | (lasso is None)
         labels = refined(points, labels, max(fits).dimension, movable)
-        results.append(Clustering(labels, affinity, trace))
-        final_fits.append(held_out_fit(points, labels))
-        # Correction inflates the margin of any labels, so that before it counts as much as that after.
-        scores.append(fit.margin + final_fits[-1].margin)
-    best = int(np.argmax(scores))
-    if lasso is not None:
-        return results[best]
-    return replace(results[best], labels=uncrossed(points, results[best].labels, final_fits[best]))
+        final_fit = held_out_fit(points, labels)
+        # Correction inflates the margin of any labels, so the margin before it counts as well.
+        results.append((fit.margin + final_fit.margin, Clustering(labels, affinity, trace), final_fit))
+    _, best, fit = max(results, key=lambda result: result[0])
+    return best if lasso else replace(best, labels=uncrossed(points, best.labels, fit))
 
 
 def _codes(points: Tensor, penalty: Penalty, voting: Penalty, n_atoms: int, progress: bool) -> sp.csr_array:
@@ -157,9 +154,3 @@ def _codes(points: Tensor, penalty: Penalty, voting: Penalty, n_atoms: int, prog
     if n_atoms < len(array):
         parts.append(code_points(array, voting, device, n_atoms=n_atoms, progress=progress))
     return sp.vstack(parts, format="csr")
-
-
-def _majority(edges: sp.csr_array, labels: np.ndarray) -> np.ndarray:
-    """Return the label that has most of the weight of each row's edges."""
-    members = sp.csr_array((np.ones(len(labels)), (np.arange(len(labels)), labels)))
-    return (edges @ members).toarray().argmax(axis=1)

@@ -24,9 +24,8 @@ from npm_toolkit.storage.archive import SavedEstimator
 from npm_toolkit.tensors import like_input
 from npm_toolkit.types import Array, Matrix, Table
 
-# Whitening decomposes a d × d matrix, so wider points are first reduced to their leading directions.
+# Whitening decomposes a d × d matrix, so wider points are reduced to a quarter as many leading directions.
 _MAX_COLUMNS = 2048
-_REDUCED_COLUMNS = 512
 
 
 class SubspaceClustering(ClusterMixin, SavedEstimator, BaseEstimator):
@@ -220,7 +219,7 @@ class SubspaceClustering(ClusterMixin, SavedEstimator, BaseEstimator):
             points = project(points, projection, self.n_components, rng)
         rows = as_rows(points, device)
         if reduce and rows.n_columns > _MAX_COLUMNS:
-            coordinates = rows.times(leading_axes(rows, _REDUCED_COLUMNS, rng)[1])
+            coordinates = rows.times(leading_axes(rows, _MAX_COLUMNS // 4, rng)[1])
         else:
             coordinates = dense_rows(rows)
         return lifted(coordinates) if self.affine else coordinates

@@ -16,10 +16,9 @@ from npm_toolkit.types import Matrix
 
 # A hull's facets grow exponentially with its dimension, so larger subspaces are searched instead.
 _MAX_EXACT_DIMENSION = 6
+# That search runs from this many random directions, for this many steps.
 _SEARCH_STARTS = 256
 _SEARCH_STEPS = 300
-# Inner products with the other clusters' points are taken for this many points at a time.
-_RUN = 256
 
 
 @dataclass(frozen=True)
@@ -97,8 +96,7 @@ def subspace_margin(
         # The dual solution of a Lasso is its residual over the penalty.
         duals = unit_points(inside - code_points(inside, lasso, torch.device("cpu")) @ inside)
         others = points[labels != label] @ axes
-        products = (duals[start : start + _RUN] @ others.T for start in range(0, len(duals), _RUN))
-        incoherence[label] = max(abs(run).max(initial=0) for run in products)
+        incoherence[label] = max(abs(others @ dual).max(initial=0) for dual in duals)
         if axes.shape[1] <= _MAX_EXACT_DIMENSION:
             inradius[label] = _exact_inradius(inside)
         else:

@@ -15,11 +15,11 @@ from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.privacy.integers import FINE_STEPS, Grid, product
 from npm_toolkit.privacy.row_sums import DenseRows, Operand, directions, integer_rows
 
-# A point is coded on this many landmarks, the most correlated. At the penalty below it uses about half.
+# A point is coded on this many landmarks, those most correlated with it. About half get a weight above 0.
 NEAREST = 8
 # Each point has a correlation with every landmark, so blocks of points are kept to this height.
 CODED_AT_ONCE = 2**13
-# The penalty, as a part of the largest correlation, at which the code would be empty. The ridge is as large.
+# λ in the elastic net, as a fraction of the least λ that would leave the code empty.
 _PENALTY = 0.5
 # The ridge makes the problem strongly convex, so that few sweeps settle a code.
 _SWEEPS = 6
