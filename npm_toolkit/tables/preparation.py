@@ -15,7 +15,7 @@ import numpy as np
 
 from npm_toolkit.linalg.shrinkage import shrink_rows
 from npm_toolkit.privacy.rows import ProtectedRows
-from npm_toolkit.svd.lengths import Lengths, on_fitting_grid
+from npm_toolkit.svd.lengths import NO_LIMIT, Lengths, on_fitting_grid
 from npm_toolkit.tables.bounds import Ranges
 from npm_toolkit.tables.cells import Cells, levels, measure_cells, present_numbers
 from npm_toolkit.tables.columns import locate_columns
@@ -222,7 +222,8 @@ def _centred(rows: ProtectedRows, start: Preparation, goal: float) -> Preparatio
     n = start.count
     l1_factor = math.sqrt(d) if rows.pure else 1
     prepared = _placed(rows, replace(start, present=_present(rows, start)))
-    while True:
+    # Rows that all lie at the centre would shrink the radius in every round, until it is out of range.
+    while prepared.radius > 1 / NO_LIMIT:
         share = rows.share_for(l1_factor, n * goal / 3 / math.sqrt(d), PLAN.means)
         noise = math.sqrt(d) * rows.noise_scale(l1_factor, share) / n
         error = noise * prepared.radius / math.sqrt(prepared.lengths.mean_square())

@@ -110,3 +110,8 @@ def test_equal_rows_with_hardly_any_noise_do_not_stop_the_run_after_its_charge(n
     X = np.zeros((3000, n_columns))
     result = nt.private_cluster(X, "auto", epsilon=1e4, delta=0, bounds=(0, None), log=[0], seed=42)
     assert result.centres == pytest.approx(0 * result.centres, abs=1e-3)
+
+
+def test_rows_that_all_lie_at_the_origin_do_not_stop_the_run_after_its_charge():
+    result = nt.private_cluster(np.zeros((600, 9)), 2, unit=nt.Row(1), epsilon=1e4, delta=1e-6, seed=0)
+    assert result.centres == pytest.approx(0 * result.centres, abs=1e-3)
