@@ -8,11 +8,13 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
+HELPERS = ("harness", "inputs", "plain", "r_tables")
+
 
 def main() -> None:
     uses = sorted(path.stem for path in (Path(__file__).parent / "benchmarks").glob("[a-z]*.py"))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("use", choices=[use for use in uses if use not in ("harness", "inputs")])
+    parser.add_argument("use", choices=[use for use in uses if use not in HELPERS])
     parser.add_argument("sections", nargs="*", help="the tables, or rows of `speed`, to run (default: all)")
     parser.add_argument("--data", type=Path, help="the folder of real data sets")
     arguments = parser.parse_args()
