@@ -19,31 +19,55 @@ _VECTOR_BYTES = 8 * 24
 
 
 @dataclass(frozen=True)
-class RatingsFile:
-    """A file's ratings as user, item and rating; what the file calls these; and its grid if it is wide."""
+class Records:
+    """Ratings or events from a file, which calls its user column `user`. A wide file has a `grid`.
 
-    ratings: pd.DataFrame
-    roles: reading.Roles
-    grid: reading.Grid | None = None
+    `rows` has the columns user, item and perhaps a value and a time. `used` leaves out those that are no
+    events, by `min_rating`.
+    """
+
+    rows: pd.DataFrame
+    used: pd.DataFrame
+    user: str
+    grid: reading.Grid | None
+    min_rating: float | None = None
+
+    def under_own_name(self) -> pd.DataFrame:
+        """Return the rows with the file's name for the user column, which a receipt takes from a frame."""
+        # A file may give two columns one name, and a Dask data frame may not.
+        return self.rows.set_axis(
+            [self.user, *(f"{name} of {self.user}" for name in self.rows.columns[1:])], axis=1
+        )
 
 
-def under_own_name(rows: pd.DataFrame, roles: reading.Roles) -> pd.DataFrame:
-    """Return the rows with the file's name for the user column, which a receipt takes from a frame."""
-    user = roles.names[0]
-    # A file may give two columns one name, and a Dask data frame may not.
-    return rows.set_axis([user, *(f"{name} of {user}" for name in rows.columns[1:])], axis=1)
-
-
-def read_ratings(path: Path, layout: reading.Layout) -> RatingsFile:
-    if not layout.wide and (layout.id_column or layout.skip_columns):
-        raise ValueError("--id-column and --skip-columns need --wide. For a long table, pass --columns.")
+def read_records(
+    path: Path,
+    layout: reading.Layout,
+    of_events: bool,
+    min_rating: float | None = None,
+    time: str | None = None,
+) -> Records:
+    """Read ratings or events. In a file with no values every row is an event, whatever `min_rating` is."""
+    grid = None
     if layout.wide:
+        refuse("is for a long table, with a row for each event", time=time)
         grid = reading.read_wide(path, layout)
-        file = RatingsFile(grid.to_long(), reading.Roles((0, 1, 2), (grid.row_key, "item", "rating")), grid)
+        rows, user = grid.to_long(), grid.row_key
+    elif layout.id_column or layout.skip_columns:
+        raise ValueError("--id-column and --skip-columns need --wide. For a long table, pass --columns.")
     else:
-        file = RatingsFile(*reading.read_long(path, layout))
-    _report_repeats(file.ratings)
-    return file
+        rows, roles = (
+            reading.read_events(path, layout, time) if of_events else reading.read_long(path, layout)
+        )
+        user = roles.names[0]
+    values = rows.get("value", rows.get("rating"))
+    if not of_events:
+        _report_repeats(rows)
+    elif values is not None:
+        return Records(rows, rows[_are_events(path, layout, values, min_rating)], user, grid, min_rating)
+    elif min_rating is not None:
+        tell_curator(f"{path} has no ratings, so --min-rating does not apply to it.")
+    return Records(rows, rows, user, grid)
 
 
 def _report_repeats(ratings: pd.DataFrame) -> None:
@@ -56,46 +80,16 @@ def _report_repeats(ratings: pd.DataFrame) -> None:
         tell_curator(f"{n_repeats:,} ratings repeat a (user, item) pair. Each pair counts once, at its mean.")
 
 
-@dataclass(frozen=True)
-class EventsFile:
-    """A file's rows as user, item and perhaps value and time; the file's names; and which rows are events."""
-
-    rows: pd.DataFrame
-    roles: reading.Roles
-    min_rating: float | None
-
-    def events(self) -> pd.DataFrame:
-        if "value" not in self.rows:
-            return self.rows
-        values = self.rows["value"]
-        return self.rows[values > 0 if self.min_rating is None else values >= self.min_rating]
-
-
-def read_events(
-    path: Path, layout: reading.Layout, min_rating: float | None, time: str | None = None
-) -> EventsFile:
-    """Read a file. Every row of one that has no values is an event, whatever `min_rating` is."""
-    if layout.wide or layout.id_column or layout.skip_columns:
-        refuse("is for a long table, with a row for each event", time=time)
-        wide = read_ratings(path, layout)
-        rows = wide.ratings.rename(columns={"rating": "value"})
-        roles = wide.roles
-    else:
-        rows, roles = reading.read_events(path, layout, time)
-    if "value" not in rows:
-        if min_rating is not None:
-            tell_curator(f"{path} has no ratings, so --min-rating does not apply to it.")
-        return EventsFile(rows, roles, None)
-    if min_rating is None and (rows["value"] < 0).any():
+def _are_events(path: Path, layout: reading.Layout, values: pd.Series, min_rating: float | None) -> pd.Series:
+    if min_rating is None and (values < 0).any():
         raise ValueError(f"{path} has negative values. Pass --min-rating, the least that counts as an event.")
-    file = EventsFile(rows, roles, min_rating)
+    kept = values > 0 if min_rating is None else values >= min_rating
     rule = "above 0" if min_rating is None else f"at least {min_rating:g}"
-    n_events = len(file.events())
-    if not n_events and not layout.private:
+    if not kept.any() and not layout.private:
         raise ValueError(f"{path} has no events: no value is {rule}. Pass a lower --min-rating.")
-    if n_events < len(rows):
-        tell_curator(f"{n_events:,} of {len(rows):,} rows of {path} are events, with a value {rule}.")
-    return file
+    if not kept.all():
+        tell_curator(f"{kept.sum():,} of {len(kept):,} rows of {path} are events, with a value {rule}.")
+    return kept
 
 
 def input_files(path: Path, nodes: str | None) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,30 +16,27 @@ from npm_toolkit.cli.console import (
     tell_curator,
     without_unknown_ids_warning,
 )
-from npm_toolkit.cli.data_files import read_events, read_ratings
+from npm_toolkit.cli.data_files import Records, read_records
 from npm_toolkit.cli.outputs import MODEL, check_outputs
 from npm_toolkit.cli.write import print_table, write_table
 from npm_toolkit.storage.atomic import atomic_path
 
 if TYPE_CHECKING:
-    import numpy as np
     import pandas as pd
 
 _IDS = "ids with commas between, or a file of ids. May be repeated."
 _FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".parquet", ".xlsx", ".gz", ".zip")
 
 
-@options.with_flags()
+@options.with_flags(without=("repeats", "time", "time_format", "now", "half_life"))
 def predict(
     model_file: Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model, clustering or PCA.")],
     pairs_file: Annotated[
         Path, typer.Argument(metavar="TABLE", help="Pairs of user and item, or else rows.")
     ],
     layout: reading.Layout,
-    history: options.History = None,
-    min_rating: options.MinRating = None,
+    past: options.History,
     json: options.Json = False,
-    device: options.Device = None,
     key: options.Key = None,
 ) -> None:
     """Print each (user, item) pair's rating or score, or each row's cluster or coordinates, as CSV."""
@@ -51,20 +48,23 @@ def predict(
                 "Use the model of pca, or of cluster with --schema, --max-norm or --model."
             )
         options.refuse(
-            "is for a model from complete", history=history, min_rating=min_rating, columns=layout.columns
+            "is for a model from complete",
+            history=past.history,
+            min_rating=past.min_rating,
+            columns=layout.columns,
         )
         from npm_toolkit.cli.new_rows import print_rows_through
 
-        print_rows_through(saved, pairs_file, layout, key, device, json)
+        print_rows_through(saved, pairs_file, layout, key, past.device, json)
         return
     options.refuse("is for a matrix, not for pairs", key=key)
     # The pairs are always long, so flags for a wide history do not describe them.
     pairs = reading.read_pairs(
         pairs_file, reading.Layout(encoding=layout.encoding) if layout.wide else layout
     )
-    model, _ = with_history(saved, history, layout, min_rating, device)
+    model, _ = with_history(saved, past, layout)
     table = predictions(model, pairs)
-    report_unknown(table["unknown_user"].sum(), table["unknown_item"].sum(), len(table))
+    report_unknown(table)
     announce_personal("predictions")
     print_table(table, json=json)
 
@@ -91,14 +91,13 @@ def transform(
 def recommend(
     model_file: options.ModelFile,
     layout: reading.Layout,
+    past: options.History,
     user: Annotated[
         list[str] | None,
         typer.Option(
             help="May be repeated. By default, everyone in --history or else in the model.", metavar="ID"
         ),
     ] = None,
-    history: options.History = None,
-    min_rating: options.MinRating = None,
     top: options.Top = options.LIST_LENGTH,
     among: Annotated[
         list[str] | None, typer.Option(help=f"Only these items: {_IDS}", metavar="IDS|FILE")
@@ -106,20 +105,14 @@ def recommend(
     exclude: Annotated[
         list[str] | None, typer.Option(help=f"Never these items: {_IDS}", metavar="IDS|FILE")
     ] = None,
-    repeats: options.Repeats = False,
-    time: options.Time = None,
-    time_format: options.TimeFormat = None,
-    now: options.Now = None,
-    half_life: options.HalfLife = None,
     json: options.Json = False,
-    device: options.Device = None,
 ) -> None:
     """Print each user's best items, with scores, as CSV. Without --repeats, all are new to the user."""
     import numpy as np
     import pandas as pd
 
-    timing = checked_timing(repeats, history, time, time_format=time_format, now=now, half_life=half_life)
-    model, folded_in = with_history(nt.load_model(model_file), history, layout, min_rating, device, **timing)
+    repeats = past.repeats
+    model, folded_in = with_history(nt.load_model(model_file), past, layout)
     everyone = model.user_ids if folded_in is None else folded_in
     users = pd.Index([reading.to_id(text) for text in user] if user else everyone).unique()
     if not len(users):
@@ -222,71 +215,57 @@ def export(
     say(model.receipt or "NOT PRIVATE: these vectors come from a model that was fitted without --epsilon.")
 
 
-def checked_timing(repeats: bool, history: Path | None, time: str | None, **others: Any) -> dict[str, Any]:
-    """Return the flags on the age of events for `with_history`. Refuse any that would do nothing."""
-    if not repeats or history is None:
-        options.refuse("needs --repeats and --history", time=time)
-    if time is None:
-        options.refuse("needs --time", **others)
-    return {"time": time, **others}
-
-
-def with_history(
-    model: "nt.Model",
-    history: Path | None,
-    layout: reading.Layout,
-    min_rating: float | None,
-    device: str | None,
-    time: str | None = None,
-    **timing: Any,
-) -> "tuple[nt.Model, pd.Index | None]":
-    """Return the model with the users of `history` folded in, and their ids."""
+def with_history(model: Any, past: options.History, layout: reading.Layout) -> "tuple[Any, pd.Index | None]":
+    """Return the model with the users of --history folded in, and their ids."""
     ranks = isinstance(model, nt.RankingModel)
-    if history is None or not ranks:
-        options.refuse("is for the --history of a model from --implicit", min_rating=min_rating, time=time)
-    if history is None:
+    if past.history is None or not ranks:
+        reason = "is for the --history of a model from --implicit"
+        options.refuse(reason, min_rating=past.min_rating, time=past.time)
+    if past.history is None:
         if model.receipt:
             what = "events" if ranks else "ratings"
             say(f"Warning: A private model knows no users. Pass their own {what} with --history.")
         return model, None
-    if isinstance(model, nt.RankingModel):
-        file = read_events(history, layout, min_rating, time)
-        rows = file.rows
-        columns = tuple(name for name in rows if name != "time")
-        model = model.fold_in(
-            rows, columns=columns, min_rating=file.min_rating, time=rows.get("time"), device=device, **timing
-        )
-    else:
-        rows = read_ratings(history, layout).ratings
-        model = model.fold_in(rows, device=device)
-    return model, rows["user"].cat.categories
+    file = read_records(past.history, layout, ranks, past.min_rating, past.time)
+    timing = {"time_format": past.time_format, "now": past.now, "half_life": past.half_life}
+    return fold_in(model, file, past.device, **timing), file.rows["user"].cat.categories
 
 
-def predictions(model: "nt.Model", pairs: "pd.DataFrame") -> "pd.DataFrame":
+def fold_in(model: Any, file: Records, device: str | None, **timing: Any) -> Any:
+    if isinstance(model, nt.RatingModel):
+        return model.fold_in(file.rows, device=device)
+    columns = tuple(name for name in file.rows if name != "time")
+    time = file.rows.get("time")
+    return model.fold_in(
+        file.rows, columns=columns, min_rating=file.min_rating, time=time, device=device, **timing
+    )
+
+
+def predictions(model: Any, pairs: "pd.DataFrame") -> "pd.DataFrame":
     """Return `pairs` with a rating and its interval, or with a score, and flags for unknown ids."""
     with without_unknown_ids_warning():
         if isinstance(model, nt.RatingModel):
             return pairs.join(model.predict_interval(pairs["user"], pairs["item"]))
         scored = pairs.assign(score=model.predict(pairs["user"], pairs["item"]))
-        return flag_unknown(model, scored, cast(nt.RankingModel, model).personalized_user_ids)
+        return flag_unknown(model, scored, model.personalized_user_ids)
 
 
-def flag_unknown(model: "nt.Model", pairs: "pd.DataFrame", user_ids: "np.ndarray") -> "pd.DataFrame":
+def flag_unknown(model: "nt.Model", pairs: "pd.DataFrame", user_ids: Any) -> "pd.DataFrame":
     return pairs.assign(
         unknown_user=_unknown(pairs["user"], user_ids),
         unknown_item=_unknown(pairs["item"], model.item_ids),
     )
 
 
-def _unknown(ids: "pd.Series", known: "np.ndarray") -> "np.ndarray":
+def _unknown(ids: "pd.Series", known: Any) -> Any:
     codes, distinct = ids.factorize()
     return ~distinct.astype(str).isin(known.astype(str))[codes]
 
 
-def report_unknown(n_users: int, n_items: int, n_rows: int) -> None:
-    for role, n in ("user", n_users), ("item", n_items):
-        if n:
-            tell_curator(f"{n:,} of {n_rows:,} rows have an unknown {role}.")
+def report_unknown(flagged: "pd.DataFrame") -> None:
+    for role in "user", "item":
+        if n := flagged[f"unknown_{role}"].sum():
+            tell_curator(f"{n:,} of {len(flagged):,} rows have an unknown {role}.")
 
 
 def print_model(model: "nt.Model", json: bool, **more: Any) -> None:

@@ -19,7 +19,7 @@ from npm_toolkit.reading.layout import Layout
 LIST_LENGTH = 10
 USUAL_DELTA = 1e-6
 
-# A seed gives away the noise of any run that shares it, and the others are the curator's own business.
+# A receipt leaves these out. A seed gives away the noise, and the other two concern only the curator.
 _WITHHELD = ("seed", "scheduler", "note")
 # A layout holds tuples, which are typed with commas or as a repeated flag.
 _AS_TYPED = {"missing": list[str] | None, "columns": str | None, "skip_columns": str | None}
@@ -36,8 +36,6 @@ def _not_empty(name: str | None) -> str | None:
     return name
 
 
-Epsilon = Annotated[float | None, flag("Privacy", "The privacy budget ε. Smaller is more private.")]
-Delta = Annotated[float | None, flag("Privacy", "δ, well below one over the number of people, such as 1e-6.")]
 MaxNorm = Annotated[
     float | None, flag("Privacy", "Protect whole rows, shrinking any that is longer than this.")
 ]
@@ -65,13 +63,7 @@ AllowUnusable = Annotated[
     bool,
     flag("Privacy", "Run even if no item matches, or a column is nearly all unusable.", "--allow-unusable"),
 ]
-LedgerFile = Annotated[
-    Path | None, flag("Privacy", "Charge the run to this file from `ledger create`.", metavar="FILE")
-]
-Note = Annotated[str | None, flag("Privacy", "What the release is for, kept in the ledger.", metavar="TEXT")]
-Seed = Annotated[int | None, flag("Running", "Repeat a run exactly. A seeded run is NOT private.", min=0)]
 Device = Annotated[str | None, flag("Running", "cpu, cuda or cuda:N.")]
-Scheduler = Annotated[str | None, flag("Running", "Run on this trusted Dask scheduler.", metavar="ADDRESS")]
 Key = Annotated[str | None, flag("Reading files", "The array to take from an .npz file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Plot = Annotated[Path | None, typer.Option(help="Save a picture as .png, .svg or .pdf.", metavar="FILE")]
@@ -80,34 +72,8 @@ MatrixFile = Annotated[
     typer.Argument(metavar="MATRIX", help="A table, .npy, .npz, .mtx or Parquet, with a row for each point."),
 ]
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file from `complete --model`.")]
-History = Annotated[
-    Path | None, typer.Option(help="Ratings or events of the users to fold in. A private model needs it.")
-]
 MinRating = Annotated[
-    float | None, typer.Option(help="The least rating or count that makes a row an event.", metavar="R")
-]
-Repeats = Annotated[
-    bool,
-    flag("Repeat purchases", "List each user's own items too, by how often and how lately.", "--repeats"),
-]
-Time = Annotated[
-    str | None,
-    flag("Repeat purchases", "The column of --history with dates or Unix seconds.", metavar="NAME"),
-]
-TimeFormat = Annotated[
-    str | None,
-    flag(
-        "Repeat purchases",
-        "day-first, month-first, yyyymmdd, days (a spreadsheet's), seconds, or a strptime pattern.",
-        metavar="FORMAT",
-    ),
-]
-Now = Annotated[
-    str | None,
-    flag("Repeat purchases", "Count age from this time, not from each user's last.", metavar="TIME"),
-]
-HalfLife = Annotated[
-    float | None, flag("Repeat purchases", "An event's weight halves in this time: 90.", metavar="DAYS")
+    float | None, typer.Option(help="The least value that makes a row an event or a hit.", metavar="R")
 ]
 Missing = Annotated[
     list[str] | None,
@@ -116,7 +82,6 @@ Missing = Annotated[
     ),
 ]
 Top = Annotated[int, typer.Option("--top", "-n", help="Items for each user.", min=1)]
-
 SchemaFile = Annotated[
     Path | None, flag("Privacy", "The columns of a table of people, as for pca.", "--schema", metavar="FILE")
 ]
@@ -127,23 +92,79 @@ class Run:
     """The flags of every command that can make a private release."""
 
     context: typer.Context
-    epsilon: Epsilon = None
-    delta: Delta = None
-    ledger: LedgerFile = None
-    note: Note = None
-    seed: Seed = None
+    epsilon: Annotated[float | None, flag("Privacy", "The privacy budget ε. Smaller is more private.")] = None
+    delta: Annotated[
+        float | None, flag("Privacy", "δ, well below one over the number of people, such as 1e-6.")
+    ] = None
+    ledger: Annotated[
+        Path | None, flag("Privacy", "Charge the run to this file from `ledger create`.", metavar="FILE")
+    ] = None
+    note: Annotated[str | None, flag("Privacy", "The release's purpose, for the ledger.", metavar="TEXT")] = (
+        None
+    )
+    seed: Annotated[int | None, flag("Running", "Repeat a run exactly. It is then NOT private.", min=0)] = (
+        None
+    )
     device: Device = None
-    scheduler: Scheduler = None
+    scheduler: Annotated[
+        str | None, flag("Running", "Run on this trusted Dask scheduler.", metavar="ADDRESS")
+    ] = None
 
     def settings(self, *epsilons: float) -> dict[str, Any]:
         """Return the library's arguments. A ledger must afford the run, or all of the runs at `epsilons`."""
         settings = {"seed": self.seed, "device": self.device, "progress": on_terminal()}
         if self.epsilon is None and not epsilons:
             return settings
-        ledger = open_ledger(
-            self.context, self.ledger, self.note, epsilons or (self.epsilon,), self.delta, self.seed
-        )
+        ledger = self.ledger and self._checked_ledger(self.ledger, epsilons or (self.epsilon,))
         return settings | {"epsilon": self.epsilon, "delta": self.delta, "ledger": ledger}
+
+    def _checked_ledger(self, path: Path, epsilons: Sequence[float | None]) -> "nt.Ledger":
+        from npm_toolkit.privacy.accounting import Cost, Guarantee, check_budget, compose
+
+        refuse(
+            "makes a run NOT private, so no ledger can account for it. Drop it, or --ledger", seed=self.seed
+        )
+        ledger = nt.Ledger.open(path, note=self.note, command=shlex.join(arguments(self.context)))
+        calls = [Guarantee(*check_budget(epsilon, self.delta)) for epsilon in epsilons]
+        account = ledger.report().account
+        # A single run may still choose a pure method, which the pure reserve pays for. It checks that itself.
+        if len(calls) > 1 or not account.holds(Cost(calls[0].epsilon)):
+            subject = "This run" if len(calls) == 1 else f"These {len(calls)} runs together"
+            account.check_cost(compose([call.cost for call in calls]), subject)
+        return ledger
+
+
+_repeat_flag = functools.partial(flag, "Repeat purchases")
+
+
+@dataclass(frozen=True)
+class History:
+    """The flags that fold users into a saved model."""
+
+    history: Annotated[
+        Path | None, typer.Option(help="Ratings or events of the users to fold in. A private model needs it.")
+    ] = None
+    min_rating: MinRating = None
+    repeats: Annotated[
+        bool, _repeat_flag("List users' own items too, by how often and how lately.", "--repeats")
+    ] = False
+    time: Annotated[
+        str | None, _repeat_flag("The column of --history with dates or Unix seconds.", metavar="NAME")
+    ] = None
+    time_format: Annotated[
+        str | None,
+        _repeat_flag(
+            "day-first, month-first, yyyymmdd, days (a spreadsheet's), seconds, or a strptime pattern.",
+            metavar="FORMAT",
+        ),
+    ] = None
+    now: Annotated[
+        str | None, _repeat_flag("Count age from this time, not from each user's last.", metavar="TIME")
+    ] = None
+    half_life: Annotated[
+        float | None, _repeat_flag("An event's weight halves in this time: 90.", metavar="DAYS")
+    ] = None
+    device: Device = None
 
 
 def _flags_of(group: Any) -> Iterator[inspect.Parameter]:
@@ -233,28 +254,3 @@ def arguments(context: typer.Context) -> list[str]:
             words += [*flag, *map(str, value if isinstance(value, tuple) else [value])]
     # Bytes of a name that are not UTF-8 arrive as surrogates, which no receipt can hold.
     return [word.encode(errors="backslashreplace").decode() for word in words]
-
-
-def open_ledger(
-    context: typer.Context,
-    path: Path | None,
-    note: str | None,
-    epsilons: Sequence[float | None],
-    delta: float | None,
-    seed: int | None,
-) -> "nt.Ledger | None":
-    """Open the ledger, if there is one, and refuse runs that it cannot afford all together."""
-    if path is None:
-        return None
-    refuse("makes a run NOT private, so no ledger can account for it. Drop it, or --ledger", seed=seed)
-
-    from npm_toolkit.privacy.accounting import Cost, Guarantee, check_budget, compose
-
-    ledger = nt.Ledger.open(path, note=note, command=shlex.join(arguments(context)))
-    calls = [Guarantee(*check_budget(epsilon, delta)) for epsilon in epsilons]
-    account = ledger.report().account
-    # One run's method is not chosen yet, and may be a pure one. The call then checks what it does cost.
-    if len(calls) > 1 or not account.holds(Cost(calls[0].epsilon)):
-        subject = "This run" if len(calls) == 1 else f"These {len(calls)} runs together"
-        account.check_cost(compose([call.cost for call in calls]), subject)
-    return ledger

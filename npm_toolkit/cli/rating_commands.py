@@ -3,38 +3,26 @@
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import typer
 
+import npm_toolkit as nt
+from npm_toolkit import reading
 from npm_toolkit.cli import options
 from npm_toolkit.cli.console import (
     announce_exact,
     announce_personal,
     as_json,
-    on_terminal,
     print_rows,
     tell_curator,
     without_unknown_ids_warning,
 )
-from npm_toolkit.cli.data_files import EventsFile, read_events, read_ratings, under_own_name
-from npm_toolkit.cli.model_commands import (
-    checked_timing,
-    flag_unknown,
-    print_model,
-    report_unknown,
-    with_history,
-)
+from npm_toolkit.cli.data_files import Records, read_records
+from npm_toolkit.cli.model_commands import flag_unknown, fold_in, print_model, report_unknown, with_history
 from npm_toolkit.cli.outputs import check_outputs
 from npm_toolkit.cli.scheduler import on_cluster
-from npm_toolkit.cli.write import labelled
-from npm_toolkit.reading.layout import Layout
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from npm_toolkit import Model, RankingModel, RatingModel
-    from npm_toolkit.reading.wide import Grid
+from npm_toolkit.cli.write import labelled, write_table
 
 # The filled table is written in pieces of about this size, so that it is never in memory whole.
 _CHUNK_CELLS = 2**20
@@ -42,12 +30,12 @@ _CHUNK_CELLS = 2**20
 
 @options.with_flags()
 def complete(
-    context: typer.Context,
     ratings_file: Annotated[
         Path, typer.Argument(metavar="RATINGS", help="A table of user, item and rating, or of events.")
     ],
     model_file: Annotated[Path, typer.Option("--model", help="Where to save the model.")],
-    layout: Layout,
+    layout: reading.Layout,
+    run: options.Run,
     implicit: Annotated[
         bool, typer.Option("--implicit", help="The rows are events, such as clicks: learn to rank items.")
     ] = False,
@@ -65,8 +53,6 @@ def complete(
     ] = None,
     plot: options.Plot = None,
     json: options.Json = False,
-    epsilon: options.Epsilon = None,
-    delta: options.Delta = None,
     rating_range: Annotated[
         tuple[float, float] | None,
         options.flag("Privacy", "The lowest and highest possible rating.", metavar="LO HI"),
@@ -78,98 +64,81 @@ def complete(
         int | None, options.flag("Privacy", "Use at most this many of a user's items.", min=1)
     ] = None,
     allow_unusable: options.AllowUnusable = False,
-    ledger: options.LedgerFile = None,
-    note: options.Note = None,
-    seed: options.Seed = None,
-    device: options.Device = None,
-    scheduler: options.Scheduler = None,
 ) -> None:
     """Fit a recommender to ratings or, with --implicit, to clicks, plays or purchases.
 
     With --epsilon it is private for each user, and may be published. Then `recommend` makes the lists.
     """
-    if epsilon is not None and rating_range is None and not implicit and not standardize:
+    if layout.private and rating_range is None and not implicit and not standardize:
         raise ValueError(
             "--epsilon needs --rating-range LO HI. Take it from the rating scale, not from the data. "
             "For events such as clicks pass --implicit instead, and for a table in mixed units --standardize."
         )
-    if method == "altmin" and (epsilon is not None or rank is None):
+    if method == "altmin" and (layout.private or rank is None):
         raise ValueError("--method altmin needs --rank, and has no private form.")
-    account = options.open_ledger(context, ledger, note, [epsilon], delta, seed)
-    check_outputs([ratings_file, test, items, ledger], files=[model_file], table=filled, plot=plot)
-
-    import npm_toolkit as nt
-    from npm_toolkit.cli.write import write_table
-    from npm_toolkit.reading.long import read_id_list
-
-    catalogue = list(read_id_list(items, "item", layout.encoding).categories) if items else None
-    settings: dict[str, Any] = {"rank": rank, "seed": seed, "device": device, "progress": on_terminal()}
-    settings |= {"max_items_per_user": max_items_per_user} if max_items_per_user else {}
-    if epsilon is not None:
-        settings |= {"epsilon": epsilon, "delta": delta, "ledger": account, "allow_unusable": allow_unusable}
-    # Scores are for the curator alone.
-    test_layout = replace(layout, private=False)
-    if implicit:
-        log = read_events(ratings_file, layout, min_rating)
-        if log.min_rating is None:
-            options.refuse(f"needs a column of ratings or counts in {ratings_file}", min_rating=min_rating)
-        hits = read_events(test, test_layout, min_rating).events() if test else None
-        reading: dict[str, Any] = {"columns": tuple(log.rows), "min_rating": min_rating}
-        if epsilon is None:
-            ranker = nt.recommender(log.rows, **reading, **settings)
-        else:
-            if catalogue is None and layout.wide:
-                catalogue = list(log.rows["item"].cat.categories)
-            ranker = fit_privately(log, catalogue, scheduler, **settings)
-        _save(ranker, model_file, plot)
-        own = ranker.fold_in(log.rows, **reading, device=device) if ranker.receipt and test else ranker
-        _report(ranker, None if hits is None else score_events(own, hits, options.LIST_LENGTH), json)
-        return
-
-    file = read_ratings(ratings_file, layout)
-    ratings = file.ratings
-    grid = file.grid
-    held_out = read_ratings(test, test_layout).ratings if test else None
-    if epsilon is None:
-        model = nt.complete(ratings, method=method, standardize=bool(standardize), **settings)
+    settings: dict[str, Any] = run.settings() | {"rank": rank}
+    check_outputs([ratings_file, test, items, run.ledger], files=[model_file], table=filled, plot=plot)
+    catalogue = list(reading.read_id_list(items, "item", layout.encoding).categories) if items else None
+    file = read_records(ratings_file, layout, implicit, min_rating)
+    if file.min_rating is None:
+        options.refuse(f"needs a column of ratings or counts in {ratings_file}", min_rating=min_rating)
+    # Scores are for the curator alone, so the test file is read as in a run without privacy.
+    held_out = read_records(test, replace(layout, private=False), implicit, min_rating).used if test else None
+    model: Any
+    if layout.private:
+        settings |= {"allow_unusable": allow_unusable}
+        settings |= {"max_items_per_user": max_items_per_user} if max_items_per_user else {}
+        settings |= (
+            {"min_rating": min_rating}
+            if implicit
+            else {"rating_range": rating_range, "standardize": standardize}
+        )
+        model = _fit_privately(file, implicit, catalogue, run.scheduler, settings)
+    elif implicit:
+        model = nt.recommender(file.rows, columns=tuple(file.rows), min_rating=min_rating, **settings)
     else:
-        if catalogue is None and grid:
-            # The columns of a wide table are public.
-            catalogue = list(ratings["item"].cat.categories)
-        if catalogue and (n_outside := (~ratings["item"].isin(catalogue)).sum()):
-            tell_curator(f"{n_outside:,} ratings are of items outside the catalogue, and are not used.")
-        if rating_range and (n_clipped := (~ratings["rating"].between(*rating_range)).sum()):
-            tell_curator(f"{n_clipped:,} ratings lie outside --rating-range, and are clipped to it.")
-        named = under_own_name(ratings, file.roles)
-        settings |= {"columns": tuple(named.columns), "standardize": standardize}
-        with on_cluster(named, scheduler) as (data, _):
-            model = nt.private_complete(data, rating_range=rating_range, items=catalogue, **settings)
-    _save(model, model_file, plot)
-
-    personal = model.fold_in(ratings, device=device) if model.receipt and (test or filled) else model
-    if filled:
-        write_table(_filled(personal, ratings, grid), filled, header=not grid or grid.column_ids is not None)
-        announce_personal(filled)
-    _report(model, None if held_out is None else score(personal, held_out), json)
-
-
-def _save(model: "Model", path: Path, plot: Path | None) -> None:
-    from npm_toolkit import plots
-
-    model.save(path)
+        model = nt.complete(file.rows, method=method, standardize=bool(standardize), **settings)
+    model.save(model_file)
     if plot:
-        plots.save(plots.trace(model.trace), plot)
+        nt.plots.save(nt.plots.trace(model.trace), plot)
 
-
-def _report(model: "Model", scores: dict[str, Any] | None, json: bool) -> None:
+    personal = fold_in(model, file, run.device) if model.receipt and (test or filled) else model
+    if filled:
+        has_header = not file.grid or file.grid.column_ids is not None
+        write_table(_filled(personal, file.rows, file.grid), filled, header=has_header)
+        announce_personal(filled)
+    scores = None if held_out is None else _scores(personal, held_out, held_out if implicit else None)
     print_model(model, json, test=scores)
-    if scores and not json:
-        print_scores(scores)
     if scores:
+        if not json:
+            _print_scores(scores)
         announce_exact()
 
 
-def _filled(model: "RatingModel", ratings: "pd.DataFrame", grid: "Grid | None") -> "Iterator[pd.DataFrame]":
+def _fit_privately(
+    file: Records,
+    implicit: bool,
+    catalogue: list[str] | None,
+    scheduler: str | None,
+    settings: dict[str, Any],
+) -> Any:
+    if catalogue is None and file.grid:
+        # The columns of a wide table are public.
+        catalogue = list(file.rows["item"].cat.categories)
+    if catalogue and (n_outside := (~file.used["item"].isin(catalogue)).sum()):
+        what = "events" if implicit else "ratings"
+        tell_curator(f"{n_outside:,} {what} are of items outside the catalogue, and are not used.")
+    if (limits := settings.get("rating_range")) and (
+        n_clipped := (~file.rows["rating"].between(*limits)).sum()
+    ):
+        tell_curator(f"{n_clipped:,} ratings lie outside --rating-range, and are clipped to it.")
+    fit: Any = nt.private_recommender if implicit else nt.private_complete
+    named = file.under_own_name()
+    with on_cluster(named, scheduler) as (data, _):
+        return fit(data, items=catalogue, columns=tuple(named), **settings)
+
+
+def _filled(model: "nt.RatingModel", ratings: Any, grid: "reading.Grid | None") -> Iterator[Any]:
     """Yield the table of users by items, with its gaps predicted. A wide file keeps its shape."""
     import numpy as np
     import pandas as pd
@@ -199,87 +168,54 @@ def _filled(model: "RatingModel", ratings: "pd.DataFrame", grid: "Grid | None") 
         yield table.iloc[:, 1:] if grid and grid.row_ids is None else table
 
 
-def fit_privately(
-    file: EventsFile, catalogue: list[str] | None, scheduler: str | None, **settings: Any
-) -> "RankingModel":
-    import npm_toolkit as nt
-
-    if catalogue and (n_outside := (~file.events()["item"].isin(catalogue)).sum()):
-        tell_curator(f"{n_outside:,} events are of items outside the catalogue, and are not used.")
-    named = under_own_name(file.rows, file.roles)
-    with on_cluster(named, scheduler) as (data, _):
-        return nt.private_recommender(
-            data, items=catalogue, columns=tuple(named), min_rating=file.min_rating, **settings
-        )
-
-
 @options.with_flags()
 def evaluate(
     model_file: options.ModelFile,
     test: Annotated[Path, typer.Argument(metavar="TEST", help="Held-out ratings or events.")],
-    layout: Layout,
-    history: options.History = None,
+    layout: reading.Layout,
+    past: options.History,
     top: options.Top = options.LIST_LENGTH,
-    min_rating: Annotated[
-        float | None, typer.Option(help="The least rating that counts as a hit, or as an event.", metavar="R")
-    ] = None,
-    repeats: options.Repeats = False,
-    time: options.Time = None,
-    time_format: options.TimeFormat = None,
-    now: options.Now = None,
-    half_life: options.HalfLife = None,
     json: options.Json = False,
-    device: options.Device = None,
 ) -> None:
     """Print Recall, NDCG and coverage, and RMSE for ratings, beside baselines. They are not private."""
-    import npm_toolkit as nt
-
-    timing = checked_timing(repeats, history, time, time_format=time_format, now=now, half_life=half_life)
     model = nt.load_model(model_file)
-    if isinstance(model, nt.RankingModel):
-        events = read_events(test, layout, min_rating).events()
-        personal, _ = with_history(model, history, layout, min_rating if history else None, device, **timing)
-        scores = score_events(personal, events, top, repeats)
-    else:
-        options.refuse("is for a model from --implicit", repeats=repeats)
-        held_out = read_ratings(test, layout).ratings
-        hits = held_out if min_rating is None else held_out[held_out["rating"] >= min_rating]
-        if hits.empty:
-            raise ValueError(f"{test} has no rating of at least {min_rating:g}. Pass a lower --min-rating.")
-        personal, _ = with_history(model, history, layout, None, device)
-        scores = score(cast("nt.RatingModel", personal), held_out) | score_lists(personal, hits, top)
+    ranks = isinstance(model, nt.RankingModel)
+    if not ranks:
+        options.refuse("is for a model from --implicit", repeats=past.repeats)
+    least = past.min_rating
+    held_out = read_records(test, layout, ranks, least).used
+    hits = held_out if ranks or least is None else held_out[held_out["rating"] >= least]
+    if hits.empty:
+        raise ValueError(f"{test} has no rating of at least {least:g}. Pass a lower --min-rating.")
+    # --min-rating chooses the hits, and applies to the history only if that holds events.
+    personal, _ = with_history(
+        model, past if ranks and past.history else replace(past, min_rating=None), layout
+    )
+    scores = _scores(personal, held_out, hits, top, past.repeats)
     if json:
         print(as_json(scores))
     else:
-        print_scores(scores)
+        _print_scores(scores)
     announce_exact()
 
 
-def score(model: "RatingModel", test: "pd.DataFrame") -> dict[str, Any]:
-    """Return the errors of the model and of each user's mean rating."""
-    from npm_toolkit.diagnostics.completion import prediction_errors
-
+def _scores(
+    model: Any, test: Any, hits: Any, n: int = options.LIST_LENGTH, repeats: bool = False
+) -> dict[str, Any]:
+    """Return a rating model's errors on `test`, and the quality of lists of `n` items if there are `hits`."""
+    report_unknown(flag_unknown(model, test, model.user_ids))
+    scores: dict[str, Any] = {"private": False}
     with without_unknown_ids_warning():
-        errors = prediction_errors(model, test)
-    report_unknown(errors.unknown_users, errors.unknown_items, errors.ratings)
-    return {**asdict(errors), "private": False}
+        if isinstance(model, nt.RatingModel):
+            scores |= asdict(nt.diagnostics.completion.prediction_errors(model, test))
+        if hits is not None:
+            scores["top_n"] = nt.diagnostics.ranking.top_n(
+                model, (hits["user"], hits["item"]), n, repeats=repeats
+            )
+    return scores
 
 
-def score_events(model: "Model", events: "pd.DataFrame", n: int, repeats: bool = False) -> dict[str, Any]:
-    flags = flag_unknown(model, events, model.user_ids)
-    report_unknown(flags["unknown_user"].sum(), flags["unknown_item"].sum(), len(flags))
-    return score_lists(model, events, n, repeats)
-
-
-def score_lists(model: "Model", hits: "pd.DataFrame", n: int, repeats: bool = False) -> dict[str, Any]:
-    """Return the quality of each user's `n` best items, and of the most popular ones."""
-    from npm_toolkit.diagnostics.ranking import top_n
-
-    with without_unknown_ids_warning():
-        return {"top_n": top_n(model, (hits["user"], hits["item"]), n, repeats=repeats), "private": False}
-
-
-def print_scores(scores: dict[str, Any]) -> None:
+def _print_scores(scores: dict[str, Any]) -> None:
     if "rmse" in scores:
         print_rows(
             [
