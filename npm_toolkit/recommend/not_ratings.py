@@ -11,6 +11,7 @@ import scipy.sparse
 
 from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import as_frame
+from npm_toolkit.data.limits import LEAST_USABLE
 from npm_toolkit.data.ratings.triples import Ratings
 from npm_toolkit.notices import NotRatingsWarning
 from npm_toolkit.reading.roles import rating_roles, says_time
@@ -42,7 +43,7 @@ def check_ratings(ratings: Any, columns: Columns, *, warn: bool = True, highest:
         return
     if values.ndim != 1 or len(values) < MIN_VALUES or not np.isfinite(values).all():
         return
-    if values.min() > highest and _are_unix_times(values):
+    if values.max() >= EARLIEST and _are_unix_times(values, highest):
         raise ValueError(
             f"The values look like Unix times, not ratings. {ADVICE} If they are measurements, rescale them."
         )
@@ -90,12 +91,14 @@ def _positions(frame: Any, columns: Columns) -> tuple[int, ...]:
     return positions
 
 
-def _are_unix_times(values: np.ndarray) -> bool:
-    if (low := values.min()) < EARLIEST:
+def _are_unix_times(values: np.ndarray, highest: float) -> bool:
+    # The extremes are left out, or a private call that runs would show that somebody holds a rare value.
+    low, high = np.quantile(values, [LEAST_USABLE, 1 - LEAST_USABLE], method="nearest")
+    if low < EARLIEST or low <= highest:
         return False
     # Logs count in seconds, or in milli-, micro- or nanoseconds.
     ticks = 1000.0 ** min(int(math.log(low / EARLIEST, 1000)), 3)
-    return low + MIN_SECONDS * ticks < values.max() <= LATEST * ticks and len(pd.unique(values)) >= MIN_VALUES
+    return low + MIN_SECONDS * ticks < high <= LATEST * ticks and len(pd.unique(values)) >= MIN_VALUES
 
 
 def _are_counts(items: Any, values: np.ndarray) -> bool:

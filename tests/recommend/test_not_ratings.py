@@ -66,3 +66,10 @@ def test_ratings_and_tables_raise_no_alarm(values):
         warnings.simplefilter("always")
         check_ratings(frame(rating=values, timestamp=TIMES), None)
     assert not caught
+
+
+@pytest.mark.parametrize("rare", [3, 1e30])
+def test_one_rare_value_does_not_decide_whether_times_are_refused(rare):
+    ratings = np.arange(301), np.zeros(301, int), np.r_[rare, 1.7e9 + 1000 * np.arange(300)]
+    with pytest.raises(ValueError, match="Unix times"):
+        nt.private_complete(ratings, rating_range=(1, 5), epsilon=1, delta=1e-6, items=[0])
