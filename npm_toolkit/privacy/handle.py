@@ -105,7 +105,8 @@ class Handle(Generic[BoundUnit]):
         """Return a view that spends `other`'s budget in place of its own. Both have the same neighbours."""
         if self._whole.releases or other.unit.key != self._unit.key:
             raise RuntimeError("Only an unused handle with the same neighbours can take over a budget.")
-        return self._view(_whole=other._whole, _budget=other._budget, _coins=other._coins, rng=other.rng)
+        taken = "_whole", "_budget", "_coins", "rng", "_seeded", "_has_ledger", "_notes"
+        return self._view(**{name: vars(other)[name] for name in taken})
 
     def include(self, earlier: Claim) -> None:
         """Make an earlier release part of this one, before any query. It must protect the same people."""

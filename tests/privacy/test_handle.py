@@ -87,3 +87,18 @@ def test_a_scaling_of_another_shape_or_with_nan_is_refused(field, bad):
 def test_a_handle_cannot_be_copied_to_spend_its_budget_twice():
     with pytest.raises(TypeError, match="spent again"):
         copy.deepcopy(ProtectedRows(X, nt.Row(1), PrivacyParameters(1, 1e-6)))
+
+
+def test_a_view_that_spends_another_budget_gives_that_budgets_claim():
+    with pytest.warns(SeededRunWarning):
+        payer = ProtectedRows(X, nt.Row(1), PrivacyParameters(1, 1e-6, seed=0))
+    view = ProtectedRows(X, nt.Row(1), PrivacyParameters(9, 1e-3)).spending(payer)
+    view.count(0.75)
+    view.note("A note.")
+    assert view.claim() == payer.claim()
+    with pytest.raises(RuntimeError, match="is left"):
+        payer.count(0.5)
+    with pytest.raises(RuntimeError, match="unused handle"):
+        payer.spending(view)
+    with pytest.raises(RuntimeError, match="same neighbours"):
+        ProtectedCells(X, nt.Entry(1), PrivacyParameters(1, 1e-6)).spending(payer)
