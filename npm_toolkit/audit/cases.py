@@ -260,6 +260,7 @@ def _completion_cases() -> Iterator[Case]:
     inputs = _users(_FEW_ITEMS)
     table = partial(fit, items=range(_FEW_ITEMS))
     yield Case("completion of a table", partial(table, standardize=True, rating_range=None), DELTA, *inputs)
+    yield Case("completion of a table, selection", partial(fit, standardize=True), DELTA, inputs[0])
     # Beside this range every column is narrow, so the released test chooses the table.
     yield Case("completion of a table, by its test", partial(table, rating_range=(0, 1e6)), DELTA, inputs[0])
 

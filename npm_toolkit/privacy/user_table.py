@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npm_toolkit.data.limits import SMALL_BYTES
 from npm_toolkit.data.matrix.blocks import Block, DenseBlock
 from npm_toolkit.data.matrix.passes import Part, Rows
 from npm_toolkit.data.ratings.observed import Observed
@@ -34,9 +35,9 @@ class ProtectedTable(ProtectedRatings):
         if not parts.distributed:
             for part, first_row in zip(parts.parts, np.cumsum([0, *heights]).tolist(), strict=False):
                 part.first_row = first_row
-        table = replace(
-            Rows(parts, sum(heights), len(self.catalogue)).mapped(_with_gaps), allows_missing=True
-        )
+        d = len(self.catalogue)
+        stored = Rows(parts, sum(heights), d).at_most(max(SMALL_BYTES // (8 * d), 1))
+        table = replace(stored.mapped(_with_gaps), allows_missing=True)
         guarantee = self._whole.guarantee
         # The budget that these parameters open is never spent: `sub_budget`'s takes its place.
         unused = PrivacyParameters(guarantee.epsilon, guarantee.delta)

@@ -30,6 +30,7 @@ from npm_toolkit.recommend.rating_state import Scale
 from npm_toolkit.recommend.table_mechanism import MOST_TESTED_COLUMNS, fit_table, has_unlike_columns
 from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import receipt_of
+from npm_toolkit.svd.lengths import NO_LIMIT
 from npm_toolkit.types import Columns, RatingData
 
 
@@ -123,8 +124,6 @@ def private_complete(
     table = ProtectedTable(ratings, read, catalogue, cap, parameters, device, width, allow_unusable)
     if standardize:
         table, _, note = catalogued(table, catalogue, listed=items is not None)
-        if not len(table.catalogue):
-            raise ValueError("No column was selected, so there is no table to fit. List them in items.")
         return RatingModel(fit_table(table, scale, rank, note))
     assert scale is not None
     users: ProtectedRatings = table.rescaled(scale.offset, scale.unit, (scale.low, scale.high))
@@ -153,6 +152,12 @@ def _range_scale(rating_range: Any) -> Scale:
             f"rating_range must be the lowest and the highest possible rating, such as (1, 5), not "
             f"{rating_range!r}. Take them from the rating scale, not from the data. "
             "For a table whose columns have units of their own, pass standardize=True instead."
+        )
+    # A table's arithmetic would overflow or vanish, and only after the charge.
+    if max(-low, high, 1 / (high - low)) > NO_LIMIT:
+        raise ValueError(
+            f"rating_range must lie within ±{NO_LIMIT:g}, and be at least {1 / NO_LIMIT:g} wide. "
+            "Narrow it, or rescale the ratings."
         )
     return Scale(low / 2 + high / 2, (high - low) / 4, low, high)
 

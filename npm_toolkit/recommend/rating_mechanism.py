@@ -146,9 +146,7 @@ def fit_ratings(
 ) -> Fit:
     """Spend the rest of the budget. `counts` holds the items' counts, if selection has released them."""
     if not len(users.catalogue):
-        nothing = torch.zeros(0, 0, dtype=torch.float64, device=users.device)
-        unknown = Posterior.certain(nothing.new_zeros(1, 0))
-        return _as_fit("biases", users, _start(nothing, nothing), unknown, scale)
+        return fit_without_items(users, scale)
     items = ItemCounts.of(counts or users.item_counts(SETTINGS.statistic_share), n_users, users.noise_scale())
     method, rank = _choose(items, rank)
     learner = _Learner(users, items, rank if method == "power" else 0)
@@ -166,6 +164,13 @@ def fit_ratings(
     learner.refit_variances(users.solved(learner.model), users.remaining)
     fit = _as_fit(method, users, learner.model, learner.posterior(), scale)
     return replace(fit, trace=learner.tracer.trace, popularity=to_numpy(items.counts))
+
+
+def fit_without_items(users: ProtectedUsers, scale: Scale) -> Fit:
+    """Return the model for a selection that kept no item."""
+    nothing = torch.zeros(0, 0, dtype=torch.float64, device=users.device)
+    unknown = Posterior.certain(nothing.new_zeros(1, 0))
+    return _as_fit("biases", users, _start(nothing, nothing), unknown, scale)
 
 
 def _choose(items: ItemCounts, rank: int | None) -> tuple[str, int]:

@@ -7,6 +7,7 @@ that folding in, error bars and saving are those of any rating model.
 
 import math
 import warnings
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.user_table import ProtectedTable
 from npm_toolkit.recommend.bayes import DEFAULT_RANK
 from npm_toolkit.recommend.plain_completion import NARROW_QUANTILE
+from npm_toolkit.recommend.rating_mechanism import fit_without_items
 from npm_toolkit.recommend.rating_state import Beliefs, Fit, ItemScales, Scale, StoredPrior
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.svd.lengths import NO_LIMIT
@@ -62,6 +64,8 @@ def has_unlike_columns(users: ProtectedTable, scale: Scale) -> bool:
 def fit_table(users: ProtectedTable, limits: Scale | None, rank: int | None, note: str) -> Fit:
     """Spend the rest of the budget on the table's moments. Its cells are clipped to any `limits`."""
     d = len(users.catalogue)
+    if not d:
+        return replace(fit_without_items(users, limits or Scale(0.0, 1.0)), receipt=receipt_of(users, note))
     low, high = (limits.low, limits.high) if limits else (-math.inf, math.inf)
     notes = [note, f"Values were clipped to [{low:g}, {high:g}]."] if limits else [note]
     rows = users.rescaled(0, 1, (max(low, -NO_LIMIT), min(high, NO_LIMIT))).as_rows()

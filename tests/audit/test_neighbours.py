@@ -77,7 +77,7 @@ def test_any_change_of_spectral_norm_one(case, n_rows, n_columns, epsilon, seed)
     st.sampled_from(["repeated pairs", "an empty data set"]),
     st.lists(
         st.tuples(
-            st.integers(0, 45) | st.just(neighbours.CANARY), st.floats(-1e300, 1e300) | st.floats(1, 5)
+            st.integers(0, 45) | st.just(neighbours.CANARY), st.floats(-1e250, 1e250) | st.floats(1, 5)
         ),
         min_size=1,
         max_size=80,

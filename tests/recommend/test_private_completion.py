@@ -209,6 +209,24 @@ def test_a_user_reaches_the_model_only_through_bounded_releases(base, user, path
     assert base is EMPTY or path.startswith(models[0].method)
 
 
+@pytest.mark.filterwarnings("ignore::npm_toolkit.notices.UnmeasuredColumnWarning")
+@pytest.mark.parametrize(
+    ("settings", "user"),
+    [
+        ({"standardize": True, "rating_range": None, "items": range(20)}, "rates everything, off the scale"),
+        ({"standardize": True, "max_items_per_user": 6}, "has items of their own"),
+        ({"rating_range": (0, 1e6), "items": range(20)}, "repeats one pair"),
+    ],
+)
+def test_a_user_reaches_a_table_only_through_bounded_releases(settings, user, monkeypatch, tmp_path):
+    items, values = NEW_USERS[user]
+    neighbour = pd.concat([pd.DataFrame({"user": "0 first", "item": items, "rating": values}), SMALL])
+    models, moves = replay(monkeypatch, SMALL, neighbour, settings | {"epsilon": 20})
+    assert models[0].method == "covariance"
+    assert 0.99 < max(moves) <= 1 + 1e-9
+    assert saved(models[0], tmp_path) == saved(models[1], tmp_path)
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_row_order_id_type_and_block_size_change_nothing(path, monkeypatch):
     first = fit(SMALL, **PATHS[path])
@@ -281,6 +299,8 @@ def test_equal_ratings_on_any_scale(scale):
     [
         ({"rating_range": None}, "rating_range must be"),
         ({"rating_range": (5, 1)}, "rating_range must be"),
+        ({"rating_range": (0, 1e100)}, "rating_range must lie within"),
+        ({"rating_range": (0, 1e-200), "standardize": True}, "rating_range must lie within"),
         ({"epsilon": 0}, "epsilon"),
         ({"delta": 0}, "delta must be above 0"),
         ({"delta": 1}, "delta"),

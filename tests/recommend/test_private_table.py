@@ -10,6 +10,7 @@ from scipy import sparse
 import npm_toolkit as nt
 from npm_toolkit.data.ratings import user_blocks
 from npm_toolkit.notices import MostlyNoiseWarning, UnmeasuredColumnWarning
+from npm_toolkit.privacy import user_table
 from npm_toolkit.tables import preparation
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version-4-table.npz"
@@ -103,6 +104,14 @@ def test_a_large_table_is_prepared_from_a_sample_of_all_its_blocks(exact, monkey
     assert error(found) < exact + 0.04
 
 
+def test_few_rows_are_made_dense_at_once(model, monkeypatch):
+    with_gaps, heights = user_table._with_gaps, []
+    monkeypatch.setattr(user_table, "SMALL_BYTES", TABLE[:1500].nbytes)
+    monkeypatch.setattr(user_table, "_with_gaps", lambda rows: heights.append(rows.height) or with_gaps(rows))
+    pd.testing.assert_frame_equal(fit(TABLE).item_table(), model.item_table())
+    assert max(heights) == 1500
+
+
 def test_every_form_of_a_table_gives_one_model():
     X = TABLE[:600]
     rows, columns = np.nonzero(~np.isnan(X))
@@ -128,6 +137,16 @@ def test_too_few_rows_run_and_say_so(n_rows):
     with pytest.warns(MostlyNoiseWarning, match="More rows"):
         found = fit(TABLE[:n_rows])
     assert np.isfinite(found.fold_in(TABLE[:2]).predict(0, range(7))).all()
+
+
+@pytest.mark.parametrize("rating_range", [None, (1, 5)])
+def test_a_selection_that_keeps_no_column_gives_a_model_and_a_warning(rating_range, tmp_path):
+    with pytest.warns(MostlyNoiseWarning, match="No item had enough users"):
+        fit(([1, 2], ["a", "b"], [3, 4]), rating_range=rating_range).save(tmp_path / "m.npz")
+    found = nt.load_model(tmp_path / "m.npz")
+    assert [release.name for release in found.receipt.releases] == ["item selection"]
+    assert not len(found.item_ids)
+    assert np.isfinite(found.fold_in((["me"], ["a"], [4])).predict("me", "b")).all()
 
 
 def test_a_wild_or_unknown_cell_moves_a_prediction_little(model):
