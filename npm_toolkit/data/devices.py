@@ -1,4 +1,4 @@
-"""Where a job runs, whether it fits there, and how its sums repeat there."""
+"""Choose a job's device, check its memory, and add there in a reproducible order."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from npm_toolkit.data.limits import SMALL_BYTES, check_fits, host_memory
 
 Device = str | torch.device | None
 
-# A GPU needs few and large calls. It takes a dense matrix in this many parts, each of this many blocks.
+# A GPU needs few, large calls. A dense matrix gets GPU_PIECES parts, each of GPU_PIECES blocks.
 GPU_PIECES = 8
 
 
@@ -58,10 +58,10 @@ def may_stay(n_bytes: int, device: torch.device) -> bool:
 
 
 def add_at(total: Tensor, places: Tensor, values: Tensor, dim: int = 0) -> Tensor:
-    """Add `values` to `total` at these `places` along `dim`, in an order that repeats. Return `total`."""
+    """Add `values` to `total` at these `places` along `dim`, in a reproducible order. Return `total`."""
     if total.device.type != "cuda":
         return total.index_add_(dim, places, values)
-    # On CUDA, `index_add_` and `bincount` add as their threads arrive, whereas this sorts first.
+    # On CUDA, `index_add_` and `bincount` add in the order that threads arrive. `index_put_` sorts first.
     total.movedim(dim, 0).index_put_((places,), values.movedim(dim, 0), accumulate=True)
     return total
 

@@ -22,7 +22,7 @@ LEVELS = 8
 
 @dataclass(frozen=True)
 class Executor:
-    """At least one part. A function may run on any worker and more than once, so it draws no noise.
+    """Runs functions over one or more parts. A function may run twice, so it must draw no noise.
 
     If `distributed`, the parts are Dask's delayed objects, and the active client runs them if there is one.
     If `loaded_in_turn`, each of `parts` is a function that loads several, for one pass.
@@ -68,7 +68,7 @@ class Executor:
     def _delayed(self, function: Callable[[Any], Any]) -> list[Any]:
         import dask
 
-        # As a task of its own, the function and the iterate in it travel once to each worker.
+        # Wrapping the function in its own task sends it, with any iterate that it holds, once to each worker.
         shipped = dask.delayed(tuple, pure=False)((function,))
         return [dask.delayed(_call, pure=False)(shipped, part) for part in self.parts]
 
@@ -113,7 +113,7 @@ def map_on_threads(
         yield from map(function, items)
         return
     try:
-        # The caller works between results too, and its own threads would spin against the workers.
+        # The caller runs torch between results, and its idle threads would compete with the workers.
         torch.set_num_threads(1)
         with _blas().limit(limits=1), ThreadPoolExecutor(n_threads, initializer=_use_one_thread) as pool:
             yield from pool.map(function, items)

@@ -8,24 +8,24 @@ import psutil
 
 # One vector of this length takes 0.8 GB, so a longer side is more likely a slip than a matrix.
 MAX_SIDE = 100_000_000
-# The squares of cells this large, and their sums, still fit a float64. So do those of its reciprocal.
+# LARGEST_CELL² and 1 / LARGEST_CELL² both fit a float64, with room for sums.
 LARGEST_CELL = 1e140
-# A need of this many bytes is always granted, so it is the size of the largest buffers.
+# Allocations up to this size skip the memory check, so it is also the size of the largest buffers.
 SMALL_BYTES = 2**28
-# Dense work is done in blocks of this many cells, which stay in cache and yet are worth Python's time.
+# The cells in a dense block: few enough to stay in cache, and enough to outweigh Python's overhead.
 BLOCK_CELLS = 2**20
 # The bytes of such a block in float64.
 BLOCK_BYTES = 8 * BLOCK_CELLS
 _ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # For each version of Linux's control groups: its folder, its files for the limit and the use, and the line of
-# memory.stat that counts cached files, which give way.
+# memory.stat that counts cached files, whose memory can be reclaimed.
 _VERSIONS = (
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
-# A run stops if fewer than this fraction of the people have usable values. A stop at none would hang on one
-# person's value being present, and a run that went on would show it.
+# A run stops if fewer than this fraction of the people have usable values. If it stopped only when nobody
+# had one, a run that went on would reveal that some person has a value.
 LEAST_USABLE = 0.01
 
 

@@ -17,9 +17,9 @@ _ROW_LABEL = r"seqn|(sample|record|row|case|serial|study)(id|no|nr|num|number)"
 # These repeat among different people: namesakes, and row numbers that start anew in each piece of a table.
 _LOOSE_LABEL = "name|index|row|unnamed0|indexlevel0"
 _ID_WORDS = {"id", "uuid", "guid"}
-# Words that end in "id" and are not a noun followed by it. A word that is missing here costs only a flag,
-# while an id that is taken for a word costs privacy. So any text may precede only the endings that no noun is
-# likely to give: "uricacid" is a word, and "arrivalid" is an id.
+# Ordinary words that end in "id". Mistaking a word for an id costs the user a flag, while mistaking an id for
+# a word costs privacy. So a prefix is allowed only before endings that no noun + "id" is likely to spell:
+# "uricacid" is a word, and "arrivalid" is an id.
 _NOT_IDS = (
     ".*(paid|acid|fluid|liquid|covid|hybrid|morbid|carotid|thyroid|steroid|opioid|enoid|(?<![cs])lipid)"
     "|(is|has|in|un|non|not|on|off)?(valid|solid|grid|humid|rapid|rigid|arid|void|aid|bid|kid)"

@@ -21,8 +21,8 @@ _TEXT_ADVICE = "Drop it, encode it, or declare its levels in PrivatePCA's catego
 class Schema:
     """The `numeric` columns, or None for all as they come, and then a 0/1 column for each of the `levels`.
 
-    With `allows_missing`, a numeric cell may be missing. With `unlisted_is_missing`, so is a category that
-    has several levels, in a row that matches none.
+    With `allows_missing`, a numeric cell may be missing. With `unlisted_is_missing`, a value that matches
+    none of a category's two or more levels counts as missing.
     """
 
     numeric: tuple[Hashable, ...] | None = None

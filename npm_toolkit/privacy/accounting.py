@@ -72,7 +72,7 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
 
 
 def selection_threshold(scale: float, max_keys: int, delta: float) -> float:
-    """Return the threshold of partition selection: a user's own keys all stay below it, but for `delta`.
+    """Return a threshold that a user's unique keys all stay below, with probability at least 1 − `delta`.
 
     The user has t ≤ `max_keys` keys that nobody else has, each with weight at most 1/√t and Gaussian noise
     of this `scale` (the weighted Gaussian mechanism of [5]).
@@ -86,7 +86,7 @@ def selection_threshold(scale: float, max_keys: int, delta: float) -> float:
 
 
 def _bisect(holds: Callable[[float], bool]) -> tuple[float, float]:
-    """Bracket the positive number up to which `holds` is true."""
+    """Return close bounds on the x > 0 at which `holds` changes from true to false."""
     low = high = 1.0
     while not holds(low):
         low /= 2

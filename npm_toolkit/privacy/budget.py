@@ -56,8 +56,8 @@ class Budget:
 
     A share is a part of μ² for Gaussian noise (δ > 0), and of ε for Laplace noise (δ = 0). It may be chosen
     from earlier releases. Making the budget refuses a call that the ledger cannot afford. The ledger is
-    charged at the first release, so bad input costs nothing. That one `charge` covers the whole call, so
-    whatever changes its cost does so before.
+    charged at the first release, so bad input costs nothing. A single `charge` covers the whole call, so
+    its cost must be final before the first release.
     """
 
     def __init__(
@@ -140,9 +140,9 @@ class Budget:
         return Cost(self.guarantee.epsilon, self._after(part).cost.mu)
 
     def fork(self, value: Tensor, l1: float, part: float, name: str) -> Noisy:
-        """Spend `part` of ε on Laplace noise, and hand all the rest to each of two `branches`.
+        """Spend `part` of ε on Laplace noise, and give each of two `branches` the whole remaining ε.
 
-        The caller sees to it that neighbours differ in what one branch reads, and that the first is pure.
+        The caller ensures that neighbours differ in the input of only one branch, and that the first is pure.
         """
         self.declare(cost=self.fork_cost(part))
         scale = self._charge(value, name, "laplace", l1, part, MARGIN * l1 / (part * self.guarantee.epsilon))

@@ -20,7 +20,7 @@ def row_norms(matrix: Tensor) -> Tensor:
 
 def clip_factors(norms: Tensor, cap: float) -> Tensor:
     """Return the factors, at most 1, that bring vectors of these norms down to `cap`."""
-    # A number over a tensor would multiply by the reciprocal, which is not exactly 1 at the cap.
+    # `cap / norms` multiplies by a reciprocal, and might not give exactly 1 where the norm equals the cap.
     return torch.div(norms.new_full((), cap), norms.clamp(min=cap))
 
 
@@ -32,8 +32,8 @@ def clip_rows(matrix: Tensor, cap: float) -> Tensor:
 def unit_factors(lengths: Tensor, input_size: Tensor | float) -> Tensor:
     """Return the factors that scale vectors of these `lengths` to 1, or to less if they are tiny.
 
-    A vector's rounding error is in proportion to the `input_size` that it was computed from. One that is tiny
-    beside that size stays short, because at length 1 it would be mostly error.
+    A vector's rounding error is proportional to the `input_size` that it was computed from. The divisor is
+    at least `input_size` / _MOST_MAGNIFICATION, since a tiny vector scaled to length 1 would be mostly error.
     """
     return 1 / lengths.clamp(min=input_size / _MOST_MAGNIFICATION).clamp(min=_SHORTEST)
 

@@ -54,8 +54,8 @@ class ProtectedEdges(ProtectedCells):
     def split(self, order: np.ndarray, n_hubs: int) -> tuple[sparse.csr_array, Self]:
         """Renumber the nodes in this public `order`, and flip the pairs that hold one of the first `n_hubs`.
 
-        Returns the flipped upper triangle, and a handle on the other pairs. No pair is in both, so each
-        has all that the degrees left. The first branch responds only once, so the second is handed out
+        Returns the flipped upper triangle, and a handle on the other pairs. No pair is in both, so each gets
+        the whole budget left after `degrees`. The first branch can respond only once, so this method succeeds
         at most once, and never after `respond`.
         """
         if not np.array_equal(np.sort(order), np.arange(self.n_rows)):

@@ -64,7 +64,7 @@ class Law:
         return magnitudes, errors
 
     def from_library(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the same, more slowly and with far less error."""
+        """Return M and its error bound like `from_table`, more slowly but with far less error."""
         midpoints = (words | 1) * 2.0**-64
         magnitudes = self.magnitude(midpoints)
         # The library's error, as much again for the arithmetic, and the bits of U that are not drawn.

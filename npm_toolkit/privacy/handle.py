@@ -19,7 +19,7 @@ from npm_toolkit.privacy.receipt import Claim
 from npm_toolkit.privacy.units import Unit
 
 BoundUnit = TypeVar("BoundUnit", bound=Unit)
-# `share_for` gives at least its limit over this number. Less would not leave noticeably more for the rest.
+# `share_for` returns at least `most` / _LEAST_PART. A smaller share would save too little to matter.
 _LEAST_PART = 10
 
 
@@ -155,7 +155,7 @@ class Handle(Generic[BoundUnit]):
 
     @staticmethod
     def _public(tensor: Tensor, *shape: int | None) -> Tensor:
-        """Check an argument. Another shape could broadcast past a sensitivity, and NaN test the data."""
+        """Check a public argument. A wrong shape could broadcast past a sensitivity, and NaN reveal a row."""
         fits = tensor.ndim == len(shape) and all(
             a in (None, b) for a, b in zip(shape, tensor.shape, strict=True)
         )

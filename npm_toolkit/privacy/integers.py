@@ -19,16 +19,16 @@ from npm_toolkit.data.devices import batch_bytes
 from npm_toolkit.data.limits import LARGEST_CELL
 from npm_toolkit.data.matrix.blocks import DenseBlock
 
-# The steps from 0 to the bound on a vector. On a coarse grid, most cells fit in 8 bits.
+# The number of grid steps in a vector of the largest allowed length. On a coarse grid most cells fit a byte.
 FINE_STEPS = 2**20
 MOST_COARSE_STEPS = 2**11
 # Float64 holds every integer up to this one.
 EXACT_IN_FLOAT64 = 2**sys.float_info.mant_dig
-# A row adds at most 2⁴⁴ to any entry of a sum, so twice this many rows fit an int64.
+# This many terms a·b ≤ 2³⁶ add exactly in float64. Any term is at most 2⁴⁴, so twice as many fit an int64.
 MOST_ROWS = 2**17
 # Smaller cells count as 0, so that the reciprocal of a row's largest cell is finite.
 TINY = LARGEST_CELL**-2
-# The number of different dithers, a prime. A row takes one by the sum of its digits times their columns.
+# The number of different dithers, a prime. A row takes number (Σⱼ j × digitⱼ) mod DITHERS.
 DITHERS = 4093
 _CARRY_BITS = 32
 # This many products of two bytes add up to at most 2³⁰.
@@ -69,13 +69,13 @@ def root(values: Tensor) -> Tensor:
 def aim(limits: Tensor, width: int) -> Tensor:
     """Return the length to shrink to, so that rounding rarely takes a squared length past its limit.
 
-    Rounding adds at most width/4 to it on average, with a standard deviation of at most the length.
+    Rounding adds at most width/4 to the squared length on average, with a deviation of at most the length.
     """
     return root((limits - width / 4 - 3 * root(limits)).maximum(limits / 4))
 
 
 def digit_range(width: int) -> float:
-    """Return the largest power of two whose square, `width` times over, stays under 2⁵³."""
+    """Return a power of two r, about the largest with width × r² < 2⁵³."""
     return 2.0 ** ((53 - width.bit_length()) // 2)
 
 
@@ -143,7 +143,7 @@ def rounded(block: DenseBlock, grid: Grid) -> tuple[Tensor, Tensor]:
 
 
 def _digits(cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return integers, the unit that each row's are in, and their exact sum of squares."""
+    """Write each row as unit × digits, for integer digits. Return the digits, the units and Σ digits²."""
     cells = cells.nan_to_num(0.0)
     units = torch.linalg.vector_norm(cells, math.inf, dim=1).clamp_(min=TINY) / digit_range(cells.shape[1])
     digits = cells.mul_(units.reciprocal()[:, None]).round_()
@@ -155,7 +155,7 @@ def _squares(integers: Tensor) -> Tensor:
 
 
 def split_bytes(integers: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each integer's low byte and then, for some `columns`, its high byte. In the others that is 0.
+    """Return every column's low bytes, then the high bytes of the `columns` that need one, and `columns`.
 
     Setting the few wide columns apart follows Dettmers et al., "LLM.int8()", NeurIPS 2022.
     """
@@ -237,7 +237,7 @@ def multiplies_int8(device: torch.device) -> bool:
     """Say whether int8 products are fast and exact here. Without VNNI, a CPU's are slow or saturate."""
     if device.type == "cpu" and not torch.cpu._is_vnni_supported():
         return False
-    # Extreme bytes show saturation, and long sums of odd ones show a detour through float32.
+    # Extreme bytes detect saturation. Long sums of odd bytes detect accumulation in float32.
     extremes = np.array([-128, 127, 125, 127], np.int8).reshape(2, 2)
     square, tall = (
         torch.from_numpy(np.random.default_rng(0).choice(values, shape)).to(device)
@@ -254,7 +254,7 @@ def multiplies_int8(device: torch.device) -> bool:
 class Total:
     """An exact sum over rows, `high`·2³² + `low`. `finish` is a public linear map, applied to the whole sum.
 
-    `low` has taken the terms of `n_rows` rows since it last carried into `high`.
+    `n_rows` counts the rows added to `low` since the last carry into `high`.
     """
 
     low: Tensor

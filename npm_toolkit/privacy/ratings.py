@@ -51,7 +51,7 @@ class ProtectedRatings(ProtectedUsers):
     def rescaled(
         self, offset: float, unit: float, limits: tuple[float, float] = (-math.inf, math.inf)
     ) -> Self:
-        """Return a view whose values are clipped to `limits`, less `offset`, over `unit`."""
+        """Return a view in which each value v becomes (clamp(v, `limits`) − `offset`) / `unit`."""
 
         def rescale(block: Observed) -> Observed:
             return replace(block, values=(block.values.clamp(*limits) - offset) / unit)

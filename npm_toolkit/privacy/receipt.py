@@ -115,7 +115,7 @@ class Claim:
 
 
 def _apart(claims: Sequence[Claim], same_people: bool) -> tuple[tuple[int, ...], ...]:
-    """Return each assertion that people differ, as the offsets that cut the joined parts into sites."""
+    """For each claim that sites share nobody, return the offsets that divide the joined parts into sites."""
     assertions = []
     cuts = [0]
     for claim in claims:

@@ -14,14 +14,14 @@ from npm_toolkit.data.matrix.passes import Extent
 
 # Every noise scale is this many times what the real-number sensitivity needs.
 MARGIN = 1 + 2**-9
-# The most that additions × summed sizes may be, in sensitivities: 2 · 2⁴¹ · 2⁻⁵³ is a quarter of the margin.
+# The limit on h × summed sizes, in sensitivities. The error 2 · 2⁴¹ · 2⁻⁵³ is then a quarter of the margin.
 _ROOM = 2**41
-# Blocks' results are added within a part and then over the parts, each in chains of chains.
+# Blocks' results are added within a part and then over the parts, each in LEVELS levels of CHAIN terms.
 _ADDITIONS_ABOVE_A_BLOCK = 2 * LEVELS * CHAIN
 # With blocks at least this tall, those additions count for at most half as much as a block's own.
 _LEAST_HEIGHT = 2 * _ADDITIONS_ABOVE_A_BLOCK
 
-# UᵀAV adds up every cell. It takes little of the budget, so it pays this much noise for 2⁷ times the room.
+# UᵀAV sums every cell, so it needs 2⁷ times the room. It pays with a wider margin, as its share is small.
 WHOLE_SUM_MARGIN = 1 + 2**-3
 _WHOLE_SUM_ROOM = 2**48
 
@@ -42,8 +42,8 @@ def unclipped_height(
 ) -> int:
     """Return a height of blocks at which rounding cannot show a change of `max_change`, or refuse.
 
-    In sensitivities, the sizes of a product's terms come to at most ‖A‖_F / `max_change` times a spread: the
-    root of the longer side in L2, and the root of the number of cells in L1 or when all are added up.
+    In sensitivities, a product's terms have a summed size of at most ‖A‖_F / `max_change` × spread. The
+    spread is √(longer side) in L2, and √(number of cells) in L1 and for UᵀAV.
     """
     whole = math.sqrt(max(extent.cells, *shape))
     spread = whole if pure else math.sqrt(max(shape))

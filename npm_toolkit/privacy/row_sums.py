@@ -20,21 +20,21 @@ from npm_toolkit.data.scaling import Columns, Scaling
 from npm_toolkit.privacy import integers
 from npm_toolkit.privacy.integers import EXACT_IN_FLOAT64, FINE_STEPS, TINY, Grid, Total, product, root
 
-# The lengths, in steps, of a public operand's column and of a row's second vector b: on a coarse grid, and on
-# a fine one. `product` is told how many of their terms fit its types.
+# The lengths, in steps, of a public operand's column and of a row's second vector b, keyed by
+# `Grid.is_coarse`. The runs that are passed to `product` follow from these.
 _OPERAND_STEPS = {True: 2**11, False: FINE_STEPS}
 _SECOND_STEPS = {True: 2**9, False: 2**16}
-# A sparse row is stored beside a centre of up to 2 bounds, so it is under 4 bounds long.
+# A sparse row's implicit centre is at most 2B long, so its stored cells are under 4B long.
 _CENTRE_BOUNDS = 2
-# Then float64 holds the sum of this many of its terms a·bᵀ exactly.
+# So float64 adds the terms a·bᵀ of this many sparse rows exactly.
 MOST_SPARSE_ROWS = EXACT_IN_FLOAT64 // (2 * _CENTRE_BOUNDS * FINE_STEPS * _SECOND_STEPS[False])
-# A person's weight in a count, and the radius of the circle. Float64 holds this many of their products.
+# The integers that stand for a person's weight of 1, and for a cell's point of length 1.
 WEIGHT_STEPS = 2**24
 POINT_STEPS = 2**16
 MOST_CELL_ROWS = EXACT_IN_FLOAT64 // (WEIGHT_STEPS * POINT_STEPS)
-# About what a cell adds on average once the scaling is right, so that missing values mislead little.
+# A missing cell's point in `circle`. It is near the mean point of well-scaled cells, so it biases little.
 MISSING_POINT = 0.5
-# A shorter vector stays short, and a longer one counts as this long, as their squares would leave float64.
+# Lengths are clamped to [SHORTEST, 1 / SHORTEST], so that their squares neither underflow nor overflow.
 SHORTEST = 1 / LARGEST_CELL
 
 
@@ -74,7 +74,7 @@ class IntegerRows:
 
     @property
     def units(self) -> Tensor:
-        """What 1 in each row's integers stands for."""
+        """The value of one integer step in each row: the grid's step × √t."""
         return root(self.row_counts) * self.grid.step
 
     def beside(self, values: Tensor, bound: float, steps: int = FINE_STEPS) -> "DenseRows":
@@ -120,7 +120,7 @@ class IntegerRows:
 
 @dataclass(frozen=True)
 class DenseRows(IntegerRows):
-    """The integers as they are, in float64."""
+    """Dense rows on a fine grid, whose integers are stored as float64."""
 
     cells: Tensor
 
@@ -180,9 +180,9 @@ class ByteRows(IntegerRows):
 
 @dataclass(frozen=True)
 class SparseRows(IntegerRows):
-    """A row is m − k·`centre`, for its stored integers m and, in a last column, an integer k.
+    """A row is m − k·`centre`, where the block stores the integers m, and the integer k as a last column.
 
-    So the rows stay sparse. Sums of (m, k) are exact, and the public centre is taken off their totals.
+    The rows thus stay sparse. Sums of (m, k) are exact, and the public centre is subtracted from the totals.
     """
 
     block: SparseBlock

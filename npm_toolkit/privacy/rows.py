@@ -55,9 +55,9 @@ from npm_toolkit.privacy.row_sums import (
 )
 from npm_toolkit.privacy.units import Row
 
-# The exact totals are rounded to float64 once. With up to this many rows, that is far within the margin.
+# Rounding a total to float64 moves it by n·2⁻⁵² sensitivities, which up to this n is far within the margin.
 _MOST_ROWS = 2**34
-# A row's offset from its centre, its count and its distance have these lengths in a term of length 1.
+# The weights of a row's offset, count and distance in `offset_sums`. Their squares add up to less than 1.
 OFFSET_WEIGHTS = 0.9, 0.3, 0.3
 
 
@@ -95,9 +95,9 @@ class ProtectedRows(Handle[Row]):
             import_module("npm_toolkit.privacy.kernels")
         if extent.sparse and 8 * rows.n_columns**2 > CACHED_BYTES:
             import_module("npm_toolkit.data.matrix.kernels")
-        # The rounded rows, once a query that is repeated has kept them.
+        # A cache of the rounded rows, which repeated queries fill if there is room.
         self._kept: list[Executor] = []
-        # The sums of `moments`, if a histogram of lengths has taken them ahead, by whether they are diagonal.
+        # The sums of `moments` that `length_histogram` computed early, keyed by `diagonal`.
         self._ahead: dict[bool, Totals] = {}
         self._has_all_rows = True
         self._n_people = round(float(extent.people))
@@ -122,7 +122,7 @@ class ProtectedRows(Handle[Row]):
 
     @property
     def is_sparse(self) -> bool:
-        """Whether the caller stored the rows as a sparse matrix. Their values have no say."""
+        """Whether the caller stored the rows as a sparse matrix. The answer does not depend on any value."""
         return self._extent.sparse
 
     @property
@@ -163,9 +163,9 @@ class ProtectedRows(Handle[Row]):
         return self._of(replace(rows, allows_missing=self._rows.allows_missing))
 
     def coarse(self, steps: int) -> Self:
-        """Return a faster view, with about this many steps to the radius. Sparse rows and groups stay fine.
+        """Return a faster view, on a grid with about `steps` steps in the radius.
 
-        Its bound is a little above the radius, so that rounding has room without shrinking any row.
+        Sparse or grouped rows keep the fine grid. The bound is a little above the radius, to allow rounding.
         """
         if not 4 * math.sqrt(self.n_columns) <= steps <= integers.MOST_COARSE_STEPS:
             raise RuntimeError(f"{steps} steps are no coarse grid for {self.n_columns} columns.")
@@ -196,9 +196,9 @@ class ProtectedRows(Handle[Row]):
         return self._budget.release(Sensitive(count, l2=1, l1=1), share, "row count")
 
     def length_histogram(self, edges: Tensor, share: float, ahead: bool | None = None) -> Noisy:
-        """How many rows have a length up to each edge and above the one before; the last takes the rest.
+        """The number of rows with a length in each bin (edges[i − 1], edges[i]]. The last bin has no end.
 
-        `ahead` is the `diagonal` of a call of `moments` that may follow. This pass then takes its sums too.
+        Unless `ahead` is None, the same pass computes the sums for a later `moments(diagonal=ahead)`.
         """
         inner = self._public(edges, None)[:-1].contiguous()
         grid = self._grid
@@ -248,8 +248,8 @@ class ProtectedRows(Handle[Row]):
     def moments(self, mean_share: float, share: float, diagonal: bool = False) -> tuple[Noisy, Noisy]:
         """Σ fx and `gram` from one pass, where f ≤ 1 is the factor by which the row was clipped.
 
-        Both weigh the unclipped row by f², so that the first can centre the second. With `diagonal`, only the
-        diagonal of `gram` is released. Its term has no negative entry, and adds up to at most B².
+        Both weigh the unclipped row by f², so the first sum can centre the second. With `diagonal`, only the
+        diagonal of `gram` is released, whose term has non-negative entries that add up to at most B².
         """
         min_rows = 1 if diagonal else self._gram_rows
         first, second = self._ahead.pop(diagonal, None) or self._sum(partial(_moments, diagonal), min_rows)
@@ -260,9 +260,9 @@ class ProtectedRows(Handle[Row]):
         return total, self._budget.release(query, share, "variances")
 
     def direction_sampler(self) -> Callable[[Tensor, float], Tensor]:
-        """Return a function from a public orthonormal basis W and a share to a unit vector u, for Wu.
+        """Return draw(W, share), which picks a unit vector u so that Wu is a direction of high variance.
 
-        It is the exponential mechanism, after one pass. A row raises the score by (xᵀWu)², from 0 to B².
+        W is a public orthonormal basis. In this exponential mechanism a row raises the score by (xᵀWu)² ≤ B².
         """
         gram = self._gram()
 
@@ -328,8 +328,8 @@ class ProtectedRows(Handle[Row]):
     def offset_sums(self, centres: Tensor, radii: Tensor, share: float) -> Noisy:
         """For each centre c with the radius r, a sum over the rows that are nearest to it.
 
-        A row adds its offset (x − c)/r clipped to length 1, a count, and its distance ‖x − c‖/r − 1, kept
-        under 1. They are weighted by `OFFSET_WEIGHTS`, and the whole is clipped to length 1 again.
+        A row adds its offset (x − c)/r clipped to length 1, a count of 1, and min(‖x − c‖/r − 1, 1). The
+        three are multiplied by `OFFSET_WEIGHTS`, and the whole term is clipped to length 1 again.
         """
         self._public(centres, len(self._public(radii, None)), self.n_columns)
 
@@ -426,7 +426,7 @@ class ProtectedRows(Handle[Row]):
         self._public(centres, classifier.n_clusters, self.n_columns)
         middles = self._public(scaling.centre + centres / scaling.factors, None, self.n_columns)
         about = [replace(scaling, centre=middle) for middle in middles]
-        # A step that is below the normal floats would be rounded up, and the offsets with it.
+        # A subnormal grid step would be rounded up, and would lengthen the offsets.
         radii = self._public(radii, len(centres)).clamp(SHORTEST, 1 / SHORTEST)
         grids = [Grid(radius, compiled=self._grid.compiled) for radius in radii.tolist()]
 
@@ -524,7 +524,7 @@ class ProtectedRows(Handle[Row]):
         return self._on(Grid(unit.max_norm, compiled=self._grid.compiled), _rows=rows, _unit=unit)
 
     def _on(self, grid: Grid, **changes: Any) -> Self:
-        """Return a view that keeps nothing of this one's, which was clipped to another bound."""
+        """Return a view on another grid. Its caches are empty, as they were clipped to the old bound."""
         return self._view(_grid=grid, _kept=[], _ahead={}, **changes)
 
     def _cell_sum(self, function: CellSum) -> Tensor:
@@ -555,7 +555,7 @@ class ProtectedRows(Handle[Row]):
 
     @property
     def _gram_rows(self) -> int:
-        """A block should outweigh adding up its d × d result."""
+        """The least rows in a block, so that its d × d result costs more to compute than to add."""
         return integers.MOST_ROWS if self._grid.is_coarse else 3 * self.n_columns
 
     @property

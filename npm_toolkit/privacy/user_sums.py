@@ -20,7 +20,7 @@ from npm_toolkit.privacy.clipping import clip_factors, clip_rows, normalized, ro
 
 # A Gram matrix is summed over this many users at a time, as dense rows.
 _DENSE_USERS = 4096
-# A sparse product is faster while it has this many times fewer terms than the dense one.
+# The sparse product is used if its terms × _SPARSE_COST are fewer than the dense product's terms.
 _SPARSE_COST = 100
 
 

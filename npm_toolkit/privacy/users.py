@@ -126,7 +126,7 @@ class ProtectedUsers(Handle[User]):
 
     @property
     def _by_item(self) -> Executor:
-        """The blocks, for a query that names items by position. Even their number is private until then."""
+        """The blocks, for a query that indexes items. It raises until the catalogue is public."""
         _ = self.catalogue
         return self._blocks
 
@@ -144,7 +144,7 @@ def _lay_out(catalogue: Ids, max_items: int, device: torch.device, ratings: Rati
 def capped(ratings: Ratings, max_items: int) -> Ratings:
     """Keep at most `max_items` ratings of each user: those whose (user, item) texts have the lowest hash.
 
-    The choice depends on that user's id and items alone, and favours no item. Partition selection needs it.
+    The choice depends only on that user's id and items. Partition selection needs this cap.
     """
     counts = np.bincount(ratings.users)
     over = np.flatnonzero(counts[ratings.users] > max_items)

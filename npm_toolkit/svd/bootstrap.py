@@ -1,7 +1,7 @@
 """How far released vectors can be trusted, by a parametric bootstrap.
 
 A model is fitted to the released values, the mechanism is simulated on it, and the replicates are compared
-with the model's own eigenvectors. This is post-processing, so its noise may come from a fixed seed.
+with the model's own eigenvectors. The simulation is post-processing, so its noise may have a fixed seed.
 """
 
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ from npm_toolkit.linalg.shrinkage import Estimate
 from npm_toolkit.linalg.trace import Trace
 from npm_toolkit.svd.solution import Solution, half_noise_size, reconcile
 
-# A wider job varies less from run to run and costs more, so all replicates together get this many vectors.
+# Replicates = 1 + _TOTAL_VECTORS // width, since a wider iteration varies less and costs more.
 _TOTAL_VECTORS = 64
-# Directions past the found ones that a simulated iteration keeps. Weaker ones hardly matter.
+# The simulation includes this many directions beyond the found ones. Weaker ones hardly matter.
 _TAIL = 100
-# An iteration may miss a direction of up to this many times the size at which a vector is half noise.
+# An iteration may miss a direction of up to _HIDDEN × the singular value at which a vector is half noise.
 _HIDDEN = 4.0
-# A column counts as settled by its squared cosine over the mean of those before it, to this power.
+# How far column j has converged, from 0 to 1: (cos²ⱼ / mean cos² of the earlier columns) ** _SETTLING.
 _SETTLING = 8
 
 
@@ -59,7 +59,7 @@ class Iterated:
         alignment = bootstrap_iteration(sizes, squared_cosines, chance, len(right), steps, distortion)
         if most is not None:
             alignment = alignment.minimum(most[order])
-        # A vector is mostly noise if half of it is noise, or a quarter is and outweighs its aligned part.
+        # A vector is mostly noise if its noise fraction exceeds ½, or exceeds both ¼ and its alignment.
         noise = 1 - squared_cosines[:k]
         noisy = (noise > 1 / 2) | (noise > alignment.clamp(min=1 / 4))
         reliability = reconcile(values, max(floor, float(errors[-1])), noisy, alignment, len(right))
@@ -67,10 +67,10 @@ class Iterated:
 
 
 def _eigenvalues(values: Tensor, squared_cosines: Tensor, hidden: float) -> Tensor:
-    """Divide each ‖Av‖ by its cosine, and close the gaps that noise may have opened.
+    """Estimate the eigenvalues as ‖Av‖ / cosine, and close the gaps that noise may have opened.
 
-    A column that is noisier than those before it may not have found its direction yet. Its eigenvalue is then
-    taken to be near the one before, nearer at later ranks, but not raised past what can stay `hidden`.
+    A column j that is noisier than the earlier ones may not have converged. Its eigenvalue is then moved
+    toward λⱼ₋₁ × (1 − 1/(j + 1)²), but not raised past `hidden`, the largest that could go unnoticed.
     """
     sizes = values / squared_cosines.sqrt().clamp(min=0.5)
     for j in range(1, len(sizes)):
@@ -93,10 +93,10 @@ def bootstrap_iteration(
     Parameters
     ----------
     sizes, squared_cosines : tensors with an entry for each vector of the iteration
-        Its eigenvalue, and its squared cosine with its signal. The signal can still miss, by mixing with
-        the directions next in size. Those are unseen, so the sizes are continued as a power law.
+        The vector's eigenvalue, and its squared cosine with its noise-free part. That part can still mix
+        with the next directions, which were not observed, so the sizes are extrapolated as a power law.
     chance : tensor of shape (k,)
-        The part of each vector's noise that lies in the leading k directions anyway.
+        The fraction of each vector's noise that falls in the leading k directions by chance.
     n_columns, steps : int
     distortion : float
         The relative error of the sizes as the iteration saw them.
@@ -108,7 +108,7 @@ def bootstrap_iteration(
     """
     width = len(sizes)
     k = len(chance)
-    # Noise that is localized on a few rows acts as if there were only those.
+    # The effective dimension of the noise, which is smaller if the noise is concentrated on a few rows.
     dimension = max(k / max(float(chance.mean()), k / n_columns), width)
     spectrum = _continued(sizes, min(round(dimension), width + _TAIL))[:, None]
     rng = np.random.default_rng(0)
@@ -135,6 +135,6 @@ def _continued(sizes: Tensor, length: int) -> Tensor:
     # The first few often stand apart, and say little about the tail.
     fitted = slice(len(sizes) // 3, len(sizes))
     x = ranks[fitted].log() - ranks[fitted].log().mean()
-    # One size shows no slope, and gets Zipf's.
+    # A single size gives no slope, so assume Zipf's law.
     slope = float(x @ sizes[fitted].log() / (x @ x)) if len(x) > 1 else -1.0
     return torch.cat([sizes, sizes[-1] * (ranks[len(sizes) :] / len(sizes)) ** slope])

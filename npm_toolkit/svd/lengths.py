@@ -22,11 +22,11 @@ from npm_toolkit.privacy.rows import ProtectedRows
 class LengthSettings:
     # The chance that noise alone makes any bin of a histogram stand out.
     false_alarm: float = 3e-4
-    # Just above a bin that holds rows a tail is likely, so the threshold drops to this fraction.
+    # Just above a significant bin a tail is likely, so the significance threshold drops to this fraction.
     threshold_in_tail: float = 0.36
-    # It is back at its whole height after this many octaves.
+    # The threshold rises back to its full value over this many octaves.
     tail_octaves: float = 3
-    # Bins are made as narrow as leaves this ratio of the people to the noise, for each bin in an octave.
+    # Bins per octave ≈ (people / noise of a count) / signal_per_bin.
     signal_per_bin: float = 7
     # The variance that clipping removes is restored with about this relative error.
     restoring_error: float = 0.15
@@ -34,31 +34,31 @@ class LengthSettings:
     report_share: float = 0.003
     # From this fraction on, clipping is likely to have changed the components and not only their sizes.
     large_loss: float = 0.15
-    # On a coarse grid, a usual cell is this many steps. Rounding then adds 0.04% to the variance, and a byte
-    # holds six times that cell.
+    # Grid steps in the RMS cell, on a coarse grid. Rounding then adds 0.04% to the variance, and a cell of
+    # up to 6 × RMS fits in a byte.
     steps_per_cell: float = 20
     # A narrower matrix, or one of less than a block, gains no time in 8 bits.
     least_coarse_columns: int = 128
 
 
 SETTINGS = LengthSettings()
-# Errors of variances take the fourth power of a value, which must fit a float64. So a limit beyond this, such
-# as the largest float, counts as none, and a range that is narrower than its inverse is refused.
+# The errors of variances use value⁴, which must fit a float64. So a bound beyond NO_LIMIT, such as the
+# largest float, counts as no bound, and a range narrower than 1 / NO_LIMIT is refused.
 NO_LIMIT = 1e50
-# The people who are taken to hide beyond the last bin that stands out, in standard deviations of its noise.
+# Assume that HIDDEN × (noise of a count) people lie beyond the last significant bin.
 HIDDEN = 0.4
-# A model may miss a bin's count by this fraction of it.
+# The relative error of a parametric model's count in one bin.
 BIN_MISFIT = 0.18
-# An edge lies this far above a bound, so that rows of just that length count as whole.
+# A bin edge lies at AT_THE_BOUND × the bound, so that rows of exactly that length count as unclipped.
 AT_THE_BOUND = 1.001
 # A fitted histogram spans this many octaves.
 OCTAVES = 128
 # Each model spans this many octaves on either side of its median.
 _MODEL_OCTAVES = 8
-# The models' squared lengths follow Fisher's F, as those of a multivariate t do. Its first degrees of freedom
-# are the effective number of columns.
+# Squared lengths are modelled as F(d₁, d₂), like those of a multivariate t. These are the candidates for
+# d₁, the effective number of columns.
 _DIMENSIONS = (1, 2, 4, 8, 16, 40, 128, 1024)
-# Its second degrees of freedom, each with a prior weight. Fewer make a heavier tail.
+# The candidates for d₂, each with a prior weight. A smaller d₂ gives a heavier tail.
 _TAILS = {3.0: 0.3, 4.5: 0.5, 8.0: 1.0, 20.0: 1.0, 1e4: 2.0}
 
 
@@ -66,9 +66,9 @@ _TAILS = {3.0: 0.3, 4.5: 0.5, 8.0: 1.0, 20.0: 1.0, 1e4: 2.0}
 class Lengths:
     """A typical length for each bin, and the fraction of the people who are estimated to be in it.
 
-    `error` is the standard error of the logarithm of the mean squared length. `count` is the number of people
-    that were seen, where it was not known before. `unseen` is the fraction of the people that the noise
-    hides.
+    `step` is a bin's width in octaves. `error` is the standard error of log(mean squared length). `count` is
+    the sum of the significant bins, and is set by `seen` only. `unseen` is the fraction of the people who
+    are assumed to lie beyond the last significant bin.
     """
 
     lengths: np.ndarray
@@ -113,7 +113,7 @@ class Lengths:
         log_prior = -np.log1p((np.log2(lengths / guess) / prior_width) ** 2) - 8 * (lengths > 1.5 * longest)
         modelled, error = _modelled(np.r_[0, counts[1:]] / n_others, noise / n_others, log_prior, per_octave)
         modelled *= n_others * (lengths < longest * 2 ** (0.5 / per_octave))
-        # The model's tail ends with the last person or two.
+        # Cut the model's tail where fewer than two people would remain.
         modelled *= modelled[::-1].cumsum()[::-1] > min(2, modelled.sum() / 10)
         trust = modelled**2 / (modelled**2 + (noise / BIN_MISFIT / 3) ** 2)
         counts = np.where(clear > 0, clear, np.maximum(modelled + trust * (counts - modelled), 0))
@@ -145,11 +145,11 @@ class Lengths:
         return min(float(self.weights @ np.minimum(radius / self.lengths, 1) ** 2), 1)
 
     def flattening(self, radius: float, concentration: float) -> float:
-        """Return η: clipping divides a direction's variance by about 1 + 2ηp, if it is p of the total.
+        """Return η such that clipping divides a direction's variance by 1 + 2ηp, for its share p of all.
 
-        Among Gaussian rows, those that make up such a variance have 1 + 2p times the usual squared length, so
-        η is the fraction of the rows that is clipped. It is less if the lengths vary less than those of
-        Gaussian rows, whose logarithms have twice the variance `concentration`, the sum of all p².
+        For Gaussian rows, η is about the fraction of the rows that is clipped. Gaussian rows also have
+        Var(log ‖x‖²) ≈ 2 × `concentration`, where `concentration` = Σ p² over all directions. If the
+        observed lengths vary less, η is scaled down in proportion.
         """
         # A row that is barely too long is hardly flattened, so it counts in part.
         excess = np.clip(np.log2(self.lengths / radius) + 0.25, 0, 0.75) / 0.75 * (self.lengths > radius)
@@ -171,10 +171,10 @@ class Lengths:
         return float(self.weights @ abs(after - before)) / 2
 
     def radius(self, noise: float, harm: float, degree: int) -> float:
-        """Return the radius at which noise and distortion together are least.
+        """Return the radius r that minimizes hypot(harm × bias, noise × (r / RMS clipped length)**degree).
 
-        `noise` is the relative error if no row is longer than the others, and it grows with this `degree` of
-        the radius. `harm` is what distortion counts beside it.
+        `noise` is the relative error that the release would have if all rows were equally long. The bias is
+        the `distortion`, plus the error of restoring the clipped variance.
         """
         low, high = np.log2([self.quantile(0.25), self.quantile(1 - 1e-9)])
         radii = 2 ** np.arange(low - self.step, high + self.step / 2, self.step)
@@ -210,15 +210,15 @@ def check_sizes(widths: ArrayLike, sizes: ArrayLike, max_norm: float) -> None:
 
 
 def lengths_at_bound(rows: ProtectedRows) -> Lengths:
-    """Pay a little to learn the rows' lengths beside the caller's own bound."""
+    """Release a cheap histogram of lengths around the caller's `max_norm`, to report how much is clipped."""
     return Lengths.seen(rows, rows.unit.max_norm * AT_THE_BOUND * 2**11, 23, SETTINGS.report_share)
 
 
 def on_fitting_grid(rows: ProtectedRows, lengths: Lengths, count: float) -> ProtectedRows:
     """Return a view in 8 bits if the rows are many and long, and rounding then stays well under the noise.
 
-    Rounding adds step²/6 to each cell's variance. For `count` people, that is kept under half of the noise
-    in an entry of Σ xxᵀ. So a larger budget gets more steps, and in the end the fine grid.
+    Rounding adds step²/6 to each cell's variance, and count × step²/6 must stay under half of the noise in
+    an entry of Σ xxᵀ. So a larger budget needs more steps, and eventually the fine grid.
     """
     d = rows.n_columns
     radius = rows.unit.max_norm
@@ -258,7 +258,7 @@ def _modelled(
     posterior = softmax(
         weighted @ templates.T - precisions @ templates.T**2 / 2 + log_weights + log_prior[:, None]
     )
-    # A far-off second mode would swamp every mean, so it only adds to the error.
+    # A distant second mode would dominate the mean, so it is left out and only widens the error.
     median = np.searchsorted(posterior.sum(axis=1).cumsum(), 0.5)
     near = np.flatnonzero(abs(np.arange(len(frequencies)) - median) <= 1.5 * per_octave)
     found = posterior[near].sum()

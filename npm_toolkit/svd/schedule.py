@@ -1,7 +1,7 @@
 """How many noisy power steps to take, and each one's share of the budget.
 
-The schedule is a function of released values, and its shares always add up to the same total. So it may adapt
-at no cost in privacy, as the accounting in docs/privacy.md shows.
+The schedule depends only on released values, and its shares always add up to the same total. Adapting it
+therefore costs no privacy: see "Accounting" in docs/privacy.md.
 """
 
 import math
@@ -21,23 +21,23 @@ from npm_toolkit.svd.solution import Request
 
 @dataclass(frozen=True)
 class ScheduleSettings:
-    # Kept back for the singular values, which are far fewer numbers than the vectors.
+    # The share reserved for the singular values, which are far fewer numbers than the vectors.
     values_share: float = 0.03
     # Above this signal-to-noise ratio, convergence and capped rows limit accuracy more than noise does.
     high_snr: float = 6.0
-    # Laplace noise grows with the number of steps, not with its root, so extra steps need this many
-    # times the signal-to-noise ratio.
+    # Over T steps Laplace noise grows as T, and Gaussian noise as √T. So with δ = 0, extra steps start only
+    # at a signal-to-noise ratio of pure_penalty × high_snr.
     pure_penalty: float = 4.0
     # Steps that are added each time that the signal-to-noise ratio doubles.
     steps_per_doubling: int = 4
     most_steps: int = 40
     # A floor on the ratio of two eigenvalues, whose logarithm is a denominator.
     least_gap: float = 1.01
-    # What the pool forgets is lost to the result, so the last step gets up to this many steps' shares more.
+    # The last step gets 1 + last_step_bonus × (1 − memory) shares, as it matters most when little is pooled.
     last_step_bonus: float = 3.0
-    # No pass over the data is added to win less than this part of the variance.
+    # Extra steps stop once they would capture less than this fraction of the variance.
     negligible_gain: float = 3e-3
-    # The noise scale at ε of about 1. A larger budget asks for a closer answer, in proportion.
+    # The noise scale at ε ≈ 1. With less noise, negligible_gain is multiplied by noise / usual_noise.
     usual_noise: float = 4.0
 
 
@@ -46,14 +46,14 @@ SETTINGS = ScheduleSettings()
 
 @dataclass(frozen=True)
 class Reading:
-    """What the latest released product says. The defaults stand before the first.
+    """Estimates from the latest released product. The defaults apply before the first step.
 
     Attributes
     ----------
     snr : float
-        The k-th singular value over the denoised noise of one step, were the plan at its fewest steps.
+        The k-th singular value over one step's noise after denoising, if the plan had its fewest steps.
     memory : float
-        The weight that earlier products keep in the pool. They average noise away, but slow convergence.
+        The weight of earlier products in the running average, which lowers noise but slows convergence.
     steps : int
         The number of steps, in all, that are worth their noise.
     signal_norms : tensor, optional
@@ -66,7 +66,7 @@ class Reading:
     signal_norms: Tensor | None = None
 
 
-# From a basis, a share and the last reading, to the next block and what its release says.
+# step(basis, share, last reading) returns the next block and the new reading.
 Step = Callable[[Tensor, float, Reading], tuple[Noisy, Reading]]
 
 
@@ -85,7 +85,7 @@ class Schedule:
 
     @classmethod
     def of(cls, data: Handle[Any], request: Request, steps: int, reserve: float | None = None) -> Self:
-        """Plan for what remains of the budget, less a reserve: by default that of the singular values."""
+        """Plan for the remaining budget minus `reserve`, by default the singular values' share."""
         total = data.remaining - (reserve or SETTINGS.values_share)
         return cls(request, request.iterations or steps, total, data.noise_scale(), data.pure)
 
@@ -119,25 +119,25 @@ class Schedule:
         return unspent / (steps_left + bonus)
 
     def read(self, product: Noisy, estimate: Estimate, share: float, slack: float) -> Reading:
-        """Judge a step of this `share`, whose noise is `slack` times that of the tightest clipping."""
+        """Return the `Reading` of a step. Its noise is `slack` times what the tightest clipping gives."""
         k = self.request.k
         root_n = math.sqrt(len(product.value))
         signal = float(estimate.signal_norms[k - 1])
         snr = signal / (product.scale * root_n)
         denoising = float(estimate.noise_left[k - 1]) ** -0.5
         memory = 1 / (1 + (snr * denoising / SETTINGS.high_snr) ** 2)
-        # Undo the effect of the plan itself on the noise, or more steps would argue for fewer.
+        # Rescale to the share of the shortest plan. Otherwise adding steps would lower the ratio itself.
         snr *= slack * (self.total / self.fewest / share) ** (1 if self.pure else 0.5)
         headroom = snr / (SETTINGS.high_snr * (SETTINGS.pure_penalty if self.pure else 1))
         affordable = self.fewest + SETTINGS.steps_per_doubling * math.log2(max(headroom, 1))
-        # Each step divides the error of a random start by the gap, and two more settle the clipping.
+        # Each step divides a random start's error by the eigenvalue ratio. Two more let the clipping settle.
         gap = max(signal / float(estimate.signal_norms[-1]), SETTINGS.least_gap)
         useful = 2 + math.log(1 + snr * root_n) / math.log(gap)
         steps = int(min(affordable, useful, SETTINGS.most_steps))
         return Reading(snr * denoising, memory, steps, estimate.signal_norms)
 
     def planned_steps(self, reading: Reading, before: Tensor | None, basis: Tensor) -> int:
-        """Return the number of steps in all, now that one has turned the basis from `before`.
+        """Return the total number of steps, given the basis `before` and after the latest step.
 
         The extra steps are dropped once the iterates have settled, so that more rows need no more passes.
         """

@@ -1,6 +1,6 @@
-"""Measure each column by itself, from a term that no other column can shrink.
+"""Measure each column separately, so that clipping a long row does not bias the other columns.
 
-A number is clamped to the range that `columns.py` found for it, and a level is counted.
+A numeric cell is clamped to the range that `columns.py` found for it. A category's levels are counted.
 """
 
 import math
@@ -15,11 +15,11 @@ from npm_toolkit.tables.columns import Columns
 from npm_toolkit.tables.moments import CLEAR
 from npm_toolkit.tables.plan import PLAN
 
-# Beyond this noise, as a fraction of the people, the share falls: the covariance has a better use for it.
+# If noise / people exceeds _USEFUL, the share falls as (_USEFUL × people / noise)², to help the covariance.
 _USEFUL = 0.03
-# The variance that the columns' location gave is off by this fraction, beside its own error.
+# The relative error of the variance from `columns.py` that is due to its model, and not to noise.
 _MISFIT = 0.5
-# The values were not found if the mean square of their place in the range, from 0 to 1, is above this.
+# A range, scaled to [0, 1], has missed the values if their mean squared distance from one end exceeds this.
 _AT_THE_END = 0.85
 
 
@@ -40,7 +40,7 @@ class Cells:
 def measure_cells(
     rows: ProtectedRows, ranges: Ranges, columns: Columns | None, n: float, n_error: float
 ) -> Cells:
-    """Spend a part of the budget on the columns of about `n` people, a count with this relative error."""
+    """Release each column's moments. `n` is the released count, and `n_error` its relative error."""
     d = ranges.n_numeric
     n_variables = d + len(ranges.n_levels)
     sensitivity = n_variables if rows.pure else math.sqrt(n_variables)
@@ -88,13 +88,13 @@ def _numbers(
 ) -> Cells:
     d = ranges.n_numeric
     middle = (columns.low + columns.high) / 2
-    # A column with equal bounds has no width, and any other gives the same sums.
+    # If a column's bounds are equal, every cell lies at the middle, so any width gives the same sums.
     half = np.where(columns.high > columns.low, (columns.high - columns.low) / 2, 1)
     padded = np.r_[middle, ranges.anchor[d:]], np.r_[half, np.ones(rows.n_columns - d)]
     sums, scale = rows.cell_moments(ranges.scaling(*padded, rows.device), d, share)
     first, complement, missing = sums.cpu().numpy().T / n
     present = _present(missing, scale / n) if rows.schema.allows_missing else np.ones(d)
-    # A missing share that was not believed, or was off, changes the divisor.
+    # The divisor n × present has the error of the count and that of the missing share.
     divisor_error = np.hypot(n_error, scale / n * rows.schema.allows_missing) / present
     noise = scale / n / present
     place = first / present
@@ -105,7 +105,7 @@ def _numbers(
         + 1 / POINT_STEPS
     )
     variance, error = half**2 * variance, half**2 * error
-    # The location's own estimate fills in where this one is mostly noise.
+    # Use the variance from `columns.py` as a prior, which dominates where this release is mostly noise.
     expected = columns.scale**2
     prior = expected * np.hypot(_MISFIT, 2 * columns.scale_error.clip(max=1))
     prior = np.maximum(prior, np.sqrt(((variance - expected) ** 2 / 9 - error**2).clip(min=0)))

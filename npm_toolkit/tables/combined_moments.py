@@ -12,11 +12,11 @@ from npm_toolkit.tables.moments import CLEAR, Moments
 
 
 def combined(releases: Sequence[Moments], same_people: bool) -> Moments:
-    """Return the moments of all the people together, or the best average of several views of the same."""
+    """Pool the moments of disjoint sites or, with `same_people`, average them by inverse variance."""
     counts = np.array([each.count for each in releases])
     releases = _plausible(releases, counts)
     d = len(releases[0].mean)
-    # A release's noise is judged in the same units as the others'.
+    # Each release's noise is divided by the same pooled variance, so that the precisions are comparable.
     variance = counts @ [each.variance for each in releases] / counts.sum()
     precisions = np.array([np.median(each.noise.diagonal() / variance) ** -2 for each in releases])
     weights = precisions / precisions.sum() if same_people else counts / counts.sum()
@@ -46,7 +46,7 @@ def combined(releases: Sequence[Moments], same_people: bool) -> Moments:
     matrix = matrix / pairs - shifts * shifts.T
     within = average(stacked("variance"))
     if not same_people:
-        # The noise in the releases' means is no spread between them.
+        # Noise inflates the variance between the sites' means, so subtract its expected part.
         spread = average((stacked("mean") - mean) ** 2)
         matrix[range(d), range(d)] -= np.minimum(
             average((1 - by_column) * stacked("mean_noise") ** 2), spread
@@ -59,7 +59,7 @@ def combined(releases: Sequence[Moments], same_people: bool) -> Moments:
             stacked("plain").swapaxes(0, 1),
         )
     )
-    # A level's share has next to no bias, and the shares must add up to 1.
+    # Take the estimate with the smaller error. Levels keep the usual one, whose shares add up to 1.
     best = np.where((np.hypot(*plain[1:]) < np.hypot(*usual[1:])) & ~releases[0].is_level, plain, usual)
     is_complete = all(each.pairs is None for each in releases)
     return Moments(
@@ -84,7 +84,7 @@ def combined(releases: Sequence[Moments], same_people: bool) -> Moments:
 
 
 def _plausible(releases: Sequence[Moments], counts: np.ndarray) -> list[Moments]:
-    """Keep a scale that one release did not find, and that may be huge, from swamping the others."""
+    """Cap the guessed scale of a column that one release did not measure, or it could swamp the others."""
     means = np.array([each.mean for each in releases])
     variances = np.array([each.variance for each in releases])
     weights = counts[:, None] * np.array([~each.unmeasured for each in releases])
@@ -92,7 +92,7 @@ def _plausible(releases: Sequence[Moments], counts: np.ndarray) -> list[Moments]
     weights /= weights.sum(axis=0).clip(min=1)
     mean = (weights * means).sum(axis=0)
     spread = np.sqrt((weights * (variances + (means - mean) ** 2)).sum(axis=0))
-    # Where no release found a scale, their guesses differ by chance. One for all lets correlations add up.
+    # If no release measured a column, all get the geometric mean of their guesses, so correlations average.
     common = np.exp(counts @ np.log(variances) / counts.sum() / 2)
     kept = []
     for each in releases:

@@ -5,7 +5,7 @@ import pandas as pd
 
 from npm_toolkit.tables.moments import Z_95, Moments
 
-# The degrees of freedom of the part that clipping removed from one level.
+# The degrees of freedom in the Wishart model of the variance that clipping removed from one level.
 _LEVEL_FREEDOM = 8
 
 
@@ -18,7 +18,7 @@ def described(moments: Moments, limits: np.ndarray, sampling: bool) -> pd.DataFr
 def described_by(
     moments: Moments, levels: list[int], limits: np.ndarray, sampling: bool
 ) -> list[pd.DataFrame]:
-    """Return such a frame for the people at each of one category's `levels`.
+    """Return a frame like that of `described` for the people at each of one category's `levels`.
 
     A level of share p has the mean m + c/p, for the column's mean m and its covariance c with the level.
     Second moments give only one deviation for all the levels: the pooled one within them.
@@ -36,7 +36,7 @@ def described_by(
     for level, share, offset, share_error in zip(levels, shares, offsets, share_errors, strict=True):
         variance = errors[level] + (offset * share_error) ** 2
         variance = variance / share**2 + moments.mean_error(sampling=False) ** 2
-        # What clipping took from a column may belong to few levels.
+        # The variance that clipping removed from a column may be concentrated in a few levels.
         variance += (
             (moments.removed + moments.unseen)
             * moments.removed[level]
@@ -54,9 +54,9 @@ def described_by(
 
 
 def widening(relative_error: np.ndarray) -> np.ndarray:
-    """Return how far Fieller's interval outgrows the usual one, for a ratio whose divisor has this error.
+    """Return 1/√(1 − (1.96r)²): how much wider Fieller's interval is if a divisor has relative error r.
 
-    It is unbounded once the divisor's own interval holds 0.
+    The result is infinite once the divisor's own interval contains 0.
     """
     with np.errstate(divide="ignore"):
         return 1 / np.sqrt((1 - (Z_95 * relative_error) ** 2).clip(min=0))

@@ -1,8 +1,8 @@
 """From measurements to a table's moments. Every function here is pure post-processing.
 
-The second moments are centred, and what clipping removed is restored. Each column's mean and variance are
-then joined with those of its clamped cells, which no other column can shrink. Last, the marks of missing
-values turn the covariance of the filled rows into that of the people who have both values.
+The second moments are centred, and the variance that clipping removed is restored. Each column's mean and
+variance are then averaged with the estimates from `cells.py`, which row clipping does not bias. Last, the
+indicators of missing values turn the covariance of the filled rows into pairwise covariances.
 """
 
 import math
@@ -17,10 +17,9 @@ from npm_toolkit.tables.preparation import Preparation
 
 # A mean whose noise is under this fraction of the radius is not shrunk.
 _EXACT_MEAN = 0.02
-# The correlation that is expected, before it is measured, between a mark of missing values and another
-# column.
+# The prior standard deviation of the correlation between an indicator of missing values and any column.
 _MARK_CORRELATION = 0.5
-# Beside this noise, a standardized column's variance stands out.
+# With less noise than this, the variance of a standardized column, about 1, should be clearly visible.
 _CLEAR_NOISE = 0.08
 
 
@@ -75,21 +74,21 @@ def _centred(measured: Measurements) -> tuple[np.ndarray, np.ndarray, float]:
     shift = measured.first / weight
     variance = (measured.first_noise / weight) ** 2
     if len(shift) * variance > (_EXACT_MEAN * prepared.radius) ** 2:
-        # A mean can be large only along directions in which the second moments are, so those are its prior.
+        # Shrink the mean under a Gaussian prior whose covariance is proportional to the second moments.
         sizes, axes = np.linalg.eigh(second) if second.ndim == 2 else (second, None)
-        # The centre's error may gather along a few axes, but hardly in a few columns.
+        # The prior is wider along eigenvectors than along columns, since the centre's error gathers there.
         slack = 1.5 if axes is None else 4
         sizes = np.maximum(sizes, measured.second_noise) / weight * min(slack * prepared.centre_error, 1) ** 2
         gains = sizes / (sizes + variance)
         shift = gains * shift if axes is None else axes @ (gains * (shift @ axes))
     centred = second - weight * (np.outer(shift, shift) if second.ndim == 2 else shift**2)
-    # Clipping shrank the rows on average, and that much is undone here.
+    # Dividing by the kept fraction restores the total variance that clipping removed.
     divisor = prepared.count * prepared.lengths.kept_fraction(prepared.radius)
     return shift, centred / divisor, measured.second_noise / divisor
 
 
 def _unflattened(matrix: np.ndarray, noise: float, prepared: Preparation) -> tuple[np.ndarray, np.ndarray]:
-    """Undo that clipping takes most from the strongest directions. Also return each column's gain."""
+    """Undo clipping's bias against strong directions: C + 2ηC²/tr C, rescaled. Also return columns' gains."""
     d = len(matrix)
     if not prepared.lengths.flattening(prepared.radius, 0):
         return matrix, np.ones(d)
@@ -105,7 +104,7 @@ def _unflattened(matrix: np.ndarray, noise: float, prepared: Preparation) -> tup
 def _marginals(
     measured: Measurements, shift: np.ndarray, squares: np.ndarray, noise: np.ndarray | float
 ) -> tuple[Marginals, np.ndarray]:
-    """Return the columns' estimates, and the variance in prepared units that their covariances belong to."""
+    """Return the columns' estimates, and the clipped rows' denoised variances in prepared units."""
     prepared = measured.prepared
     lengths, present, scale, cells = prepared.lengths, prepared.present, prepared.scale, prepared.cells
     kept = lengths.kept_fraction(prepared.radius)
@@ -114,7 +113,7 @@ def _marginals(
     found = squares / present - (1 - present) * (shift / present) ** 2
     noises = noise / present * np.ones(len(found))
     variance = shown = np.maximum(found, noises)
-    # People who are too few to show in the histogram of lengths may lie about as far again beyond the radius.
+    # People too few to show in the lengths' histogram are assumed to lose radius² each to clipping.
     hidden = lengths.unseen * (prepared.radius < prepared.longest)
     reach = prepared.radius / math.sqrt(lengths.mean_square())
     unseen = hidden * reach**2 * variance
@@ -125,7 +124,7 @@ def _marginals(
             found, noises, expected, cells.variance_error / scale**2, 1 - kept
         )
         unseen = np.maximum(unseen, cells.unseen / scale**2)
-        # A column has vanished if it shows no variance, where it should have stood well out of the noise.
+        # A numeric column counts as unmeasured if its variance is under 2 × noise, though the noise is small.
         vanished = (
             (found < 2 * noises)
             & (noises < _CLEAR_NOISE)
@@ -137,12 +136,12 @@ def _marginals(
     mean = prepared.centre + scale * shift / present
     mean_noise = np.hypot(measured.first_noise / (prepared.count * weight), shift * prepared.count_error)
     mean_noise *= scale / present
-    # By Cauchy and Schwarz, the weight that clipping took can move a mean this far at most.
+    # By Cauchy-Schwarz, clipping moves a mean by at most √(lost weight × removed variance).
     mean_bias = scale * np.hypot(np.sqrt((1 - weight) * removed), hidden * reach * np.sqrt(variance))
     plain = np.stack([mean, mean_noise, mean_bias])
     if cells is not None:
         plain = np.stack([cells.mean, cells.mean_noise, cells.mean_bias]) if not prepared.sampled else plain
-        # What lies beyond the cells' own range is missed by both estimates.
+        # Both estimates miss the values beyond the range to which the cells were clamped.
         mean_bias = np.hypot(mean_bias, cells.cut_off)
         ours = mean_noise**2 + mean_bias**2
         trust = ours / (ours + cells.mean_noise**2)
@@ -157,13 +156,13 @@ def _marginals(
         mean_bias[levels] = mean_bias[levels].mean()
     _constrain_levels(mean, mean_noise, own, ranges.n_levels)
     with np.errstate(invalid="ignore"):
-        # The inequality of Bhatia and Davis, at the mean within its noise that allows the most.
+        # Bhatia-Davis: variance ≤ (mean − low)(high − mean), for the most favourable mean within its noise.
         middle = np.clip((ranges.low + ranges.high) / 2, mean - mean_noise, mean + mean_noise)
         own = np.fmin(own, (middle - ranges.low) * (ranges.high - middle)).clip(
             min=np.finfo(float).tiny ** 0.25
         )
     share = own / (variance * scale**2)
-    # The lengths matter only as far as something was clipped.
+    # The error of the lengths' histogram cannot exceed the correction for clipping, 1/kept − 1.
     total_error = math.hypot(min(lengths.error, 1 / kept - 1), prepared.count_error)
     marginals = Marginals(
         count=prepared.count,
@@ -188,9 +187,9 @@ def _joined_variances(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each column's variance, and that of its clipped rows without their noise.
 
-    `expected` is from the column's own cells, and `found` from the clipped rows. They differ by the errors of
-    both, and by the column's own loss to clipping, which varies by as much as the mean `loss`. The noise is
-    known, so a gap of over two standard errors shows that the other two are larger.
+    `expected` comes from the column's own cells with this `error`, and `found` from the clipped rows with
+    this `noise`. They also differ by the column's loss to clipping, with deviation `loss` × `expected`.
+    If the gap exceeds two standard errors, the known noise is kept and the other errors are widened.
     """
     gap = expected - found
     # Clipping cannot add much variance.
@@ -224,7 +223,7 @@ def _constrain_categories(moments: Moments) -> None:
         shares = moments.mean[levels]
         matrix[levels, levels] = -np.outer(shares, shares)
         np.fill_diagonal(matrix[levels, levels], moments.variance[levels])
-        # Those products err only as the shares do.
+        # Within a category the covariance is −pᵢpⱼ, so its error comes from the shares p alone.
         moved = np.outer(shares, moments.mean_noise[levels])
         noise[levels, levels] = np.hypot(moved, moved.T) / math.sqrt(2)
         np.fill_diagonal(noise[levels, levels], moments.mean_noise[levels] / 2)

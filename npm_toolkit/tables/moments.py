@@ -3,8 +3,8 @@
 An estimated covariance is off by a sum of independent symmetric matrices:
 
 1. Privacy noise, whose standard deviation in each entry is known.
-2. What clipping removed. Its size in each column is measured, and it is restored with the correlations of
-   what was kept. The true removed part is taken to vary about that as a Wishart matrix does.
+2. The error of restoring what clipping removed. The removed variance is measured for each column, and
+   restored with the clipped rows' correlations. The true removed part is modelled as Wishart about that.
 3. On request, sampling error, which is a Wishart matrix too.
 """
 
@@ -21,9 +21,9 @@ from npm_toolkit.svd.covariance import symmetric_noise
 
 # A 95% interval reaches this many standard errors to either side.
 Z_95 = 1.96
-# A difference of this many standard deviations is no accident.
+# A difference of this many standard deviations counts as significant.
 CLEAR = 3
-# The removed part has this many degrees of freedom, and one more for each column.
+# The Wishart model of the removed part has _FREEDOM + d degrees of freedom.
 _FREEDOM = 32
 
 
@@ -38,13 +38,13 @@ class Marginals:
     mean, variance, present
         `present` is the fraction of the people who have a value.
     mean_noise, mean_bias
-        The standard deviation of the mean's noise, and the likely size of what clipping took from it. The
-        second is infinite where the values were not found.
+        The standard deviation of the mean's noise, and the likely size of its bias from clipping. The bias
+        is infinite for a column whose values were not located.
     plain : array of shape (3, d)
-        Those three for a noisier estimate with less bias, which is better once many releases are combined.
+        [mean, noise, bias] of a noisier but less biased estimate, which wins once many releases are combined.
     removed, unseen
-        The variance that clipping removed and that was restored, and that which too few people may hold to
-        show in any release.
+        The variance that clipping removed and the estimate restored, and the variance that may belong to
+        people too few to show in any release.
     unmeasured : array of bool
         Where the scale was not found.
     total_error : float
@@ -85,14 +85,14 @@ class Marginals:
         return _FREEDOM + len(self.mean)
 
     def mean_error(self, sampling: bool) -> np.ndarray:
-        """Return each mean's standard error, about the table or else about the people that it samples."""
+        """Return each mean's standard error: for the population with `sampling`, and else for the table."""
         error = np.hypot(self.mean_noise, self.mean_bias)
         return np.hypot(error, np.sqrt(self.variance / (self.count * self.present))) if sampling else error
 
     def units(self, standardize: bool) -> np.ndarray:
         """Return what each column is divided by: its standard deviation, or a level's root frequency.
 
-        That is factor analysis of mixed data (Pagès, 2004): a category's eigenvalues are at most 1.
+        These are the weights of factor analysis of mixed data (Pagès, 2004): a category's eigenvalues ≤ 1.
         """
         if not standardize:
             return np.ones(len(self.mean))
@@ -108,10 +108,10 @@ class Moments(Marginals):
     matrix
         In the columns' own units. It is nearly unbiased, and so need not be positive semidefinite.
     noise
-        The standard deviation of the privacy noise in each entry, and on the diagonal 1/√2 of it.
+        The standard deviation of the privacy noise in each entry. The diagonal holds that deviation over √2.
     pairs, pair_shifts : matrices, or None if no value is missing
-        The fraction of the people who have both values, and how far column i's mean is from `mean` among
-        them.
+        Entry (i, j) is the fraction of the people who have both values, and column i's mean among those
+        people minus `mean[i]`.
     """
 
     matrix: np.ndarray
@@ -138,7 +138,7 @@ class Moments(Marginals):
         return cls(**{field.name: state.get(field.name) for field in fields(cls)})  # type: ignore[arg-type]
 
     def errors(self, truth: np.ndarray, units: np.ndarray, sampling: bool) -> "Errors":
-        """Return the model of errors in these `units`, if `truth` were the table's own matrix in them."""
+        """Return the error model in these `units`, taking `truth` as the table's exact covariance."""
         variance = self.variance / units**2
         removed = np.sqrt(self.removed / self.variance)
         unseen = np.where(self.unmeasured, variance, self.unseen / units**2)
@@ -155,7 +155,7 @@ class Moments(Marginals):
 class Errors:
     """The error E of a covariance: independent `noise`, plus √M·G·√M for each M of the `spreads`.
 
-    Each G is symmetric and Gaussian, which is how a Wishart matrix varies.
+    Each G is a symmetric Gaussian matrix, so √M·G·√M approximates the fluctuation of a Wishart matrix.
     """
 
     noise: np.ndarray
@@ -178,13 +178,13 @@ class Errors:
         )
 
     def drawn(self, count: int) -> np.ndarray:
-        """Return `count` errors. They protect nothing, so a fixed seed keeps estimates from changing."""
+        """Draw `count` error matrices. They protect nothing, and a fixed seed makes estimates repeatable."""
         rng = np.random.default_rng(0)
         d = len(self.noise)
         errors = symmetric_noise(rng, count, d) * torch.from_numpy(self.noise)
         for spread in self.spreads:
             sizes = np.sqrt(spread.diagonal().clip(min=np.finfo(float).tiny))
-            # A matrix that is far under the noise is not worth two products of its size.
+            # Skip a spread that is far below the noise, to save two d × d products.
             if (np.outer(sizes, sizes) > self.noise / d**0.25).any():
                 root = torch.linalg.cholesky_ex(
                     torch.from_numpy(spread / sizes / sizes[:, None] + np.eye(d) / 1e4)

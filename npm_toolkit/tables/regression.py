@@ -21,15 +21,15 @@ from npm_toolkit.types import Matrix
 
 # ruff: noqa: SLF001
 
-# Levels whose shares add up to this are taken to be all that there are.
+# If the declared levels' shares add up to at least this, assume that everybody has one of them.
 _EXHAUSTIVE = 0.95
 
 
 class Regression(Pickled):
     """A linear model from `PrivateCovariance.regression`. It may be published with the release.
 
-    It estimates least squares on the table. The coefficients are shrunk as far as the known noise asks, and
-    their intervals come from the estimate that is not shrunk.
+    It estimates least squares on the table. The coefficients are shrunk according to the known noise, and
+    their intervals come from the unshrunk estimate.
 
     Attributes
     ----------
@@ -38,13 +38,13 @@ class Regression(Pickled):
     column_names_ : list
         The predictors. A category's first level is its reference, and has no term.
     left_out_ : list
-        Those of them that are constant, as far as the noise shows. Their coefficient is 0, with no limits.
+        The predictors whose variance is lost in the noise. Their coefficient is 0, with unbounded intervals.
     coef_, intercept_
         In the columns' own units. With a category as the target, there is a row for each of `classes_`: its
         linear discriminant function, by which `predict` chooses. Those are scores, and not log-odds.
     classes_ : array or None
     receipt_ : Receipt
-        That of the release.
+        The receipt of the release.
 
     References
     ----------
@@ -58,7 +58,7 @@ class Regression(Pickled):
         levels = release.schema_.levels
         used = []
         for name in names:
-            # In a release of version 0.3, the people at none of the levels are a group, and so the reference.
+            # In a release of version 0.3, people with none of the levels form the reference group.
             has_rest = (
                 not release.schema_.unlisted_is_missing and moments.mean[places[name]].sum() < _EXHAUSTIVE
             )
@@ -194,13 +194,13 @@ class _LeastSquares:
     def intervals(self, sampling: bool) -> np.ndarray:
         """Return the coefficients and their limits, each with a row for each target.
 
-        An error E of the matrix moves coefficient j by aᵀEb, where a is row j of the predictors' inverse and
-        b holds the residual's weights. It also moves the divisor, that inverse's diagonal, by aᵀEa.
+        An error E of the matrix moves coefficient j by aᵀEb, where a is row j of the predictors' inverse
+        covariance and b = (−β, 1). It moves Fieller's divisor aⱼ by aᵀEa, which widens the interval.
         """
         k = len(self.used)
         square, cross = self._parts(self.matrix)
         values, axes = np.linalg.eigh(square)
-        # A direction that noise has made negative counts as nearly 0, and so unbounds the terms along it.
+        # An eigenvalue that noise made negative is set to nearly 0, which makes its intervals unbounded.
         inverse = axes / values.clip(min=np.finfo(float).eps) @ axes.T
         plain = inverse @ cross
         shrunk = self._shrunk(square, cross)
@@ -234,7 +234,7 @@ class _LeastSquares:
         return matrix[np.ix_(self.used, self.used)], matrix[np.ix_(self.used, self.targets)]
 
     def _shrunk(self, square: np.ndarray, cross: np.ndarray) -> np.ndarray:
-        """Return the posterior mean of β in cross = square·β + noise, if ‖β‖² is about ½ beforehand."""
+        """Return the posterior mean of β in cross = square·β + noise, under a prior with ‖β‖² ≈ ½."""
         values, axes = np.linalg.eigh(square)
         square = axes * values.clip(min=0) @ axes.T
         noise = self._parts(self.moments.noise / np.outer(self.units, self.units))[0]

@@ -1,7 +1,7 @@
 """Run `private_svd` or `PrivatePCA` on generated rows, and score it against their known spectrum.
 
-Beside the sums, the noise of a release over all d columns falls as n·μ/√d, or as n·ε/d with δ = 0. Call that
-the signal. A table of any size is simulated by a small one, with the budget that gives it the same signal.
+The signal-to-noise ratio of a release over d columns grows as n·μ/√d, or as n·ε/d with δ = 0. Call that
+the signal. A table of any size is simulated by a small one, with the budget that gives the same signal.
 """
 
 import math
@@ -23,9 +23,9 @@ from npm_toolkit.tables.pca import PrivatePCA
 _ROWS = 1000
 _COLUMNS = 100
 _COMPONENTS = 25
-# The power method's runs are cheaper, and it stands for far wider tables.
+# The power method gets more columns, since its runs are cheaper and it is used on far wider tables.
 _POWER_COLUMNS = 400
-# The runs on a table of `_COLUMNS` or more. Those on a narrower one differ more, so there are more of them.
+# Runs = _RUNS × √max(_COLUMNS / width, 1), since results vary more on a narrow table.
 _RUNS = 3
 # Any δ will do, since only μ matters.
 _DELTA = 1e-6
@@ -35,9 +35,9 @@ _MOST_SKEW = 1.25
 # In standard deviations: a column's usual distance from 0, and bounds that are loose.
 _OFFSET = 3.0
 _BOUND = 100.0
-# Units range from 1 to this.
+# The columns' units are drawn log-uniformly from 1 to _LARGEST_UNIT.
 _LARGEST_UNIT = 1000.0
-# Enough to make rows equally long and yet keep their covariance.
+# Rounds of whitening and normalizing, which give rows of equal length with the wanted covariance.
 _EVENING_ROUNDS = 4
 
 
@@ -69,7 +69,7 @@ class Simulation:
         if self.method == "power":
             # A random start holds 1/d of a direction, and each step multiplies that by the squared signal.
             signal *= (self._width * self._merged / d) ** (0.5 / ROW_SETTINGS.fewest_steps(self.pure))
-            # Its sums grow with the rows' length, part of which is left out.
+            # The power step's signal grows with the rows' length, of which the simulated columns hold √_kept.
             signal *= math.sqrt(self._kept)
         return signal
 
@@ -91,7 +91,7 @@ class Simulation:
             "method": self.method,
         }
         with warnings.catch_warnings():
-            # They would be about the generated rows, and about a seed that protects nobody.
+            # Any warning would be about the generated rows, or about a seed that protects nobody.
             warnings.simplefilter("ignore", UserWarning)
             if self.pca:
                 reach = _BOUND * X.std(axis=0)
@@ -101,7 +101,7 @@ class Simulation:
             else:
                 found = private_svd(X, k, unit=Row(1), seed=seed, device="cpu", **options).components
         missed = self._gaps @ (1 - np.square(found @ directions).sum(axis=0))
-        # What is missed is measured against random directions, which miss less among fewer columns.
+        # Express the missed variance relative to random directions, which miss less among fewer columns.
         by_chance = self._gaps.sum() * (1 - k / self._width)
         return 1 - (1 - self.chance) * missed / by_chance
 
@@ -129,8 +129,8 @@ class Simulation:
     def _kept(self) -> float:
         """The part of the variance that the simulated columns hold.
 
-        They take over that of the other columns, evenly, which changes no gap. But it would slow the power
-        method, whose pace follows the ratios of the eigenvalues.
+        The variance of the omitted columns is usually spread evenly over the simulated ones, which changes no
+        gap. For the power method it is dropped, since convergence depends on the eigenvalues' ratios.
         """
         if self.method != "power":
             return 1.0

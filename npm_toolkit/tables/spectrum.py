@@ -14,9 +14,9 @@ from npm_toolkit.svd.solution import Solution, reconcile
 from npm_toolkit.tables.moments import CLEAR, Errors, Marginals, Moments, categories
 from npm_toolkit.tables.preparation import Preparation
 
-# A column whose noise is larger than a correlation of this size is shrunk beside the others.
+# The prior deviation of a correlation, in the Wiener filter that shrinks the noisier entries.
 _USUAL_CORRELATION = 0.15
-# Intervals are asked for by name, so their replicates get this many entries in all, within these counts.
+# The bootstrap for intervals has _INTERVAL_ENTRIES / d² replicates, within _INTERVAL_REPLICATES.
 _INTERVAL_ENTRIES = 400_000
 _INTERVAL_REPLICATES = 12, 300
 
@@ -52,11 +52,11 @@ class Components:
     def judged(self, marginals: Marginals, standardize: bool) -> "Components":
         """Allow for columns that were not measured, and make the floor agree with the alignments."""
         d, k = self.vectors.shape
-        # Such a column may hold anything, and so may change every component.
+        # An unmeasured column may hold anything, and so may change every component.
         missed = marginals.unmeasured
         trust = (1 - missed @ self.vectors**2 / 2) * (1 - missed.mean() / 2)
-        # What is left of the centre's error adds up to this variance, in a direction that is not known.
-        # Standardizing has measured each column's own variance apart, free of that error.
+        # The mean's noise adds the variance ‖noise‖² in an unknown direction. A standardized release is
+        # exempt, since it measured each column's variance separately.
         if not marginals.standardized:
             offset = np.square(marginals.mean_noise / marginals.units(standardize)).sum()
             trust *= 1 - (offset / np.maximum(self.variances, offset or 1.0)) ** 2
@@ -87,7 +87,7 @@ class Spectrum:
         weights = np.ones_like(noise)
         matrix = moments.matrix / np.outer(units, units)
         if moments.standardized:
-            # A Wiener filter, relative to the usual entry's. The variances were measured apart, and stay.
+            # A Wiener filter, scaled to 1 at the median noise. The separately measured variances stay.
             usual = np.median(noise.diagonal())
             weights = np.minimum((_USUAL_CORRELATION**2 + usual**2) / (_USUAL_CORRELATION**2 + noise**2), 1)
             # A column that shows no variance has only noise for its correlations.
@@ -125,7 +125,7 @@ class Spectrum:
         units = self.moments.units(self.standardize)
         matrix = self.denoised * np.outer(units, units)
         least = self.released.noise * units**2
-        # Shrinking has loosened the tie between a category's levels, whose 0/1 columns add up to 1.
+        # A category's 0/1 columns add up to 1, so their covariances add up to 0. Restore that constraint.
         for levels in categories(len(units), self.moments.n_levels):
             if math.isclose(self.moments.mean[levels].sum(), 1):
                 least[levels] = least[levels].min() * np.finfo(float).eps
@@ -139,7 +139,7 @@ class Spectrum:
 
     @cached_property
     def noise_floor(self) -> float:
-        """The length that the noise gives a random direction."""
+        """The typical ‖Ev‖, for the noise matrix E and a random unit vector v."""
         units = self.moments.units(self.standardize)
         return float(
             np.linalg.norm(self.weights * self.moments.noise / np.outer(units, units), axis=1).mean()
@@ -153,8 +153,7 @@ class Spectrum:
 
         found = self.released.eigenvectors(k, errors)
         vectors, values, own = found.vectors.numpy(), self.values[:k], found.own_alignment.numpy()
-        # An error E moves an eigenvalue by vᵀEv. Mixing with other components adds to that, by up to their
-        # gap.
+        # An error E moves an eigenvalue by vᵀEv, and mixing with other components by up to their gap.
         variance = (
             self._errors(self.released.matrix.numpy(), sampling=False).variance(vectors, vectors).clip(min=0)
         )
@@ -168,7 +167,7 @@ class Spectrum:
     def n_significant(self) -> int:
         """Count the components that stand above privacy noise and sampling noise, by parallel analysis.
 
-        Each eigenvalue is compared with the same one of independent columns, released alike (Horn, 1965).
+        Eigenvalue j must exceed the 95th percentile of eigenvalue j for independent columns (Horn, 1965).
         """
         matrix = self.released.matrix.numpy()
         independent = matrix * self.moments.same_variable
@@ -193,7 +192,7 @@ class Spectrum:
         target, replicates = self._matched(vectors, rotated=True, sampling=False)
         alignment = found.alignment @ squares
         own = np.minimum(np.square((replicates * target).sum(axis=1)).mean(axis=0), alignment)
-        # A rotation that is in doubt mixes the variances.
+        # An uncertain rotation mixes the components' variances, which adds to their errors.
         errors = np.hypot(found.variance_errors @ squares, np.sqrt(1 - own) * found.variances.std())
         return replace(
             found,
@@ -213,11 +212,11 @@ class Spectrum:
         return replace(errors, noise=errors.noise * self.weights)
 
     def _drawn(self, truth: np.ndarray, count: int, sampling: bool) -> np.ndarray:
-        """Return errors that the matrix could have, if `truth` were the table's own."""
+        """Draw `count` error matrices, taking `truth` as the table's exact matrix."""
         errors = self._errors(truth, sampling).drawn(count)
         if not self.standardize:
             return errors
-        # Standardizing turns the error of a variance into one of its row and column.
+        # Standardizing turns relative errors r of the variances into the error −Cᵢⱼ(rᵢ + rⱼ)/2 of entry i, j.
         diagonal = truth.diagonal().clip(min=np.finfo(float).tiny)
         relative = np.clip(errors.diagonal(axis1=1, axis2=2), -diagonal, diagonal) / diagonal
         errors -= truth * (relative[:, :, None] + relative[:, None]) / 2
@@ -228,11 +227,11 @@ class Spectrum:
         """Return the bootstrap's true components and their replicates, ordered and signed like `vectors`."""
         k = vectors.shape[1]
         matrices = torch.from_numpy(self.denoised + self._drawn(self.denoised, self._n_replicates, sampling))
-        # A few digits will do, and this is most of the time.
+        # float32 is accurate enough, and these decompositions take most of the time.
         found = decreasing_eigenpairs((matrices / self.total_variance).float())[1][..., :k]
         bases = torch.cat([self.released.axes[None, :, :k], found]).numpy()
         if rotated:
-            # The orthogonal Procrustes solution starts each at the optimum that corresponds to ours.
+            # Start varimax from the Procrustes rotation toward `vectors`, so it finds the matching optimum.
             left, _, right = np.linalg.svd(bases.mT @ vectors)
             bases = varimax((bases @ left @ right).astype(np.float32))
         bases = bases * np.where((bases * vectors).sum(axis=1, keepdims=True) < 0, -1, 1)
@@ -251,20 +250,20 @@ def iterated_components(solution: Solution, prepared: Preparation, marginals: Ma
     )
     divisor = prepared.count * lengths.kept_fraction(radius)
     variances = values**2 / divisor
-    # Clipping takes most from the strongest directions.
+    # Clipping divided a direction's variance by 1 + 2ηp, for its share p: see `Lengths.flattening`.
     parts = variances / max(total, variances.sum())
     flattening = lengths.flattening(radius, float(parts @ parts))
     variances *= (1 + 2 * flattening * parts) / (1 + 2 * flattening * parts @ parts)
-    # The centre's error adds up to this variance, in a direction that is not known.
+    # The centre's error adds the variance ‖error‖², in an unknown direction.
     offset = prepared.centre_error**2 * lengths.mean_square()
-    # As in the model of a covariance, the part of a component that was removed or unseen is a Wishart
-    # variance.
+    # As in `moments.py`, a component's removed or unseen fraction f is modelled as Wishart, so its relative
+    # variance is 2f² / degrees of freedom.
     doubted = ((marginals.removed + marginals.unseen) / marginals.variance).clip(max=1) @ vectors**2
     turn = doubted**2 * 2 / min(marginals.freedom, total / variances.mean() + 1 if variances.any() else 1)
     relative = np.sqrt(marginals.total_error**2 + turn)
     errors = np.sqrt((noise * (2 * values + noise) / divisor) ** 2 + (relative * variances) ** 2 + offset**2)
     alignment = alignment / (1 + turn) * (1 - offset / np.maximum(variances, offset or 1.0))
-    # Two components mix by about the error of an entry between them, over their gap.
+    # Components i and j mix by the angle Eᵢⱼ / (λᵢ − λⱼ), to first order in the error E.
     spread = errors[:, None] ** 2 / 2
     gaps = np.subtract.outer(variances, variances) ** 2
     mixing = np.divide(spread, gaps, out=np.ones_like(gaps), where=gaps > spread)

@@ -14,7 +14,7 @@ from torch import Tensor
 from npm_toolkit.data.devices import add_at
 from npm_toolkit.data.scaling import Columns, Scaling
 
-# From values, their columns and their weights to a sum. It must be linear in the weights.
+# function(values, columns, weights) returns a sum over cells, which must be linear in the weights.
 CellSum = Callable[[Tensor, Columns, Tensor], Tensor]
 
 # While a sparse product's dense side is this small, SciPy is fast enough, and nothing need be compiled.
@@ -25,7 +25,7 @@ CACHED_BYTES = 2**22
 class DenseBlock:
     """The matrix X of these `rows` of the whole: `stored` rows times their `weights`, through a `scaling`.
 
-    Those two wait until the cells are needed. `counts` has the number of rows of each row's person.
+    The weights and the scaling are applied lazily. `counts[i]` is the number of rows of row i's person.
     """
 
     rows: slice
@@ -155,7 +155,7 @@ class SparseBlock:
     def cell_sum(self, function: CellSum, weights: Tensor) -> Tensor:
         values, columns, absent = self._cells()
         of_stored = weights.repeat_interleave(self._tensor(np.diff(self.matrix.indptr)))
-        # A column's absent cells count as one, with their summed weight.
+        # A column's unstored cells all have one value, so treat them as one cell with their summed weight.
         of_absent = weights.sum() - add_at(torch.zeros_like(absent), columns, of_stored)
         return function(values, columns, of_stored) + function(absent[None], slice(None), of_absent[None])
 
@@ -165,7 +165,7 @@ class SparseBlock:
         return SparseBlock(self.rows, whole._holding(values), self.device)
 
     def scaled(self, scaling: Scaling) -> "SparseBlock":
-        # What an absent cell becomes goes into the centre, so that it need not be stored.
+        # The scaled value of an unstored cell goes into the centre, so that the matrix stays sparse.
         values, columns, absent = self._cells()
         centre = -scaling.filled(absent)
         matrix = self._holding((scaling.filled(values, columns) + centre[columns]).cpu().numpy())
@@ -188,7 +188,7 @@ class SparseBlock:
     def with_short_centre(self, limit: float) -> "SparseBlock":
         """Return the same rows, with the centre's largest entries moved into the matrix until it is short.
 
-        Sums over an implicit centre cancel, and lose digits as it grows beside the rows' distance from it.
+        Subtracting a long centre from the totals would lose digits by cancellation.
         """
         if self.centre is None:
             return self

@@ -31,7 +31,7 @@ from npm_toolkit.notices import UnmatchedLevelWarning
 
 # Parts are large enough to outweigh adding up their results, and many enough to keep every thread busy.
 _DENSE_PART_BYTES = 2**25
-# Even an empty row or column of a sparse matrix has its offsets, its norm and its place in a few vectors.
+# The memory that even an empty row or column takes, for its offsets, its norm and a few vectors.
 _SPARSE_ROW_BYTES = 64
 _SPARSE_COLUMN_BYTES = 192
 _SPEND_ANYWAY = "To spend the budget all the same, pass allow_unusable=True (--allow-unusable)."
@@ -199,7 +199,7 @@ def refuse_few_complete(complete: Rows, n_people: int) -> None:
 
 
 def _least_usable(n_people: int) -> float:
-    """Among few people, one holder of a value would decide whether the run stops."""
+    """Return the fewest usable people. Among few there is no minimum, or one person would decide a stop."""
     return LEAST_USABLE * n_people if LEAST_USABLE * n_people > 1 else -math.inf
 
 

@@ -54,7 +54,7 @@ class Stretch:
 class Decoder:
     """Reads the `pieces` of a data set: runs of rows that fit in memory, each within one stretch.
 
-    It takes its room once, so that no pass after the first can fail for the lack of it.
+    It allocates its buffer once, so that no later pass can run out of memory or disk.
     """
 
     def __init__(self, data: Any, schema: Schema) -> None:

@@ -93,7 +93,7 @@ def _natural(file: str) -> tuple[list[Any], str]:
 
 
 def _refuse_table_formats(root: Path) -> None:
-    """A person would count once for each version of their row. A table's subfolder has the same fault."""
+    """Refuse versioned tables and their subfolders, where a person's row may be stored several times."""
     if not root.is_dir():
         return
     for pattern, name in _TABLE_FORMATS.items():

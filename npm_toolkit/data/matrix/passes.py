@@ -18,7 +18,7 @@ from npm_toolkit.data.scaling import Scaling
 
 Result = TypeVar("Result")
 Stored: TypeAlias = np.ndarray | Tensor | sparse.csr_array
-# From a block to another with the same rows, each of which depends on its own row alone.
+# Maps a block to a block. Each output row must depend only on its own input row.
 RowMap = Callable[[Block], Block]
 
 
@@ -233,7 +233,7 @@ class Rows:
             matrix = torch.cat(images)
             kept = None if part.counts is None else torch.cat(counts).cpu().numpy()
             start = part.first_row + part.rows.start
-            # A check of computed values would stop the run for one row's sake, after the charge.
+            # Skip the check of values: it could stop the run after the charge, because of one row.
             return Part(matrix, range(len(matrix)), start, part.device, counts=kept, _is_checked=True)
 
         return Rows(self.executor.map(compress), self.n_rows, n_columns, max_height=self.max_height)

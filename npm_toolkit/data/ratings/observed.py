@@ -124,7 +124,7 @@ class Observed:
         return products
 
 
-# torch says once in each process that CSR tensors are in beta, and 2.11 that their invariants go unchecked.
-# Let it do so here, unheard.
+# Once in each process, torch warns that CSR tensors are in beta, and 2.11 that their invariants go unchecked.
+# Trigger those warnings here, where they are ignored.
 with warnings.catch_warnings(action="ignore"):
     torch.sparse_csr_tensor([0, 1], [0], [0.0], device="cpu", check_invariants=False)

@@ -20,7 +20,7 @@ BLOCK_RATINGS = 2**17
 BLOCK_RATINGS_PER_ITEM = 16
 # On a GPU, a block is large enough to fill it.
 GPU_BLOCK_RATINGS = 2**22
-# More users in a block would be no faster, and would lower the number for which rounding is bounded.
+# Larger blocks would be no faster, and would lower the limit on users in `privacy/rounding.py`.
 BLOCK_USERS = 2**14
 
 
