@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,8 +22,6 @@ from npm_toolkit.types import PathLike
 if TYPE_CHECKING:
     import pandas as pd
 
-    from npm_toolkit.linalg.loop import Record
-
 __all__ = [
     "accuracy",
     "affinity",
@@ -37,23 +34,28 @@ __all__ = [
     "trace",
 ]
 
-_TRACE_PANELS = {"coherence": "Coherence", "noise_scale": "Noise scale", "change": "Change (sin θ)"}
-_ANGLE_PANEL = {"angles.sin": "To the reference (sin θ)"}
-_STAGE_STYLES = ("o-", "s--", "^:")
-# With more cells than this a side, a sparse graph's single edges are too small to see.
+_TRACE_PANELS = {
+    "sin": "To the reference (sin θ)",
+    "coherence": "Coherence",
+    "noise_scale": "Noise scale",
+    "change": "Change (sin θ)",
+    "sampling_error": "Sampling error ‖G‖",
+    "relative_error": "Relative error",
+}
+# The most cells on a side of the picture. With more, a sparse graph's single edges are too small to see.
 _MAX_AFFINITY_CELLS = 150
-# What fits on a page and can still be read.
+# The most panels that fit on a page and can still be read.
 _MAX_LOADING_PANELS = 8
 _MAX_CENTRE_PANELS = 12
 
 
-def trace(records: "Sequence[Record] | Mapping[str, Sequence[Record]]") -> Figure:
-    """Draw coherence, noise scale and change of subspace by iteration, and any angle to a reference.
+def trace(records: Sequence[Any] | Mapping[str, Sequence[Any]]) -> Figure:
+    """Draw what a trace records of each iteration, with any angle to a reference beside the coherence.
 
     Parameters
     ----------
     records : trace, or mapping from a name to a trace
-        One trace gets a line for each stage. Several get a colour each.
+        A result's ``trace``, or what ``altmin_steps`` returns. Each stage of each trace gets a line.
 
     Returns
     -------
@@ -66,28 +68,28 @@ def trace(records: "Sequence[Record] | Mapping[str, Sequence[Record]]") -> Figur
     3
     """
     runs = records if isinstance(records, Mapping) else {"": records}
-    has_angles = any(record.angles for run in runs.values() for record in run)
-    titles = _ANGLE_PANEL | _TRACE_PANELS if has_angles else _TRACE_PANELS
-    figure = Figure(figsize=(7.5, 2 * len(titles)), layout="constrained")
-    panels = figure.subplots(len(titles), sharex=True)
-    for run_index, (name, run) in enumerate(runs.items()):
-        for stage_index, stage in enumerate(dict.fromkeys(record.stage for record in run)):
-            steps = [index for index, record in enumerate(run) if record.stage == stage]
-            style = _STAGE_STYLES[stage_index % len(_STAGE_STYLES)]
-            colour, label = (f"C{run_index}", f"{name}, {stage}") if name else (f"C{stage_index}", stage)
-            label = _literal(label)
-            for axes, field in zip(panels, titles, strict=True):
-                shown = [index for index in steps if field in _TRACE_PANELS or run[index].angles]
-                values = [attrgetter(field)(run[index]) for index in shown]
-                axes.plot(np.add(shown, 1), values, style, color=colour, label=label, markersize=3)
-    for axes, title in zip(panels, titles.values(), strict=True):
-        axes.set_ylabel(title)
+    lines: dict[str, list[dict[str, Any]]] = {}
+    for name, run in runs.items():
+        for step, record in enumerate(run, 1):
+            row = vars(record) | ({"sin": record.angles.sin} if record.angles else {})
+            stage = row.get("stage", "altmin")
+            lines.setdefault(f"{name}, {stage}" if name else stage, []).append(row | {"step": step})
+    recorded = {field for rows in lines.values() for row in rows for field in row} | {"coherence"}
+    fields = [field for field in _TRACE_PANELS if field in recorded]
+    across = 2 if "sin" in recorded else 1
+    figure = Figure(figsize=(6 + 1.5 * across, 0.5 + 2 * len(fields) / across), layout="constrained")
+    grid = figure.subplots(len(fields) // across, across, sharex=True, squeeze=False)
+    for axes, field in zip(grid.flat, fields, strict=True):
+        for label, rows in lines.items():
+            values = [row.get(field, np.nan) for row in rows]
+            axes.plot([row["step"] for row in rows], values, ".-", label=_literal(label))
+        axes.set_ylabel(_TRACE_PANELS[field])
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         _fit_scale(axes)
-    if panels[0].lines:
-        panels[0].legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
-    panels[-1].set_xlabel("Iteration")
-    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if lines:
+        grid[0, -1].legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    figure.supxlabel("Iteration", fontsize="medium")
     return figure
 
 
@@ -414,8 +416,8 @@ def _one_panel(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
 def _fit_scale(axes: Axes) -> None:
     """Use a log scale for positive values that span over two decades, and otherwise start from zero."""
     values = np.concatenate([[], *(line.get_ydata() for line in axes.lines)])
-    if len(values) and 0 < 100 * values.min() < values.max():
+    top = np.nanmax(values, initial=0) or 1
+    if 0 < 100 * np.nanmin(values, initial=top) < top:
         axes.set_yscale("log")
     else:
-        top = values.max(initial=0) or 1
         axes.set_ylim(-0.04 * top, 1.08 * top)

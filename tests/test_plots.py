@@ -4,8 +4,10 @@ import pytest
 import scipy.sparse
 import torch
 
+import npm_toolkit as nt
 from npm_toolkit import plots
-from npm_toolkit.linalg.loop import Record
+from npm_toolkit.diagnostics.completion import altmin_steps
+from npm_toolkit.linalg.trace import Angles, Record
 
 TRACE = (Record("a", 3.0, 0.5, 0.9), Record("a", 2.0, 0.4, 0.1), Record("b", 1.5, 0.0, 0.01))
 
@@ -28,6 +30,78 @@ def test_several_traces_are_named_with_their_stages():
 
 def test_an_empty_trace_draws_nothing():
     assert all(not axes.lines for axes in plots.trace(()).axes)
+
+
+def panels(figure):
+    """Return each panel's values in the order of the iterations, by its label."""
+    points = {
+        axes.get_ylabel(): sorted(point for line in drawn(axes) for point in line) for axes in figure.axes
+    }
+    return {label: [value for _, value in each] for label, each in points.items()}
+
+
+PRIVACY = {"epsilon": 8, "delta": 1e-6, "seed": 0}
+POINTS, _ = nt.datasets.union_of_subspaces(200, 8, 2, 2, seed=0)
+GRAPH = np.kron(np.eye(2), 1 - np.eye(30))
+RATINGS = nt.datasets.ratings(300, 20, 2500, seed=0)
+
+
+def svd(X, unit, method, **options):
+    return lambda: nt.private_svd(X, 2, unit=unit, method=method, **PRIVACY | options).trace
+
+
+TRACES = {
+    "noisy_power_method": lambda: nt.noisy_power_method(GRAPH, 2, seed=0).trace,
+    "Row, power": svd(POINTS, nt.Row(1), "power"),
+    "Row, covariance": svd(POINTS, nt.Row(1), "covariance"),
+    "Row, exponential": svd(POINTS, nt.Row(1), "exponential", delta=0),
+    "Entry": svd(GRAPH, nt.Entry(1), "power"),
+    "Spectral": svd(GRAPH, nt.Spectral(1), "power"),
+    "Edge, power": svd(GRAPH, nt.Edge(), "power"),
+    "Edge, randomized response": svd(GRAPH, nt.Edge(), "randomized-response"),
+    "PrivatePCA": lambda: nt.PrivatePCA(2, epsilon=8, delta=1e-6, method="power").fit(POINTS).trace_,
+    "complete": lambda: nt.complete(RATINGS, 2).trace,
+    "private_complete": lambda: (
+        nt.private_complete(RATINGS, rank=2, rating_range=(1, 5), items=range(20), **PRIVACY).trace
+    ),
+    "recommender": lambda: nt.recommender(RATINGS[:2], rank=2).trace,
+    "private_recommender": lambda: nt.private_recommender(RATINGS[:2], items=range(20), **PRIVACY).trace,
+    "SubspaceClustering": lambda: nt.SubspaceClustering(2, random_state=0).fit(POINTS).trace_,
+    "clusters of people": lambda: nt.private_cluster(POINTS, 2, unit=nt.Row(1), **PRIVACY).trace,
+    "clusters under Entry": lambda: nt.private_cluster(POINTS, 2, unit=nt.Entry(0.01), **PRIVACY).trace,
+    "communities": lambda: nt.private_cluster(GRAPH, 2, unit=nt.Edge(), **PRIVACY).trace,
+}
+
+
+@pytest.mark.parametrize("kind", TRACES)
+def test_every_kind_of_trace_is_drawn_whole(kind):
+    trace = TRACES[kind]()
+    assert trace
+    assert panels(plots.trace(trace)) == {
+        "Coherence": [record.coherence for record in trace],
+        "Noise scale": [record.noise_scale for record in trace],
+        "Change (sin θ)": [record.change for record in trace],
+    }
+
+
+def test_the_sweeps_of_altmin_are_drawn_with_their_errors():
+    truth = np.outer(np.arange(1.0, 13), np.arange(1.0, 9))
+    steps = altmin_steps(np.where(np.eye(12, 8), np.nan, truth), truth, 1, seed=0)
+    assert panels(plots.trace(steps)) == {
+        "To the reference (sin θ)": [step.angles.sin for step in steps],
+        "Coherence": [step.coherence for step in steps],
+        "Sampling error ‖G‖": [step.sampling_error for step in steps],
+        "Relative error": [step.relative_error for step in steps],
+    }
+    mixed = plots.trace({"sampled": steps, "private": TRACE, "empty": ()})
+    assert [len(axes.lines) for axes in mixed.axes] == [3] * 6
+
+
+def test_angles_stand_beside_the_coherence_and_leave_a_gap_where_a_step_has_none():
+    angle, coherence, *_ = plots.trace([Record("a", 1.0, 0.5, 0.9, Angles(0.8, 0.6, 0.75)), TRACE[1]]).axes
+    assert angle.get_subplotspec().rowspan == coherence.get_subplotspec().rowspan
+    np.testing.assert_array_equal(drawn(angle), [[[1, 0.6], [2, np.nan]]])
+    assert 0.6 < angle.get_ylim()[1] < 0.7
 
 
 def test_a_spectrum_shades_up_to_its_noise_floor():

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import torch
 
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, resolve_device
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.data.randomness import Seed, public_rng
-from npm_toolkit.data.ratings.ids import encode
 from npm_toolkit.data.ratings.triples import Ratings
 from npm_toolkit.linalg.subspaces import Angles, coherence, orthonormalize, principal_angles, root_mean_square
 from npm_toolkit.reading.rating_input import as_ratings
@@ -158,14 +158,12 @@ def altmin_steps(
     rank = check_altmin(ratings, rank, max_coherence, device)
     matrix = as_rows(truth, device).stack(lambda block: block.dense())
     for axis, ids in enumerate((ratings.user_ids, ratings.item_ids)):
-        positions = encode(np.arange(matrix.shape[axis]), "truth")[0]
-        if (positions.find(ids) < 0).any():
+        positions = pd.RangeIndex(matrix.shape[axis]).astype(str).get_indexer(ids.text)
+        if (positions < 0).any():
             raise ValueError(
                 f"The ids in ratings must be row and column numbers of truth, {tuple(matrix.shape)}."
             )
-        matrix = matrix.index_select(
-            axis, torch.as_tensor(ids.text.astype(int).to_numpy(copy=True), device=device)
-        )
+        matrix = matrix.index_select(axis, torch.as_tensor(positions, device=device))
     unit = altmin_scale(ratings).unit
     right = torch.linalg.svd(matrix, full_matrices=False).Vh[:rank].T
 
@@ -173,14 +171,9 @@ def altmin_steps(
     sweeps = altmin_sweeps(ratings, rank, ridge, max_coherence, public_rng(seed), device)
     for sweep in islice(sweeps, check_count("max_sweeps", max_sweeps)):
         basis = orthonormalize(sweep.given)
-        sampling_error = unit * sweep.users @ (sweep.given.T @ basis) - matrix @ basis
-        error = torch.addmm(matrix, sweep.users, sweep.items.T, alpha=-unit).norm()
-        steps.append(
-            AltMinStep(
-                coherence(basis),
-                float(torch.linalg.matrix_norm(sampling_error, ord=2)),
-                principal_angles(right, basis),
-                float(error / (matrix.norm() or 1)),
-            )
-        )
+        noise = unit * sweep.users @ (sweep.given.T @ basis) - matrix @ basis
+        sampling_error = float(torch.linalg.matrix_norm(noise, ord=2))
+        residual = torch.addmm(matrix, sweep.users, sweep.items.T, alpha=-unit).norm()
+        error = float(residual / (matrix.norm() or 1))
+        steps.append(AltMinStep(coherence(basis), sampling_error, principal_angles(right, basis), error))
     return tuple(steps)
