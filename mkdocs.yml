@@ -1,5 +1,7 @@
 site_name: npm_toolkit
-site_description: Differentially private PCA, recommenders, clustering and graph embeddings
+site_description: >-
+  Differentially private PCA, recommenders, clustering and graph embeddings: noisy steps for wide tables,
+  large graphs, ratings and clusters, and iteration on one release for narrow tables and clicks
 site_dir: build/site
 # Links name files, so the site can be read from a folder without a server.
 use_directory_urls: false

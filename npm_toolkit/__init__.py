@@ -1,4 +1,7 @@
-"""Private subspace computation on one engine, the noisy power method."""
+"""Differentially private PCA and SVD, recommenders, clustering and graph embeddings.
+
+Wide tables, large graphs, ratings and clusters take noisy steps. Other jobs iterate on one noisy release.
+"""
 
 from npm_toolkit.lazy import attach
 from npm_toolkit.moved import keep_earlier_modules

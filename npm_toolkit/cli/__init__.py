@@ -15,7 +15,8 @@ from npm_toolkit.cli.model_commands import export, predict, recommend, similar, 
 from npm_toolkit.cli.rating_commands import complete, evaluate
 
 app = typer.Typer(
-    help="Differentially private SVD and PCA, recommenders and subspace clustering.",
+    help="Differentially private PCA and SVD, recommenders, clustering and graph embeddings. Wide tables, "
+    "large graphs, ratings and clusters take noisy steps. Narrow tables and clicks iterate on one release.",
     epilog="From clicks or purchases to lists: complete LOG --implicit --model m.npz, then recommend m.npz.",
     add_completion=False,
     # Locals hold ratings, so no traceback may print them.
