@@ -29,8 +29,8 @@ class Table:
 
     @property
     def bounds(self) -> dict[str, tuple[float, float]]:
-        """Stand in for a codebook's ranges: 0 and the extremes, rounded outward to 1, 2 or 5 × 10ⁿ."""
-        return {name: (-_round_up(-each.min()), _round_up(each.max())) for name, each in self.frame.items()}
+        """Stand in for a codebook's ranges. They are tight, which favours the plain mechanism."""
+        return {name: _rounded_outward(cells.min(), cells.max()) for name, cells in self.frame.items()}
 
     def plain(self, epsilon: float, rng: np.random.Generator) -> Plain:
         return Plain.of(self.frame.to_numpy(), np.array(list(self.bounds.values())), epsilon, rng)
@@ -40,11 +40,10 @@ class Table:
         return captured_variance(scale(self.frame), components)
 
 
-def _round_up(value: float) -> float:
-    if value <= 0:
-        return 0.0
-    steps = np.array([1, 2, 5, 10]) * 10 ** np.floor(np.log10(value))
-    return float(steps[steps >= value][0])
+def _rounded_outward(low: float, high: float) -> tuple[float, float]:
+    """Round at the leading digit of the range: 18 to 93 becomes 10 to 100."""
+    step = 10 ** np.floor(np.log10(high - low))
+    return float(step * np.floor(low / step)), float(step * np.ceil(high / step))
 
 
 def measurements(frame: pd.DataFrame) -> pd.DataFrame:
