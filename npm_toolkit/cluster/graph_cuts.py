@@ -19,7 +19,7 @@ from npm_toolkit.notices import ConvergenceWarning
 # k-means keeps the best of this many starts.
 _KMEANS_STARTS = 10
 # This many rows settle the centres of k-means, so it is fitted on no more.
-KMEANS_SAMPLE = 30_000
+KMEANS_SAMPLE = 20_000
 # Enough neighbours that two points of one cluster share some, and few enough that strangers do not.
 _NEIGHBOURS = 10
 # The eigensolver's residuals, relative to the gap between 1 and the unwanted eigenvalues, and its most steps.

@@ -28,8 +28,9 @@ def private_centres(
     rough = found.cells.joined(classifier.labels.cpu().numpy(), classifier.n_clusters)
     is_compressed = classifier.landmarks.shape[1] < d
     if is_compressed or not classifier.by_distance:
-        # The landmarks' spreads then leave out part of each distance.
-        rough = replace(rough, spreads=rough.spreads.clip(min=space.spread / 2))
+        # The landmarks then leave out part of each distance. That part is at least what they do not explain.
+        hidden = max(space.spread**2 - rough.joined(np.zeros(len(rough), int)).spreads[0] ** 2, 0)
+        rough = replace(rough, spreads=np.sqrt(rough.spreads**2 + hidden).clip(min=space.spread / 2))
     # The distance between two rows that differ in every category, by its two most distant levels.
     ends = space.ranges.n_numeric + np.cumsum([0, *space.ranges.n_levels])
     level_distance = math.sqrt(sum(np.sort(space.scale[a:b] ** -2.0)[-2:].sum() for a, b in pairwise(ends)))

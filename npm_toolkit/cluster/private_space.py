@@ -63,9 +63,8 @@ class Space:
 
     About `count` of them have the root mean square length `spread`, and hardly any is over `longest`.
     `present` is the fraction of each column that is not missing. Once the rows are compressed, `axes` has
-    their leading directions as columns, and `values` the singular values. `is_matrix` says that all
-    columns have one unit and no bounds. With `by_direction`, x is
-    first scaled to length 1.
+    their leading directions as columns, and `values` the singular values. `is_matrix` says that the columns
+    have one unit and no bounds. With `by_direction`, x is first scaled to length 1.
     """
 
     ranges: Ranges
@@ -103,9 +102,8 @@ class Space:
         found = solve(self.view.sub_budget(SETTINGS.subspace_share), request)
         tracer.trace += found.trace
         kept = max(int((~found.mostly_noise).sum()), least)
-        return replace(
-            self, axes=found.right[:, :kept], values=found.values[:kept].clamp(min=found.noise_floor)
-        )
+        values = found.values[:kept].clamp(min=found.noise_floor)
+        return replace(self, axes=found.right[:, :kept], values=values)
 
     def in_own_units(self, points: np.ndarray) -> np.ndarray:
         """Return points of this space as possible rows of the table. A logarithm is undone."""
@@ -131,17 +129,8 @@ def prepared_space(
     )
     spread = math.sqrt(found.lengths.mean_square())
     longest = SETTINGS.room * found.lengths.quantile(1 - 1e-9)
-    return Space(
-        found.ranges,
-        found.centre,
-        found.scale,
-        found.present,
-        found.count,
-        spread,
-        longest,
-        found.view(rows),
-        not ranges,
-    )
+    columns = found.ranges, found.centre, found.scale, found.present
+    return Space(*columns, found.count, spread, longest, found.view(rows), is_matrix=ranges is None)
 
 
 def earlier_space(rows: ProtectedRows, earlier: PrivatePCA | SVDResult, width: int) -> Space:
