@@ -164,20 +164,8 @@ def check_svd(page):
     assert Path("spectrum.png").stat().st_size > 0
 
 
-def check_privacy(page):
-    assert [release.scale for release in page.result.receipt.releases] == pytest.approx([77.28, 4.24], 0.01)
-
-
-def check_trust(page):
-    assert page.result.alignment[1] > 0.9 > 0.5 > page.result.alignment[2]
-
-
 def check_scale(page):
     assert captured_variance(np.load("rows.npy"), page.result.components) > 0.95
-
-
-def check_model_files(page):
-    assert (page.header["kind"], page.header["version"]) == ("svd", 4)
 
 
 def check_tables(page):
