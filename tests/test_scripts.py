@@ -46,6 +46,16 @@ def test_altmin_recovers_only_from_enough_entries(script):
     assert freedom.get_xdata()[0] == 39 / 400
 
 
+def test_the_clustering_figures_show_little_violation_without_noise(script, monkeypatch):
+    reproduce = script("reproduce")
+    grid = {"PENALTIES": [0.1], "DIMENSIONS": [50, 60], "COUNTS": [2], "NOISES": {"a": 0.0, "b": 0.0}}
+    for name, values in grid.items():
+        monkeypatch.setattr(reproduce, name, values)
+    cells = [float(text.get_text()) for axes in reproduce.FIGURES["figure-6"]().axes for text in axes.texts]
+    assert len(cells) == 4
+    assert max(cells) < 0.05
+
+
 def test_figures_are_chosen_by_name(script, tmp_path, monkeypatch, capsys):
     reproduce = script("reproduce")
     monkeypatch.setitem(reproduce.FIGURES, "convergence", partial(reproduce.convergence, 10, 2))
