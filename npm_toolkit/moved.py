@@ -34,7 +34,7 @@ _HOMES = {
     "svd.forecast": "tables.forecast",
     "svd.pca": "tables.pca",
 }
-_RENAMED = {"Model": "RatingModel", "Side": "Posterior"}
+_RENAMED = {"Model": "RatingModel", "Side": "Posterior", "Beliefs": "Posterior", "StoredPrior": "Prior"}
 
 
 def keep_earlier_modules() -> None:

@@ -11,7 +11,6 @@ from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, resolve_device
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.data.randomness import Seed, public_rng
-from npm_toolkit.data.ratings.triples import Ratings
 from npm_toolkit.linalg.subspaces import Angles, coherence, orthonormalize, principal_angles, root_mean_square
 from npm_toolkit.reading.rating_input import as_ratings
 from npm_toolkit.recommend.altmin import MAX_SWEEPS, altmin_scale, altmin_sweeps
@@ -48,9 +47,7 @@ class Errors:
     unknown_items: int
 
 
-def prediction_errors(
-    model: RatingModel, held_out: RatingData | Ratings, *, columns: Columns = None
-) -> Errors:
+def prediction_errors(model: RatingModel, held_out: RatingData, *, columns: Columns = None) -> Errors:
     """Score a model on held-out ratings.
 
     Parameters
@@ -116,7 +113,7 @@ class AltMinStep:
 
 
 def altmin_steps(
-    ratings: RatingData | Ratings,
+    ratings: RatingData,
     truth: Matrix,
     rank: int,
     *,
@@ -154,21 +151,21 @@ def altmin_steps(
     True
     """
     device = resolve_device(device, truth)
-    ratings = as_ratings(ratings, columns)
-    rank = check_altmin(ratings, rank, max_coherence, device)
+    read = as_ratings(ratings, columns)
+    rank = check_altmin(read, rank, max_coherence, device)
     matrix = as_rows(truth, device).stack(lambda block: block.dense())
-    for axis, ids in enumerate((ratings.user_ids, ratings.item_ids)):
+    for axis, ids in enumerate((read.user_ids, read.item_ids)):
         positions = pd.RangeIndex(matrix.shape[axis]).astype(str).get_indexer(ids.text)
         if (positions < 0).any():
             raise ValueError(
                 f"The ids in ratings must be row and column numbers of truth, {tuple(matrix.shape)}."
             )
         matrix = matrix.index_select(axis, torch.as_tensor(positions, device=device))
-    unit = altmin_scale(ratings).unit
+    unit = altmin_scale(read).unit
     right = torch.linalg.svd(matrix, full_matrices=False).Vh[:rank].T
 
     steps = []
-    sweeps = altmin_sweeps(ratings, rank, ridge, max_coherence, public_rng(seed), device)
+    sweeps = altmin_sweeps(read, rank, ridge, max_coherence, public_rng(seed), device)
     for sweep in islice(sweeps, check_count("max_sweeps", max_sweeps)):
         basis = orthonormalize(sweep.given)
         noise = unit * sweep.users @ (sweep.given.T @ basis) - matrix @ basis

@@ -75,7 +75,7 @@ def top_n(
     # An unknown user, at -1, has seen nothing.
     seen = model._users.rated[np.full_like(rows, -1) if repeats else rows]
     rivals = {
-        "": model._top(rows, n, repeats=repeats)[0],
+        "": model._top(rows, n, np.empty(0, dtype=int), repeats)[0],
         "popular_": _popular_lists(model._by_popularity(), seen, n),
     }
     if repeats and isinstance(model, RankingModel):

@@ -24,8 +24,7 @@ _COLUMN_BYTES = 512
 def rating_format(data: Any, columns: Columns = None, *, private: bool = False) -> RatingFormat:
     """Return how to read a caller's ratings."""
     data = as_frame(data)
-    if not isinstance(data, Ratings):
-        _check_form(data, "ratings", "(users, items, values)", sizes=(3,))
+    _check_form(data, "ratings", "(users, items, values)", sizes=(3,))
     if isinstance(data, np.ndarray) and data.shape[1] == 3 and _look_like_triples(data):
         message = "ratings was read as users by 3 items. For rows of triples, pass tuple(array.T)."
         warnings.warn(message, stacklevel=4)

@@ -22,9 +22,9 @@ from npm_toolkit.linalg.loop import Iterate, power_iterations
 from npm_toolkit.linalg.subspaces import root_mean_square, smooth_orthonormalize
 from npm_toolkit.notices import ConvergenceWarning
 from npm_toolkit.progress import track
-from npm_toolkit.recommend.half_step import Posterior, half_step
+from npm_toolkit.recommend.half_step import certain, half_step
 from npm_toolkit.recommend.prior import newcomer
-from npm_toolkit.recommend.rating_state import Beliefs, Fit, Scale, StoredPrior
+from npm_toolkit.recommend.rating_state import Fit, Prior, Scale
 from npm_toolkit.tensors import to_numpy
 
 MAX_SWEEPS = 500
@@ -105,15 +105,15 @@ def fit_altmin(ratings: Ratings, sweeps: Iterator[Sweep], max_sweeps: int, show:
     trace = []
     for last in track(islice(sweeps, max_sweeps), None, "Fitting", show):
         trace.append(last.iterate.record("sweep"))
-    user_counts = np.bincount(ratings.users)
-    item_counts = np.bincount(ratings.items)
+    device = last.users.device
+    user_counts = torch.tensor(np.bincount(ratings.users), device=device)
+    item_counts = torch.tensor(np.bincount(ratings.items), device=device)
     reason = _why_unconverged(last, max_sweeps, user_counts, item_counts)
     if reason:
         warnings.warn(f"AltMin has not converged: {reason}", ConvergenceWarning, stacklevel=3)
 
-    users = Posterior.certain(last.users)
-    items = Posterior.certain(last.items)
-    device = last.users.device
+    users = certain(last.users)
+    items = certain(last.items)
     covariance = users.means.T @ users.means / len(users.means)
     covariance += NEGLIGIBLE_VARIANCE * torch.eye(len(covariance), device=device)
     covariance[0, 0] = 1 / NO_BIAS
@@ -121,9 +121,9 @@ def fit_altmin(ratings: Ratings, sweeps: Iterator[Sweep], max_sweeps: int, show:
     return Fit(
         "altmin",
         ratings.item_ids,
-        Beliefs.of(items.followed_by(newcomer(items, torch.as_tensor(item_counts, device=device)))),
-        Beliefs.of(newcomer(users, torch.as_tensor(user_counts, device=device))),
-        StoredPrior(weights, to_numpy(covariance), np.zeros((len(item_counts) + 1, 0)), np.zeros(2)),
+        items.map(to_numpy).followed_by(newcomer(items, item_counts)),
+        newcomer(users, user_counts),
+        Prior(weights, to_numpy(covariance), np.zeros((len(item_counts) + 1, 0)), np.zeros(2)),
         max(last.residual**2, NEGLIGIBLE_VARIANCE),
         altmin_scale(ratings),
         tuple(trace),
@@ -133,7 +133,7 @@ def fit_altmin(ratings: Ratings, sweeps: Iterator[Sweep], max_sweeps: int, show:
 
 def _solve(observed: Observed, other: Tensor, penalty: float) -> Tensor:
     ridge = other.new_tensor([NO_BIAS] + [penalty] * other.shape[1]).diag()
-    return half_step(observed, Posterior.certain(other), ridge).factors
+    return half_step(observed, certain(other), ridge).factors
 
 
 def _balanced(users: Tensor, items: Tensor, floor: float) -> Tensor:
@@ -147,14 +147,14 @@ def _balanced(users: Tensor, items: Tensor, floor: float) -> Tensor:
     return basis @ rotation.T * values.clamp(min=floor).sqrt()
 
 
-def _why_unconverged(last: Sweep, max_sweeps: int, user_counts: np.ndarray, item_counts: np.ndarray) -> str:
+def _why_unconverged(last: Sweep, max_sweeps: int, user_counts: Tensor, item_counts: Tensor) -> str:
     """Return why the result may not be the matrix, or nothing."""
     rank = last.users.shape[1]
     freedom = rank * (len(user_counts) + len(item_counts) - rank)
     thin = int((user_counts < rank).sum() + (item_counts < rank).sum())
-    if user_counts.sum() < freedom:
+    if (n_entries := int(user_counts.sum())) < freedom:
         return (
-            f"{user_counts.sum()} entries cannot determine the {freedom} unknowns of a rank-{rank} matrix. "
+            f"{n_entries} entries cannot determine the {freedom} unknowns of a rank-{rank} matrix. "
             "Lower the rank or observe more entries."
         )
     if thin:

@@ -16,10 +16,10 @@ from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.linalg.subspaces import root_mean_square, unit_rows
 from npm_toolkit.progress import track
 from npm_toolkit.recommend.altmin import leading_item_directions
-from npm_toolkit.recommend.half_step import BandedObserved, Posterior, unpack
-from npm_toolkit.recommend.prior import Prior, newcomer
-from npm_toolkit.recommend.rating_state import Beliefs, Fit, Scale, StoredPrior
-from npm_toolkit.tensors import without_autocast
+from npm_toolkit.recommend.half_step import BandedObserved, certain, right_sides, unpack
+from npm_toolkit.recommend.prior import features_of, newcomer, posterior_of
+from npm_toolkit.recommend.rating_state import Fit, Posterior, Prior, Scale
+from npm_toolkit.tensors import to_numpy, without_autocast
 
 # Real ratings gain little from more factors, and the cost grows with their square.
 DEFAULT_RANK = 24
@@ -56,7 +56,7 @@ def fit_bayes(
     directions = leading_item_directions(by_user, by_item, rank, rng, values=True)
     # An item's entries grow with its count of ratings, which its factors should not.
     start = unit_rows(directions)
-    items.posterior = Posterior.certain(start)
+    items.posterior = certain(start)
     noises = [START_NOISE]
 
     tracer = Tracer(start)
@@ -72,17 +72,10 @@ def fit_bayes(
             break
 
     # A rating of an unknown item says nothing about who rates what.
-    prior = replace(users.prior, patterns=torch.nn.functional.pad(item_patterns, (0, 0, 0, 1)))
-    return Fit(
-        "bayes",
-        ratings.item_ids,
-        Beliefs.of(items.posterior.followed_by(newcomer(items.posterior, by_item.counts))),
-        Beliefs.of(newcomer(users.posterior, by_user.counts)),
-        StoredPrior.of(prior),
-        noises[-1],
-        scale,
-        tracer.trace,
-    )
+    prior = replace(users.prior, patterns=torch.nn.functional.pad(item_patterns, (0, 0, 0, 1))).map(to_numpy)
+    item_side = items.posterior.map(to_numpy).followed_by(newcomer(items.posterior, by_item.counts))
+    unknown_user = newcomer(users.posterior, by_user.counts)
+    return Fit("bayes", ratings.item_ids, item_side, unknown_user, prior, noises[-1], scale, tracer.trace)
 
 
 class _Learner:
@@ -96,13 +89,13 @@ class _Learner:
         weights = patterns.new_zeros(2 + patterns.shape[1], rank + 1)
         log_count_range = torch.stack(observed.counts.float().log1p().aminmax())
         self.prior = Prior(weights, self._guess, patterns, log_count_range)
-        self.features = self.prior.features(observed)
+        self.features = features_of(observed, self.prior)
         gram = self.features.double().T @ self.features.double()
         gram.diagonal().add_(1)
         self._regression = torch.linalg.inv(gram).float() @ self.features.T
 
     def solve(self, other: Posterior, noise: float) -> None:
-        self.posterior = self.prior.posterior(self.observed, self.features, other, noise)
+        self.posterior = posterior_of(self.observed, self.prior, self.features, other, noise)
 
     def refit_prior(self) -> None:
         weights = self._regression @ self.posterior.means
@@ -130,7 +123,7 @@ def _expected_squared_error(items: _Learner, users: _Learner, noise: float) -> f
     other = users.posterior
     targets = (observed.values - observed.of_columns(other.biases)).square_().sum()
     targets += other.covariances[:, 0] @ users.observed.counts.float()
-    explained = (means * other.right_sides(observed)).sum(dtype=torch.float64)
+    explained = (means * right_sides(observed, other)).sum(dtype=torch.float64)
     ridge = noise * torch.linalg.inv(items.prior.covariance)
     penalty = ((items.features @ items.prior.weights - means).double() @ ridge * means).sum()
     uncertainty = noise * means.numel() - (ridge * unpack(items.posterior.covariances.sum(dim=0))).sum()

@@ -15,11 +15,13 @@ import numba
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from npm_toolkit.data.compiling import kernel
-from npm_toolkit.data.devices import batch_bytes
 from npm_toolkit.data.executor import map_on_threads
+from npm_toolkit.data.limits import SMALL_BYTES
 from npm_toolkit.data.ratings.observed import Observed
+from npm_toolkit.recommend.rating_state import Posterior
 
 # The rows of a table for a band of this many columns fit a cache.
 BAND_COLUMNS = 8192
@@ -65,46 +67,19 @@ class BandedObserved(Observed):
         return [replace(self.take(bands == band), is_band=True) for band in range(count)]
 
 
-@dataclass(frozen=True, eq=False)
-class Posterior:
-    """The users or the items: a row [bias, factors] for each, and its packed covariance."""
+def certain(factors: Tensor) -> Posterior:
+    """Return a posterior with no biases and no uncertainty. Its zero covariances take no memory."""
+    means = pad(factors, (1, 0))
+    count, size = means.shape
+    return Posterior(means, means.new_zeros(()).expand(count, size * (size + 1) // 2))
 
-    means: Tensor
-    covariances: Tensor
 
-    @classmethod
-    def certain(cls, factors: Tensor, biases: Tensor | None = None) -> "Posterior":
-        """Return a posterior without uncertainty. Its zero covariances take no memory."""
-        means = torch.nn.functional.pad(factors, (1, 0))
-        if biases is not None:
-            means[:, 0] = biases
-        count, size = means.shape
-        return cls(means, means.new_zeros(()).expand(count, size * (size + 1) // 2))
-
-    def followed_by(self, other: "Posterior") -> "Posterior":
-        return Posterior(
-            torch.cat([self.means, other.means]), torch.cat([self.covariances, other.covariances])
-        )
-
-    @property
-    def biases(self) -> Tensor:
-        return self.means[:, 0]
-
-    @property
-    def factors(self) -> Tensor:
-        return self.means[:, 1:]
-
-    @property
-    def design(self) -> Tensor:
-        """The rows [1, factors], which the other side's [bias, factors] multiply."""
-        return torch.nn.functional.pad(self.factors, (1, 0), value=1.0)
-
-    def right_sides(self, observed: Observed) -> Tensor:
-        """Return Σ E[(value − bias) · design] over each row's cells, where this posterior is the columns'."""
-        design = self.design
-        bias_moments = self.biases[:, None] * design
-        bias_moments[:, 1:] += self.covariances[:, 1 : design.shape[1]]
-        return observed.sum(design, observed.values) - observed.sum(bias_moments)
+def right_sides(observed: Observed, other: Posterior) -> Tensor:
+    """Return Σ E[(value − bias) · (1, factors)] over each row's cells. `other` describes the columns."""
+    design = pad(other.factors, (1, 0), value=1.0)
+    bias_moments = other.biases[:, None] * design
+    bias_moments[:, 1:] += other.covariances[:, 1 : design.shape[1]]
+    return observed.sum(design, observed.values) - observed.sum(bias_moments)
 
 
 def half_step(
@@ -116,39 +91,34 @@ def half_step(
     variance is `noise`, this gives each row's posterior mean and covariance.
     A row's answer depends on its own cells alone.
     """
-    design = other.design
+    design = pad(other.factors, (1, 0), value=1.0)
     size = other.means.shape[1]
-    right = other.right_sides(observed)
+    right = right_sides(observed, other)
     if centres is not None:
         right += centres @ ridge
 
-    first, second = packed_indices(size, design.device)
+    first, second = torch.triu_indices(size, size, device=design.device)
     packed_ridge = pack(ridge)
     systems = design.new_empty(observed.n_rows, len(first))
     for start in range(0, len(first), PANEL_WIDTH):
         panel = slice(start, start + PANEL_WIDTH)
         moments = design.index_select(1, first[panel]).mul_(design.index_select(1, second[panel]))
         # The first packed row multiplies the design's constant, which has no variance.
-        certain = max(0, size - start)
-        moments[:, certain:] += other.covariances[:, panel][:, certain:]
+        varying = slice(max(0, size - start), None)
+        moments[:, varying] += other.covariances[:, panel][:, varying]
         torch.add(observed.sum(moments), packed_ridge[panel], out=systems[:, panel])
     solve_in_place(systems, right)
     return Posterior(right, systems.mul_(noise))
 
 
-def packed_indices(size: int, device: torch.device) -> Tensor:
-    """Return the row and the column of each packed entry."""
-    return torch.triu_indices(size, size, device=device)
-
-
 def pack(matrices: Tensor) -> Tensor:
-    rows, columns = packed_indices(matrices.shape[-1], matrices.device)
+    rows, columns = torch.triu_indices(*matrices.shape[-2:], device=matrices.device)
     return matrices[..., rows, columns]
 
 
 def unpack(packed: Tensor) -> Tensor:
     size = int((2 * packed.shape[-1]) ** 0.5)
-    rows, columns = packed_indices(size, packed.device)
+    rows, columns = torch.triu_indices(size, size, device=packed.device)
     matrices = packed.new_empty(*packed.shape[:-1], size, size)
     matrices[..., rows, columns] = packed
     matrices[..., columns, rows] = packed
@@ -161,56 +131,52 @@ def solve_in_place(matrices: Tensor, right: Tensor) -> None:
     if right.device.type != "cpu":
         sweep_on_device(matrices, right, tolerance)
         return
-    tasks = zip(matrices.split(SYSTEMS_PER_TASK), right.split(SYSTEMS_PER_TASK), strict=True)
-    list(
-        map_on_threads(
-            lambda task: _sweep_lanes(task[0].numpy(), task[1].numpy(), tolerance), list(tasks), right.device
-        )
-    )
+    # A right side is swept as one more row of its matrix, and is stored after the packed entries.
+    n_packed = matrices.shape[1]
+    places = torch.arange(n_packed + right.shape[1], device="cpu")
+    at = np.vstack([unpack(places[:n_packed]), places[n_packed:]]).astype(np.uint64)
+
+    def sweep(first: int) -> None:
+        task = slice(first, first + SYSTEMS_PER_TASK)
+        _sweep_lanes(matrices[task].numpy(), right[task].numpy(), at, tolerance)
+
+    list(map_on_threads(sweep, range(0, len(right), SYSTEMS_PER_TASK), right.device))
 
 
 def sweep_on_device(matrices: Tensor, right: Tensor, tolerance: float) -> None:
     """Sweep with tensor operations, in batches that fit the device."""
     size = right.shape[1]
-    batch = max(1, batch_bytes(right.device, on_cpu=2**20) // (2 * size * size * right.element_size()))
+    batch = max(1, SMALL_BYTES // (2 * size * size * right.element_size()))
     for packed, solution in zip(matrices.split(batch), right.split(batch), strict=True):
-        work = unpack(packed)
+        work = torch.cat([unpack(packed), solution[:, None]], dim=1)
         floors = tolerance * work.diagonal(dim1=1, dim2=2)
         for k in range(size):
-            column = work[:, k].clone()
-            pivot_right = solution[:, k].clone()
-            inverse = torch.where(column[:, k] > floors[:, k], 1 / column[:, k], 0)
-            scaled = column * inverse[:, None]
-            work.addcmul_(scaled[:, :, None], column[:, None, :], value=-1)
-            solution -= scaled * pivot_right[:, None]
-            work[:, k] = work[:, :, k] = scaled
+            row = work[:, k].clone()
+            inverse = torch.where(row[:, k] > floors[:, k], 1 / row[:, k], 0)
+            scaled = work[:, :, k] * inverse[:, None]
+            work.addcmul_(scaled[:, :, None], row[:, None, :], value=-1)
+            work[:, :, k] = scaled
+            work[:, k] = scaled[:, :size]
             work[:, k, k] = -inverse
-            solution[:, k] = pivot_right * inverse
-        packed.copy_(-pack(work))
+        packed.copy_(-pack(work[:, :size]))
+        solution.copy_(work[:, size])
 
 
 @kernel("the least-squares solver", fastmath={"contract"}, error_model="numpy")
-def _sweep_lanes(matrices: np.ndarray, right: np.ndarray, tolerance: float) -> None:
+def _sweep_lanes(matrices: np.ndarray, right: np.ndarray, at: np.ndarray, tolerance: float) -> None:
+    """Sweep `LANES` systems at a time. Their entries (i, j) are in the row ``at[i, j]`` of `work`."""
     count, size = right.shape
     n_packed = matrices.shape[1]
-    at = np.empty((size, size), np.uint64)
-    entry = 0
-    for i in range(size):
-        for j in range(i, size):
-            at[i, j] = at[j, i] = entry
-            entry += 1
-    work = np.zeros((n_packed, LANES), right.dtype)
-    solution = np.zeros((size, LANES), right.dtype)
-    column = np.zeros_like(solution)
-    scaled = np.zeros_like(solution)
-    floors = np.zeros_like(solution)
+    work = np.zeros((n_packed + size, LANES), right.dtype)
+    column = np.zeros((size + 1, LANES), right.dtype)
+    scaled = np.zeros_like(column)
+    floors = np.zeros_like(column)
     inverse = np.zeros(LANES, right.dtype)
-    pivot_right = np.zeros(LANES, right.dtype)
 
     for first in range(0, count, LANES):
         lanes = min(LANES, count - first)
         _transpose(matrices[first : first + lanes], work, lanes, n_packed, 1)
-        _transpose(right[first : first + lanes], solution, lanes, size, 1)
+        _transpose(right[first : first + lanes], work[n_packed:], lanes, size, 1)
         for k in range(size):
             for lane in range(lanes):
                 floors[k, lane] = tolerance * work[at[k, k], lane]
@@ -218,27 +184,24 @@ def _sweep_lanes(matrices: np.ndarray, right: np.ndarray, tolerance: float) -> N
             for lane in range(lanes):
                 pivot = work[at[k, k], lane]
                 inverse[lane] = 1 / pivot if pivot > floors[k, lane] else 0
-                pivot_right[lane] = solution[k, lane]
-            for i in range(size):
+            for i in range(size + 1):
                 entry_ik = at[i, k]
                 for lane in range(lanes):
                     column[i, lane] = work[entry_ik, lane]
                     scaled[i, lane] = column[i, lane] * inverse[lane]
             for i in range(size):
-                for j in range(i, size):
-                    entry_ij = at[i, j]
+                for j in range(i, size + 1):
+                    entry_ij = at[j, i]
                     for lane in range(lanes):
                         work[entry_ij, lane] -= scaled[i, lane] * column[j, lane]
-            for i in range(size):
+            for i in range(size + 1):
                 entry_ik = at[i, k]
                 for lane in range(lanes):
                     work[entry_ik, lane] = scaled[i, lane]
-                    solution[i, lane] -= scaled[i, lane] * pivot_right[lane]
             for lane in range(lanes):
                 work[at[k, k], lane] = -inverse[lane]
-                solution[k, lane] = pivot_right[lane] * inverse[lane]
         _transpose(work, matrices[first : first + lanes], n_packed, lanes, -1)
-        _transpose(solution, right[first : first + lanes], size, lanes, 1)
+        _transpose(work[n_packed:], right[first : first + lanes], size, lanes, 1)
 
 
 @numba.njit(inline="always")

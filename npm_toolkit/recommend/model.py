@@ -2,13 +2,14 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
 
 from npm_toolkit.data.checks import check_count
+from npm_toolkit.data.limits import BLOCK_CELLS
 from npm_toolkit.data.ratings.ids import Ids, encode
 from npm_toolkit.linalg.trace import Trace
 from npm_toolkit.notices import UnknownIdsWarning
@@ -25,19 +26,8 @@ if TYPE_CHECKING:
     from npm_toolkit.recommend.ranking_state import Histories, RankingFit
     from npm_toolkit.recommend.rating_state import Fit, KnownUsers
 
-# Lists are made in batches of about this many numbers.
-BATCH_CELLS = 2**19
 # Each batch of lists reads every item's factors, which is slow unless it serves enough users.
 MIN_BATCH_USERS = 64
-
-Items = Id | IdList | None
-Scored = tuple[Array, Array]
-
-
-class _Choices(TypedDict, total=False):
-    among: Items
-    exclude: Items
-    repeats: bool
 
 
 class Model(Saved, ABC):
@@ -46,8 +36,9 @@ class Model(Saved, ABC):
     Ids are matched as text, so 7 and "7" are one id. A model never changes: `fold_in` returns a new one.
     """
 
-    _fit: "Fit | RankingFit"
-    _users: "KnownUsers | Histories"
+    def __init__(self, fit: "Fit | RankingFit", users: "KnownUsers | Histories | None" = None) -> None:
+        self._fit = fit
+        self._users = users or fit.no_users()
 
     @property
     def method(self) -> str:
@@ -61,7 +52,7 @@ class Model(Saved, ABC):
     @property
     def rank(self) -> int:
         """The number of factors."""
-        return self._item_vectors.shape[1]
+        return self._fit.factors.shape[1]
 
     @property
     def trace(self) -> Trace:
@@ -86,7 +77,7 @@ class Model(Saved, ABC):
     @property
     def item_factors(self) -> np.ndarray:
         """A row of factors for each of `item_ids`."""
-        return self._item_vectors.copy()
+        return self._fit.factors.copy()
 
     def summary(self) -> dict[str, Any]:
         """Return a short description as plain data.
@@ -129,29 +120,13 @@ class Model(Saved, ABC):
         """
         return array_like_input(self._predictions(*self._positions(users, items)), users)
 
-    @overload
-    def recommend(
-        self, users: Id, n: int = 10, *, scores: Literal[False] = False, **choices: Unpack[_Choices]
-    ) -> Array: ...
-    @overload
-    def recommend(
-        self, users: Id, n: int = 10, *, scores: Literal[True], **choices: Unpack[_Choices]
-    ) -> Scored: ...
-    @overload
-    def recommend(
-        self, users: IdList, n: int = 10, *, scores: Literal[False] = False, **choices: Unpack[_Choices]
-    ) -> list[Array]: ...
-    @overload
-    def recommend(
-        self, users: IdList, n: int = 10, *, scores: Literal[True], **choices: Unpack[_Choices]
-    ) -> list[Scored]: ...
     def recommend(
         self,
         users: Id | IdList,
         n: int = 10,
         *,
-        among: Items = None,
-        exclude: Items = None,
+        among: Id | IdList | None = None,
+        exclude: Id | IdList | None = None,
         repeats: bool = False,
         scores: bool = False,
     ) -> Any:
@@ -187,17 +162,17 @@ class Model(Saved, ABC):
         if n_users > 1 and (rows < 0).all():
             self._warn_unknown("users")
         candidates = self._candidates(repeats)
-        allowed = np.full(len(candidates), among is None)
+        # An unknown item, at position -1, marks the spare last entry.
+        is_barred = np.full(len(candidates) + 1, among is not None)
         if among is not None:
             wanted = find(candidates, among, "among")
-            allowed[wanted[wanted >= 0]] = True
-            if len(wanted) and not allowed.any():
+            is_barred[wanted] = False
+            if len(wanted) and (wanted < 0).all():
                 self._warn_unknown("items in among")
         if exclude is not None:
-            unwanted = find(candidates, exclude, "exclude")
-            allowed[unwanted[unwanted >= 0]] = False
+            is_barred[find(candidates, exclude, "exclude")] = True
 
-        top, ranked_by = self._top(rows, n, np.flatnonzero(~allowed), repeats)
+        top, ranked_by = self._top(rows, n, np.flatnonzero(is_barred[:-1]), repeats)
         item_ids = self.item_ids
         filled = top >= 0
         lists: list[Any] = [
@@ -225,10 +200,6 @@ class Model(Saved, ABC):
         """
         return self.item_ids[self._by_popularity()[: check_count("n", n)]]
 
-    @overload
-    def similar_items(self, item: Id, n: int = 10, *, scores: Literal[False] = False) -> Array: ...
-    @overload
-    def similar_items(self, item: Id, n: int = 10, *, scores: Literal[True]) -> Scored: ...
     def similar_items(self, item: Id, n: int = 10, *, scores: bool = False) -> Any:
         """Return the other items whose factors have the largest cosine with this item's.
 
@@ -256,7 +227,7 @@ class Model(Saved, ABC):
         (at,) = find(self._fit.item_ids, item, "item")
         if at < 0:
             raise ValueError(f"The model does not know the item {item!r}. Pass one of its item ids.")
-        vectors = self._item_vectors.astype(np.float64)
+        vectors = self._fit.factors.astype(np.float64)
         lengths = np.linalg.norm(vectors, axis=1)
         if not lengths[at]:
             raise ValueError(
@@ -279,25 +250,11 @@ class Model(Saved, ABC):
             A row for each item, with the columns ``item``, ``bias`` and ``factor_1`` to ``factor_k``.
         """
         factors = {f"factor_{at}": column for at, column in enumerate(self.item_factors.T, start=1)}
-        return pd.DataFrame({"item": self.item_ids, "bias": self._item_biases, **factors})
+        return pd.DataFrame({"item": self.item_ids, "bias": self._fit.biases, **factors})
 
     @abstractmethod
     def fold_in(self, ratings: RatingData, *, columns: Columns = None, device: Device = None) -> Self:
-        """Return a new model that also knows the users in `ratings`. The items stay as they are.
-
-        Parameters
-        ----------
-        ratings : tuple, DataFrame, sparse matrix, ndarray or Tensor
-            In any form that the fit takes.
-        columns : (user, item, rating), optional
-            A data frame's columns for these roles.
-        device : str or torch.device, optional
-            ``"cpu"`` or ``"cuda"``.
-
-        Returns
-        -------
-        Model
-        """
+        """Return a new model that also knows the users in `ratings`. Each kind of model has the details."""
 
     def save(self, path: PathLike) -> None:
         """Write the model to a file, for `load_model`. A private model is saved only without users.
@@ -324,7 +281,7 @@ class Model(Saved, ABC):
             self._fit, self._users = self._read_sides(Archive(**stored))
 
     def _to_archive(self) -> Archive:
-        header, arrays = self._contents()
+        header, arrays = self._contents(self._fit, self._users)
         header |= {
             "method": self.method,
             "items": plain_ids(self._fit.item_ids),
@@ -335,9 +292,9 @@ class Model(Saved, ABC):
 
     @classmethod
     def _from_archive(cls, archive: Archive) -> Self:
-        return cls(*cls._read_sides(archive))  # type: ignore[call-arg]
+        return cls(*cls._read_sides(archive))
 
-    def _positions(self, users: Any, items: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _positions(self, users: Any, items: Any) -> tuple[np.ndarray, ...]:
         rows, n_users = _look_up(self._users.ids, users, "users")
         columns, n_items = _look_up(self._fit.item_ids, items, "items")
         if len(rows) != len(columns) and 1 not in (len(rows), len(columns)):
@@ -350,8 +307,7 @@ class Model(Saved, ABC):
             self._warn_unknown("users and items", stacklevel=4)
         elif (no_user and n_users > 1) or (no_item and n_items > 1):
             self._warn_unknown("users" if no_user else "items", stacklevel=4)
-        rows, columns = np.broadcast_arrays(rows, columns)
-        return rows, columns
+        return np.broadcast_arrays(rows, columns)
 
     def _warn_unknown(self, what: str, stacklevel: int = 3) -> None:
         advice = "Pass the ids as they were in the data, users before items."
@@ -370,20 +326,19 @@ class Model(Saved, ABC):
         return order[self._listed[order]]
 
     def _top(
-        self, rows: np.ndarray, n: int, barred: np.ndarray | None = None, repeats: bool = False
+        self, rows: np.ndarray, n: int, barred: np.ndarray, repeats: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return each user's best positions in `_candidates`, then -1 if they run out, and their scores."""
         n_items = len(self._candidates(repeats))
         top = np.full((len(rows), min(n, n_items)), -1)
         values = np.zeros(top.shape)
-        barred = np.empty(0, dtype=int) if barred is None else barred
         is_scored = (rows >= 0) | repeats
         if not is_scored.all():
             order = self._by_popularity()
             popular = order[~np.isin(order, barred)][:n]
             top[~is_scored, : len(popular)] = popular
         scored = np.flatnonzero(is_scored)
-        size = max(MIN_BATCH_USERS, BATCH_CELLS // (1 + n_items))
+        size = max(MIN_BATCH_USERS, BLOCK_CELLS // (1 + n_items))
         for start in range(0, len(scored), size):
             batch = scored[start : start + size]
             scores = self._list_scores(rows[batch], repeats)
@@ -412,31 +367,24 @@ class Model(Saved, ABC):
         np.copyto(scores, -np.inf, where=~self._listed)
         return scores
 
-    @property
-    @abstractmethod
-    def _item_biases(self) -> np.ndarray:
-        """The part of each item's score that is the same for all users."""
+    def _scores(self, rows: np.ndarray) -> np.ndarray:
+        """Return, for each user at these positions, a new row that puts all items in order."""
+        scores = self._users.vectors[rows] @ self._fit.factors.T
+        scores += self._fit.biases
+        return scores
 
     @property
-    @abstractmethod
     def _popularity(self) -> np.ndarray:
         """A value for each item, highest for the most popular."""
-
-    @property
-    @abstractmethod
-    def _item_vectors(self) -> np.ndarray:
-        """A row for each item."""
+        return self._fit.biases
 
     @abstractmethod
     def _predictions(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return the prediction for each pair of positions, where -1 stands for an unknown id."""
 
+    @staticmethod
     @abstractmethod
-    def _scores(self, rows: np.ndarray) -> np.ndarray:
-        """Return, for each user at these positions, a new row that puts all items in order."""
-
-    @abstractmethod
-    def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _contents(fit: Any, users: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the archive's header and arrays, less what every model has."""
 
     @staticmethod
@@ -450,16 +398,15 @@ def find(known: Ids, wanted: Any, name: str) -> np.ndarray:
 
 
 def joined_users(
-    known: "KnownUsers | Histories", new: "Ratings", item_ids: Ids
+    known: "KnownUsers | Histories", new: "Ratings"
 ) -> tuple[Ids, scipy.sparse.csr_array, np.ndarray]:
-    """Put the users of `new` before the other known ones.
+    """Put the users of `new`, whose items are numbered as the model's, before the other known users.
 
     Returns all their ids, the items that each has seen, and the rows of `known` that follow the new users'.
     The last two end with the row for an unknown user.
     """
-    listed = new.within(item_ids)
-    cells = np.ones(len(listed), dtype=bool), (listed.users, listed.items)
-    rated = scipy.sparse.csr_array(cells, shape=(len(new.user_ids), len(item_ids)))
+    cells = np.ones(len(new), dtype=bool), (new.users, new.items)
+    rated = scipy.sparse.csr_array(cells, shape=(len(new.user_ids), len(new.item_ids)))
     others = np.flatnonzero(new.user_ids.find(known.ids) < 0)
     kept = np.append(others, -1)
     ids = new.user_ids.followed_by(known.ids.take(others))

@@ -12,7 +12,6 @@ import scipy.sparse
 from npm_toolkit.data.executor import is_dask
 from npm_toolkit.data.frames import as_frame
 from npm_toolkit.data.limits import LEAST_USABLE
-from npm_toolkit.data.ratings.triples import Ratings
 from npm_toolkit.notices import NotRatingsWarning
 from npm_toolkit.reading.roles import rating_roles, says_time
 from npm_toolkit.types import Columns
@@ -67,8 +66,6 @@ def _items_and_values(ratings: Any, columns: Columns) -> tuple[Any, Any]:
         return pair.iloc[:, 0], pair.iloc[:, 1]
     if isinstance(ratings, tuple) and len(ratings) == 3:
         return ratings[1:]
-    if isinstance(ratings, Ratings):
-        return ratings.items, ratings.values
     if scipy.sparse.issparse(ratings):
         cells = ratings.tocoo()
         return cells.col, cells.data.real

@@ -16,13 +16,14 @@ from npm_toolkit.notices import UnlikeUnitsWarning
 from npm_toolkit.reading.rating_input import as_ratings
 from npm_toolkit.recommend import altmin, bayes
 from npm_toolkit.recommend.not_ratings import MIN_VALUES, check_ratings
+from npm_toolkit.recommend.prior import with_users
 from npm_toolkit.recommend.rating_model import RatingModel
 from npm_toolkit.recommend.rating_state import ItemScales
 from npm_toolkit.types import Columns, RatingData
 
 
 def complete(
-    ratings: RatingData | Ratings,
+    ratings: RatingData,
     rank: int | None = None,
     method: Literal["auto", "altmin"] = "auto",
     *,
@@ -96,25 +97,26 @@ def complete(
     if method == "auto" and (not ridge or max_coherence is not None):
         raise ValueError('ridge and max_coherence belong to method="altmin". Pass that, or remove them.')
     check_ratings(ratings, columns, warn=method == "auto" and not standardize)
-    ratings = as_ratings(ratings, columns)
+    read = as_ratings(ratings, columns)
 
     if method == "altmin":
-        rank = check_altmin(ratings, rank, max_coherence, device)
+        rank = check_altmin(read, rank, max_coherence, device)
     else:
         if rank is None:
-            rank = min(bayes.DEFAULT_RANK, len(ratings.user_ids), len(ratings.item_ids))
-        rank = _check_size(ratings, rank, 0, torch.float32, device)
+            rank = min(bayes.DEFAULT_RANK, len(read.user_ids), len(read.item_ids))
+        rank = _check_size(read, rank, 0, torch.float32, device)
         if not standardize:
-            warn_of_unlike_units(ratings)
+            warn_of_unlike_units(read)
 
-    scales = item_scales(ratings, centre=method == "auto") if standardize else None
-    fitted = replace(ratings, values=scales.to_standard(ratings.values, ratings.items)) if scales else ratings
+    scales = item_scales(read, centre=method == "auto") if standardize else None
+    fitted = replace(read, values=scales.to_standard(read.values, read.items)) if scales else read
     if method == "altmin":
         sweeps = altmin.altmin_sweeps(fitted, rank, ridge, max_coherence, rng, device)
         fit = altmin.fit_altmin(fitted, sweeps, max_sweeps or altmin.MAX_SWEEPS, progress)
     else:
         fit = bayes.fit_bayes(fitted, rank, max_sweeps or bayes.MAX_SWEEPS, rng, device, progress)
-    return RatingModel(replace(fit, item_scales=scales)).fold_in(ratings, device=device)
+    fit = replace(fit, item_scales=scales)
+    return RatingModel(fit, with_users(fit, fit.no_users(), read, device))
 
 
 def check_altmin(

@@ -18,7 +18,7 @@ from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.progress import track
 from npm_toolkit.reading.event_log import read_log
 from npm_toolkit.recommend.half_step import BandedObserved
-from npm_toolkit.recommend.ranking_model import RankingModel, damped
+from npm_toolkit.recommend.ranking_model import RankingModel, damped, with_users
 from npm_toolkit.recommend.ranking_state import RankingFit
 from npm_toolkit.tensors import to_numpy, without_autocast
 from npm_toolkit.types import Columns, RatingData
@@ -107,7 +107,7 @@ def recommender(
     factors = vectors[:, :rank] * _filter(values, rank).sqrt() / weights[:, None]
     arrays = to_numpy(factors), to_numpy(weights), to_numpy(popularity)
     fit = RankingFit("spectral", read.item_ids, *arrays, tracer.trace, uses_counts=True)
-    return RankingModel(fit).with_users(log)
+    return RankingModel(fit, with_users(fit, fit.no_users(), log))
 
 
 @without_autocast()

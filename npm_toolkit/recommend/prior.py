@@ -1,6 +1,6 @@
 """The prior over a user's or an item's factors, and folding in: solving new users under that prior."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,40 +10,39 @@ from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.data.ratings.triples import Ratings
 from npm_toolkit.linalg.subspaces import unit_rows
-from npm_toolkit.recommend.half_step import BandedObserved, Posterior, half_step, pack
+from npm_toolkit.recommend.half_step import BandedObserved, half_step, pack
 from npm_toolkit.recommend.model import joined_users
-from npm_toolkit.recommend.rating_state import Beliefs, Fit, KnownUsers, StoredPrior
-from npm_toolkit.tensors import without_autocast
+from npm_toolkit.recommend.rating_state import Fit, KnownUsers, Posterior, Prior
+from npm_toolkit.tensors import to_numpy, without_autocast
 
 
-@dataclass(frozen=True, eq=False)
-class Prior:
-    """A Gaussian over a row's [bias, factors], whose mean is `weights` applied to the row's `features`."""
+def features_of(observed: Observed, prior: Prior) -> Tensor:
+    """Return for each row: 1, its log count, and the direction of its columns' summed patterns."""
+    low, high = prior.log_count_range
+    activity = observed.counts.to(low.dtype).log1p().clamp(low, high)[:, None] - (low + high) / 2
+    return torch.cat([torch.ones_like(activity), activity, unit_rows(observed.sum(prior.patterns))], dim=1)
 
-    weights: Tensor
-    covariance: Tensor
-    patterns: Tensor
-    log_count_range: Tensor
 
-    def features(self, observed: Observed) -> Tensor:
-        """Return for each row: 1, its log count, and the direction of its columns' summed patterns."""
-        low, high = self.log_count_range
-        activity = observed.counts.to(low.dtype).log1p().clamp(low, high)[:, None] - (low + high) / 2
-        return torch.cat([torch.ones_like(activity), activity, unit_rows(observed.sum(self.patterns))], dim=1)
+def posterior_of(
+    observed: Observed, prior: Prior, features: Tensor, other: Posterior, noise: float
+) -> Posterior:
+    """Return the belief about each row after its ratings, whose noise has variance `noise`."""
+    ridge = (noise * torch.linalg.inv(prior.covariance)).to(features.dtype)
+    return half_step(observed, other, ridge, features @ prior.weights, noise)
 
-    def posterior(self, observed: Observed, features: Tensor, other: Posterior, noise: float) -> Posterior:
-        """Return the belief about each row after its ratings, whose noise has variance `noise`."""
-        ridge = (noise * torch.linalg.inv(self.covariance)).to(features.dtype)
-        return half_step(observed, other, ridge, features @ self.weights, noise)
+
+def rarest_quarter(counts: Tensor) -> Tensor:
+    """Mark the rows with the fewest ratings, which an unknown id is taken to resemble."""
+    return counts <= counts.kthvalue(1 + len(counts) // 4).values
 
 
 def newcomer(posterior: Posterior, counts: Tensor) -> Posterior:
-    """Return one row for an unknown id: the mean and covariance of the quarter with the fewest ratings."""
-    fewest = counts <= counts.kthvalue(1 + len(counts) // 4).values
+    """Return a model's row for an unknown id: the mean and covariance of the `rarest_quarter`."""
+    fewest = rarest_quarter(counts)
     mean = posterior.means[fewest].mean(dim=0, keepdim=True)
     deviations = posterior.means[fewest] - mean
     scatter = pack(deviations.T @ deviations) / len(deviations)
-    return Posterior(mean, scatter + posterior.covariances[fewest].mean(dim=0, keepdim=True))
+    return Posterior(mean, scatter + posterior.covariances[fewest].mean(dim=0, keepdim=True)).map(to_numpy)
 
 
 @without_autocast()
@@ -55,34 +54,28 @@ def with_users(fit: Fit, known: KnownUsers, ratings: Ratings, device: torch.devi
     require_memory(n_bytes, f"Folding in {n_users:,} users", "Fold in fewer at a time.", device)
 
     items = fit.items
-    stored = fit.prior
-    if fit.receipt is None:
-        used = ratings.within(fit.item_ids)
-    else:
+    prior = fit.prior
+    used = listed = ratings.within(fit.item_ids)
+    if fit.receipt is not None:
         used = _with_unknown_items(ratings, fit)
         rows = np.arange(int(used.items.max(initial=n_items)) + 1).clip(max=n_items)
         items = items[rows]
-        stored = replace(stored, patterns=stored.patterns[rows])
+        prior = replace(prior, patterns=prior.patterns[rows])
     values = fit.to_values(used.values, used.items).astype(items.means.dtype)
     observed = replace(BandedObserved.by_user(used, values, device), n_columns=len(items.means))
-    prior = Prior(**_tensors(stored, device))
-    posterior = prior.posterior(
-        observed, prior.features(observed), Posterior(**_tensors(items, device)), fit.noise
-    )
+
+    def to_device(array: np.ndarray) -> Tensor:
+        # torch takes no read-only array, and a pickle that is mapped from a file gives those.
+        return torch.from_numpy(np.require(array, requirements="W")).to(device)
+
+    prior = prior.map(to_device)
+    posterior = posterior_of(observed, prior, features_of(observed, prior), items.map(to_device), fit.noise)
     if not posterior.means.isfinite().all():
         raise ValueError("ratings holds values far beyond the model's own scale. Check their units.")
     mean_ratings = np.bincount(ratings.users, ratings.values) / np.bincount(ratings.users)
-    ids, rated, kept = joined_users(known, ratings, fit.item_ids)
-    beliefs = Beliefs.of(posterior).followed_by(known.side[kept])
-    return KnownUsers(ids, beliefs, rated, np.append(mean_ratings, known.mean_ratings[kept]))
-
-
-def _tensors(stored: Beliefs | StoredPrior, device: torch.device) -> dict[str, torch.Tensor]:
-    # torch takes no read-only array, and a pickle that is mapped from a file gives those.
-    return {
-        name: torch.from_numpy(np.require(array, requirements="W")).to(device)
-        for name, array in vars(stored).items()
-    }
+    ids, rated, kept = joined_users(known, listed)
+    side = posterior.map(to_numpy).followed_by(known.side[kept])
+    return KnownUsers(ids, side, rated, np.append(mean_ratings, known.mean_ratings[kept]))
 
 
 def _with_unknown_items(ratings: Ratings, fit: Fit) -> Ratings:

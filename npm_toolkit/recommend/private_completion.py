@@ -11,7 +11,6 @@ from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, require_memory, resolve_device
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.data.ratings.ids import Ids
-from npm_toolkit.data.ratings.triples import Ratings
 from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.ratings import ProtectedRatings
 from npm_toolkit.privacy.user_table import ProtectedTable
@@ -35,7 +34,7 @@ from npm_toolkit.types import Columns, RatingData
 
 
 def private_complete(
-    ratings: RatingData | Ratings,
+    ratings: RatingData,
     *,
     rating_range: tuple[float, float] | None = None,
     epsilon: float,

@@ -31,12 +31,6 @@ class RankingModel(Model):
     _fit: RankingFit
     _users: Histories
 
-    def __init__(self, fit: RankingFit, users: Histories | None = None) -> None:
-        self._fit = fit
-        nothing = scipy.sparse.csr_array((1, len(fit.item_ids)), dtype=bool)
-        vectors = np.zeros((1, self.rank), fit.factors.dtype)
-        self._users = users or Histories.uncounted(Ids.from_text([], True), vectors, nothing)
-
     def fold_in(
         self,
         events: RatingData,
@@ -80,31 +74,7 @@ class RankingModel(Model):
 
             # One sparse product is too little work to move, but a wrong device is still refused.
             resolve_device(device)
-        return self.with_users(log)
-
-    def with_users(self, log: EventLog) -> Self:
-        """`fold_in`, for events that are read already.
-
-        Parameters
-        ----------
-        log : EventLog
-
-        Returns
-        -------
-        RankingModel
-        """
-        fit = self._fit
-        known = self._users
-        ids, rated, kept = joined_users(known, log.pairs, fit.item_ids)
-        new = log.pairs.within(fit.item_ids)
-        cells = fit.weights[new.items] * (damped(new.values) if fit.uses_counts else 1)
-        shape = len(new.user_ids), len(fit.item_ids)
-        rows = scipy.sparse.csr_array((cells, (new.users, new.items)), shape=shape)
-        norms = np.sqrt(rows.power(2).sum(axis=1))
-        vectors = rows @ (fit.factors * fit.weights[:, None]) / np.where(norms > 0, norms, 1)[:, None]
-        vectors = np.vstack([vectors, known.vectors[kept]])
-        users = Histories(ids, vectors, rated, *joined_counts(known, kept, log, fit.item_ids))
-        return type(self)(self._fit, users)
+        return type(self)(self._fit, with_users(self._fit, self._users, log))
 
     def item_table(self) -> pd.DataFrame:
         """Return each item's id, bias, weight and factors, for a serving system.
@@ -128,18 +98,6 @@ class RankingModel(Model):
         return self.user_ids[self._users.vectors[:-1].any(axis=1)]
 
     @property
-    def _item_vectors(self) -> np.ndarray:
-        return self._fit.factors
-
-    @property
-    def _item_biases(self) -> np.ndarray:
-        return self._fit.biases
-
-    @property
-    def _popularity(self) -> np.ndarray:
-        return self._fit.biases
-
-    @property
     def _listed(self) -> np.ndarray:
         return super()._listed if self._fit.counts is None else self._fit.counts.shrunk > 0
 
@@ -156,8 +114,7 @@ class RankingModel(Model):
         scores = np.zeros(own.shape)
         scores[:, : modelled.shape[1]] = modelled / largest
         blended = scores[own.row, own.col] + own.data
-        scores[:, modelled.shape[1] :] = -np.inf
-        np.copyto(scores[:, : modelled.shape[1]], -np.inf, where=~self._listed)
+        np.copyto(scores, -np.inf, where=~np.pad(self._listed, (0, len(self._users.other_items))))
         scores[own.row, own.col] = blended
         return scores
 
@@ -167,14 +124,8 @@ class RankingModel(Model):
         scores = dots(self._users.vectors, self._fit.factors, rows, columns) + self._fit.biases[columns]
         return np.where(columns < 0, 0.0, scores)
 
-    def _scores(self, rows: np.ndarray) -> np.ndarray:
-        scores = self._users.vectors[rows] @ self._fit.factors.T
-        scores += self._fit.biases
-        return scores
-
-    def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        fit = self._fit
-        users = self._users
+    @staticmethod
+    def _contents(fit: RankingFit, users: Histories) -> tuple[dict[str, Any], dict[str, Any]]:
         header = {
             "uses_counts": fit.uses_counts,
             "sources": list(fit.sources),
@@ -226,3 +177,15 @@ class RankingModel(Model):
         history = archive.pattern("history", n_users, n_items + len(others))
         history.data = archive.array("history_counts", history.nnz).astype(float)
         return fit, Histories(user_ids, vectors, rated, history, others)
+
+
+def with_users(fit: RankingFit, known: Histories, log: EventLog) -> Histories:
+    """Return the users of `log`, followed by the other known users."""
+    new = log.pairs.within(fit.item_ids)
+    ids, rated, kept = joined_users(known, new)
+    cells = fit.weights[new.items] * (damped(new.values) if fit.uses_counts else 1)
+    rows = scipy.sparse.csr_array((cells, (new.users, new.items)), (len(new.user_ids), len(fit.item_ids)))
+    norms = np.sqrt(rows.power(2).sum(axis=1))
+    vectors = rows @ (fit.factors * fit.weights[:, None]) / np.where(norms > 0, norms, 1)[:, None]
+    vectors = np.vstack([vectors, known.vectors[kept]])
+    return Histories(ids, vectors, rated, *joined_counts(known, kept, log, fit.item_ids))

@@ -32,6 +32,11 @@ class RankingFit:
     sources: tuple[str, ...] = ()
     uses_counts: bool = False
 
+    def no_users(self) -> "Histories":
+        vectors = np.zeros((1, self.factors.shape[1]), self.factors.dtype)
+        rated = scipy.sparse.csr_array((1, len(self.item_ids)), dtype=bool)
+        return Histories.uncounted(Ids.from_text([], integer=True), vectors, rated)
+
 
 @dataclass(frozen=True, eq=False)
 class Histories:

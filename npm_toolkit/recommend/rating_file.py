@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npm_toolkit.recommend.rating_state import Beliefs, Fit, ItemScales, KnownUsers, Scale, StoredPrior
+from npm_toolkit.recommend.rating_state import Fit, ItemScales, KnownUsers, Posterior, Prior, Scale
 from npm_toolkit.storage.archive import Archive, read_ids
 
 
@@ -50,9 +50,9 @@ def read_sides(archive: Archive) -> tuple[Fit, KnownUsers]:
     def take(name: str, *shape: int, dtype: type = dtype) -> np.ndarray:
         return archive.array(name, *shape).astype(dtype, copy=False)
 
-    items = Beliefs(take("item_means", n_items, size), take("item_covariances", n_items, n_packed))
-    users = Beliefs(take("user_means", n_users, size), take("user_covariances", n_users, n_packed))
-    prior = StoredPrior(
+    items = Posterior(take("item_means", n_items, size), take("item_covariances", n_items, n_packed))
+    users = Posterior(take("user_means", n_users, size), take("user_covariances", n_users, n_packed))
+    prior = Prior(
         take("prior_weights", 2 + width, size),
         take("prior_covariance", size, size, dtype=np.float64),
         take("prior_patterns", n_items, width),

@@ -13,6 +13,7 @@ import math
 import warnings
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -27,9 +28,8 @@ from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.users import ProtectedUsers
 from npm_toolkit.progress import track
 from npm_toolkit.recommend.bayes import DEFAULT_RANK, ROWS_PER_PATTERN, START_NOISE, START_VARIANCE
-from npm_toolkit.recommend.half_step import Posterior, pack
-from npm_toolkit.recommend.prior import newcomer
-from npm_toolkit.recommend.rating_state import Beliefs, Fit, Scale, StoredPrior
+from npm_toolkit.recommend.prior import rarest_quarter
+from npm_toolkit.recommend.rating_state import Fit, Posterior, Prior, Scale
 from npm_toolkit.tensors import to_numpy
 
 
@@ -162,15 +162,17 @@ def fit_ratings(
     else:
         learner.run(available, SETTINGS.steps // 2, show)
     learner.refit_variances(users.solved(learner.model), users.remaining)
-    fit = _as_fit(method, users, learner.model, learner.posterior(), scale)
+    fit = _as_fit(method, users, learner.model, scale)
+    # An unknown item has no factors, and a rare item's bias if that is below 0.
+    fit.items.biases[-1] = min(float(learner.model.items[rarest_quarter(items.counts), 0].mean()), 0)
+    fit.items.covariances[:, 0] = np.append(to_numpy(learner.bias_variances), START_VARIANCE)
     return replace(fit, trace=learner.tracer.trace, popularity=to_numpy(items.counts))
 
 
 def fit_without_items(users: ProtectedUsers, scale: Scale) -> Fit:
     """Return the model for a selection that kept no item."""
     nothing = torch.zeros(0, 0, dtype=torch.float64, device=users.device)
-    unknown = Posterior.certain(nothing.new_zeros(1, 0))
-    return _as_fit("biases", users, _start(nothing, nothing), unknown, scale)
+    return _as_fit("biases", users, _start(nothing, nothing), scale)
 
 
 def _choose(items: ItemCounts, rank: int | None) -> tuple[str, int]:
@@ -329,7 +331,8 @@ class _Learner:
         noise = self._items.variances(self._pooled_noise.diagonal().mean(), model.noise)
         weighted = self._pooled @ root[:, 1:] / (noise + START_VARIANCE)
         rotation = torch.linalg.eigh(weighted.T @ weighted).eigenvectors.flip(1)
-        change = torch.column_stack([root[:, 0], root[:, 1:] @ (rotation * _signs(rotation))])
+        signs = fix_signs(rotation) if len(rotation) else 1
+        change = torch.column_stack([root[:, 0], root[:, 1:] @ (rotation * signs)])
         self._pooled = self._pooled @ change
         self._pooled_noise = change.T @ self._pooled_noise @ change
         # The users change by the inverse. Their mean factors have moved into the items' biases.
@@ -365,7 +368,7 @@ class _Learner:
         kept = signal / (signal + noise)
         sampling = kept * self._items.variances(0, self.model.noise)
         self.model = replace(self.model, items=fitted.lerp(self._pooled, kept), item_variances=sampling)
-        self._bias_variances = kept[:, 0] * noise[:, 0]
+        self.bias_variances = kept[:, 0] * noise[:, 0]
 
     def add_item_item_factors(self, rank: int, share: float) -> None:
         """Release the items' correlations once, and take as factors those that stand above the noise."""
@@ -392,32 +395,21 @@ class _Learner:
         model.items[:, :1] = self.model.items
         self.model = model
 
-    def posterior(self) -> Posterior:
-        """Return the items and an unknown one, with no factors, and a rare item's bias if that is below 0."""
-        known = Posterior.certain(self.model.items[:, 1:], self.model.items[:, 0])
-        bias = newcomer(known, self._items.counts).biases.clamp(max=0)
-        items = known.followed_by(Posterior.certain(torch.zeros_like(known.factors[:1]), bias))
-        size = items.means.shape[1]
-        diagonal = pack(torch.eye(size, dtype=torch.bool, device=bias.device))
-        items.covariances[:-1, diagonal] = self.model.item_variances
-        items.covariances[:, 0] = pad(self._bias_variances, (0, 1), value=START_VARIANCE)
-        return items
-
-
-def _signs(rotation: Tensor) -> Tensor | int:
-    return fix_signs(rotation) if len(rotation) else 1
-
 
 def _positive_part(matrix: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(matrix)
     return vectors * values.clamp(min=0) @ vectors.T
 
 
-def _as_fit(method: str, users: ProtectedUsers, model: PublicModel, items: Posterior, scale: Scale) -> Fit:
+def _as_fit(method: str, users: ProtectedUsers, model: PublicModel, scale: Scale) -> Fit:
+    """Return `model` in the form that is saved, with a row of zeros for an unknown item."""
+    means, variances, patterns = (
+        to_numpy(pad(rows, (0, 0, 0, 1))) for rows in (model.items, model.item_variances, model.patterns)
+    )
     # A stored prior has a weight for the user's log count too, which gains a private model nothing.
-    weights = torch.cat([pad(model.prior_weights[:1], (0, 0, 0, 1)), model.prior_weights[1:]])
-    covariance = model.prior_variances.diag()
-    prior = weights, covariance, pad(model.patterns, (0, 0, 0, 1)), weights.new_zeros(2)
-    unknown_user = Beliefs.of(Posterior(weights[:1], pack(covariance)[None]))
-    stored = StoredPrior(*map(to_numpy, prior))
-    return Fit(method, users.catalogue, Beliefs.of(items), unknown_user, stored, model.noise, scale, ())
+    weights = np.insert(to_numpy(model.prior_weights), 1, 0, axis=0)
+    prior = Prior(weights, to_numpy(model.prior_variances.diag()), patterns, np.zeros(2))
+    first, second = np.triu_indices(means.shape[1])
+    items = Posterior(means, np.where(first == second, variances[:, first], 0))
+    unknown_user = Posterior(weights[:1], prior.covariance[None, first, second])
+    return Fit(method, users.catalogue, items, unknown_user, prior, model.noise, scale, ())

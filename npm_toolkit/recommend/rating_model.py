@@ -1,7 +1,7 @@
 """A model of ratings: predictions with error bars, and folding in new users."""
 
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,6 @@ from npm_toolkit.recommend.rating_file import contents, read_sides
 from npm_toolkit.recommend.rating_state import Fit, KnownUsers
 from npm_toolkit.recommend.scoring import dots, variances
 from npm_toolkit.types import Columns, Device, Id, IdList, RatingData
-
-if TYPE_CHECKING:
-    from npm_toolkit.data.ratings.triples import Ratings
 
 INTERVAL_HALF_WIDTH = NormalDist().inv_cdf(0.95)
 # A table's errors have heavier tails. This is the same point of Student's t₅, scaled to variance 1.
@@ -29,10 +26,8 @@ class RatingModel(Model):
     _KIND = "rating model"
     _fit: Fit
     _users: KnownUsers
-
-    def __init__(self, fit: Fit, users: KnownUsers | None = None) -> None:
-        self._fit = fit
-        self._users = users or KnownUsers.nobody(self._fit)
+    _contents = staticmethod(contents)
+    _read_sides = staticmethod(read_sides)
 
     @property
     def converged(self) -> bool | None:
@@ -48,15 +43,14 @@ class RatingModel(Model):
             That of `Model.summary`, with ``rating_range``, ``rating_noise`` and ``converged``.
         """
         scale = self._fit.scale
-        if self._fit.item_scales:
-            # No one range or noise level is in every column's unit.
-            unitless = {"rating_range": None, "rating_noise": None, "standardized": True}
-            return super().summary() | unitless | {"converged": self.converged}
-        return super().summary() | {
+        units: dict[str, Any] = {
             "rating_range": [scale.low, scale.high] if np.isfinite(scale.low) else None,
             "rating_noise": scale.unit * self._fit.noise**0.5,
-            "converged": self.converged,
         }
+        if self._fit.item_scales:
+            # No one range or noise level is in every column's unit.
+            units = dict.fromkeys(units) | {"standardized": True}
+        return super().summary() | units | {"converged": self.converged}
 
     def predict_interval(self, users: Id | IdList, items: Id | IdList) -> pd.DataFrame:
         """Return the prediction for each (user, item) pair, with its error bar.
@@ -75,8 +69,8 @@ class RatingModel(Model):
         rows, columns = self._positions(users, items)
         values = self._values(rows, columns)
         fit = self._fit
-        spread = variances(self._users.side, self._fit.items, rows, columns)
-        deviations = np.sqrt(spread.astype(np.float64).clip(min=0) + self._fit.noise)
+        spread = variances(self._users.side, fit.items, rows, columns)
+        deviations = np.sqrt(spread.astype(np.float64).clip(min=0) + fit.noise)
         units = fit.scale.unit * (fit.item_scales.units[columns] if fit.item_scales else 1)
         half_widths = deviations * (TABLE_HALF_WIDTH if self.method == "covariance" else INTERVAL_HALF_WIDTH)
         return pd.DataFrame(
@@ -104,9 +98,7 @@ class RatingModel(Model):
         """
         return self._users.mean_ratings[find(self._users.ids, users, "users")]
 
-    def fold_in(
-        self, ratings: "RatingData | Ratings", *, columns: Columns = None, device: Device = None
-    ) -> Self:
+    def fold_in(self, ratings: RatingData, *, columns: Columns = None, device: Device = None) -> Self:
         """Return a new model that also knows the users in `ratings`. The items stay as they are.
 
         Each user is solved from their own ratings alone. A user who is already known is replaced, so pass
@@ -129,18 +121,10 @@ class RatingModel(Model):
         from npm_toolkit.reading.rating_input import as_ratings
         from npm_toolkit.recommend.prior import with_users
 
-        read = as_ratings(ratings, columns)
-        return type(self)(
-            self._fit, with_users(self._fit, self._users, read, resolve_device(device, ratings))
+        users = with_users(
+            self._fit, self._users, as_ratings(ratings, columns), resolve_device(device, ratings)
         )
-
-    @property
-    def _item_vectors(self) -> np.ndarray:
-        return self._fit.items.factors[:-1]
-
-    @property
-    def _item_biases(self) -> np.ndarray:
-        return self._fit.items.biases[:-1]
+        return type(self)(self._fit, users)
 
     @property
     def _popularity(self) -> np.ndarray:
@@ -149,25 +133,17 @@ class RatingModel(Model):
         rated = self._users.rated
         # One folded-in user's history must not shape what a private model tells another.
         if self.receipt is not None or not rated.nnz:
-            return self._item_biases
+            return self._fit.biases
         return np.bincount(rated.indices, minlength=rated.shape[1])
 
     def _predictions(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self._fit.to_ratings(self._values(rows, columns), columns)
 
     def _scores(self, rows: np.ndarray) -> np.ndarray:
-        users = self._users.side
-        scores = users.factors[rows] @ self._item_vectors.T
-        scores += self._item_biases
+        scores = super()._scores(rows)
         if not self._fit.item_scales:
             return scores
-        values = scores + users.biases[rows, None]
-        return self._fit.to_ratings(values, np.arange(values.shape[1]))
-
-    def _contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return contents(self._fit, self._users)
-
-    _read_sides = staticmethod(read_sides)
+        return self._fit.to_ratings(scores + self._users.side.biases[rows, None], np.arange(scores.shape[1]))
 
     def _values(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         users = self._users.side

@@ -1,8 +1,9 @@
 """The two halves of a model: what a fit learns about the items, and the users that are folded in.
 
-Both are NumPy, so that a saved model loads and predicts without torch.
+A model holds them as NumPy arrays, so that a saved model loads and predicts without torch.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -17,42 +18,48 @@ from npm_toolkit.tensors import to_numpy
 
 @dataclass(frozen=True, eq=False)
 class _Arrays:
-    @classmethod
-    def of(cls, tensors: Any) -> Self:
-        """Take the fields of these names from what a fit computed."""
-        return cls(*(to_numpy(getattr(tensors, field.name)) for field in fields(cls)))
+    """Its fields are tensors during a fit, and NumPy arrays in a model."""
+
+    def map(self, convert: Callable[[Any], Any]) -> Self:
+        return type(self)(*(convert(getattr(self, field.name)) for field in fields(self)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of an earlier release holds tensors.
+        vars(self).update({field.name: to_numpy(state[field.name]) for field in fields(self)})
 
 
 @dataclass(frozen=True, eq=False)
-class Beliefs(_Arrays):
-    """A `Posterior` as a model keeps it: a row [bias, factors] for each user or item, and its covariance."""
+class Posterior(_Arrays):
+    """A row [bias, factors] for each user or item, and the upper triangle of its covariance."""
 
-    means: np.ndarray
-    covariances: np.ndarray
+    means: Any
+    covariances: Any
 
-    def __getitem__(self, rows: np.ndarray | slice) -> "Beliefs":
-        return Beliefs(self.means[rows], self.covariances[rows])
+    def __getitem__(self, rows: np.ndarray | slice) -> "Posterior":
+        return Posterior(self.means[rows], self.covariances[rows])
 
-    def followed_by(self, other: "Beliefs") -> "Beliefs":
-        return Beliefs(np.vstack([self.means, other.means]), np.vstack([self.covariances, other.covariances]))
+    def followed_by(self, other: "Posterior") -> "Posterior":
+        return Posterior(
+            np.vstack([self.means, other.means]), np.vstack([self.covariances, other.covariances])
+        )
 
     @property
-    def biases(self) -> np.ndarray:
+    def biases(self) -> Any:
         return self.means[:, 0]
 
     @property
-    def factors(self) -> np.ndarray:
+    def factors(self) -> Any:
         return self.means[:, 1:]
 
 
 @dataclass(frozen=True, eq=False)
-class StoredPrior(_Arrays):
-    """A `Prior` as a model keeps it."""
+class Prior(_Arrays):
+    """A Gaussian over a row's [bias, factors], whose mean is `weights` applied to the row's features."""
 
-    weights: np.ndarray
-    covariance: np.ndarray
-    patterns: np.ndarray
-    log_count_range: np.ndarray
+    weights: Any
+    covariance: Any
+    patterns: Any
+    log_count_range: Any
 
 
 @dataclass(frozen=True)
@@ -98,9 +105,9 @@ class Fit:
 
     method: str
     item_ids: Ids
-    items: Beliefs
-    unknown_user: Beliefs
-    prior: StoredPrior
+    items: Posterior
+    unknown_user: Posterior
+    prior: Prior
     noise: float
     scale: Scale
     trace: Trace
@@ -109,8 +116,18 @@ class Fit:
     item_scales: ItemScales | None = None
     popularity: np.ndarray | None = None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_without_tensors(state))
+    @property
+    def factors(self) -> np.ndarray:
+        return self.items.factors[:-1]
+
+    @property
+    def biases(self) -> np.ndarray:
+        return self.items.biases[:-1]
+
+    def no_users(self) -> "KnownUsers":
+        rated = scipy.sparse.csr_array((1, len(self.item_ids)), dtype=bool)
+        mean = self.item_scales.offsets[-1] if self.item_scales else self.scale.offset
+        return KnownUsers(Ids.from_text([], integer=True), self.unknown_user, rated, np.array([mean]))
 
     def to_values(self, ratings: np.ndarray, items: np.ndarray) -> np.ndarray:
         if own := self.item_scales:
@@ -130,21 +147,10 @@ class KnownUsers:
     """Users, the items that they rated and their mean ratings. Each array ends with an unknown user's row."""
 
     ids: Ids
-    side: Beliefs
+    side: Posterior
     rated: scipy.sparse.csr_array
     mean_ratings: np.ndarray
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_without_tensors(state))
-
-    @classmethod
-    def nobody(cls, fit: Fit) -> "KnownUsers":
-        rated = scipy.sparse.csr_array((1, len(fit.item_ids)), dtype=bool)
-        mean = fit.item_scales.offsets[-1] if fit.item_scales else fit.scale.offset
-        return cls(Ids.from_text([], integer=True), fit.unknown_user, rated, np.array([mean]))
-
-
-def _without_tensors(state: dict[str, Any]) -> dict[str, Any]:
-    """Convert the fields that a pickle of an earlier release holds as tensors."""
-    kinds: dict[str, Any] = {"items": Beliefs, "unknown_user": Beliefs, "side": Beliefs, "prior": StoredPrior}
-    return {name: kinds[name].of(value) if name in kinds else value for name, value in state.items()}
+    @property
+    def vectors(self) -> np.ndarray:
+        return self.side.factors

@@ -3,8 +3,9 @@
 import math
 
 import numpy as np
+import pandas as pd
 
-from npm_toolkit.recommend.rating_state import Beliefs
+from npm_toolkit.recommend.rating_state import Posterior
 
 # Two gathered batches of this many numbers stay in cache.
 _GATHERED_CELLS = 2**16
@@ -20,16 +21,18 @@ def dots(left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndar
     return products
 
 
-def variances(users: Beliefs, items: Beliefs, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def variances(users: Posterior, items: Posterior, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Return the variance of each pair's prediction, the user and the item being independent."""
-    users, rows = _in_use(users, rows)
-    items, columns = _in_use(items, columns)
+    rows, used_rows = pd.factorize(rows)
+    columns, used_columns = pd.factorize(columns)
+    users = users[used_rows]
+    items = items[used_columns]
     first, second = np.triu_indices(users.means.shape[1])
     # A packed entry off the diagonal stands for two.
     repeats = np.where(first == second, 1, 2).astype(users.means.dtype)
 
-    def squares(beliefs: Beliefs) -> np.ndarray:
-        design = np.insert(beliefs.factors, 0, 1, axis=1)
+    def squares(side: Posterior) -> np.ndarray:
+        design = np.insert(side.factors, 0, 1, axis=1)
         return design.take(first, axis=1) * design.take(second, axis=1)
 
     item_squares = squares(items) + items.covariances * (first > 0)
@@ -53,10 +56,3 @@ def best_columns(scores: np.ndarray, n: int) -> np.ndarray:
     kept = places < n
     top[rows[kept], places[kept]] = columns[kept]
     return top
-
-
-def _in_use(beliefs: Beliefs, positions: np.ndarray) -> tuple[Beliefs, np.ndarray]:
-    """Return only the rows at these positions, and the positions among them."""
-    used = np.zeros(len(beliefs.means), dtype=bool)
-    used[positions] = True
-    return beliefs[used], (used.cumsum() - 1)[positions]

@@ -16,7 +16,7 @@ from npm_toolkit.privacy.user_table import ProtectedTable
 from npm_toolkit.recommend.bayes import DEFAULT_RANK
 from npm_toolkit.recommend.plain_completion import NARROW_QUANTILE
 from npm_toolkit.recommend.rating_mechanism import fit_without_items
-from npm_toolkit.recommend.rating_state import Beliefs, Fit, ItemScales, Scale, StoredPrior
+from npm_toolkit.recommend.rating_state import Fit, ItemScales, Posterior, Prior, Scale
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.svd.lengths import NO_LIMIT
 from npm_toolkit.svd.solution import Request
@@ -91,7 +91,7 @@ def fit_table(users: ProtectedTable, limits: Scale | None, rank: int | None, not
     scales = ItemScales(*np.c_[np.stack([means, units, lows, highs]), unknown])
 
     upper = np.triu_indices(rank + 1)
-    items = Beliefs(np.pad(factors, [(0, 1), (1, 0)]), np.zeros((d + 1, len(upper[0]))))
+    items = Posterior(np.pad(factors, [(0, 1), (1, 0)]), np.zeros((d + 1, len(upper[0]))))
     items.covariances[:-1, 0] = (errors / units) ** 2
     # A row has no bias of its own, but a prior must be invertible.
     covariance = np.diag(np.r_[np.finfo(float).eps, np.ones(rank)])
@@ -99,8 +99,8 @@ def fit_table(users: ProtectedTable, limits: Scale | None, rank: int | None, not
         "covariance",
         users.catalogue,
         items,
-        unknown_user=Beliefs(np.zeros((1, rank + 1)), covariance[upper][None]),
-        prior=StoredPrior(np.zeros((2, rank + 1)), covariance, np.zeros((d + 1, 0)), np.zeros(2)),
+        unknown_user=Posterior(np.zeros((1, rank + 1)), covariance[upper][None]),
+        prior=Prior(np.zeros((2, rank + 1)), covariance, np.zeros((d + 1, 0)), np.zeros(2)),
         noise=1.0,
         scale=Scale(0.0, 1.0),
         trace=(),

@@ -5,13 +5,13 @@ import torch
 from npm_toolkit.reading.rating_input import as_ratings
 from npm_toolkit.recommend.half_step import (
     BandedObserved,
-    Posterior,
     half_step,
     pack,
     solve_in_place,
     sweep_on_device,
     unpack,
 )
+from npm_toolkit.recommend.rating_state import Posterior
 
 
 def test_sums_over_bands_of_columns_match_a_dense_product():

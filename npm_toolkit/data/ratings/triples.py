@@ -64,7 +64,7 @@ class RatingFormat:
 
     def read(self, data: Any) -> Ratings:
         """Read (users, items, values), a long frame, a sparse matrix, or an array with NaN for missing."""
-        return data if isinstance(data, Ratings) else _merged(*self.triples(data))
+        return _merged(*self.triples(data))
 
     def triples(self, data: Any) -> tuple[Any, Any, Any]:
         """Return the user, the item and the value of each row that counts."""
