@@ -24,9 +24,6 @@ from npm_toolkit.cli.outputs import check_outputs
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.cli.write import labelled, write_table
 
-# The filled table is written in pieces of about this size, so that it is never in memory whole.
-_CHUNK_CELLS = 2**20
-
 
 @options.with_flags()
 def complete(
@@ -139,9 +136,11 @@ def _fit_privately(
 
 
 def _filled(model: "nt.RatingModel", ratings: Any, grid: "reading.Grid | None") -> Iterator[Any]:
-    """Yield the table of users by items, with its gaps predicted. A wide file keeps its shape."""
+    """Yield the table of users by items in pieces, with its gaps predicted. A wide file keeps its shape."""
     import numpy as np
     import pandas as pd
+
+    from npm_toolkit.data.limits import BLOCK_CELLS
 
     users = ratings["user"].cat.categories
     items = ratings["item"].cat.categories
@@ -150,7 +149,7 @@ def _filled(model: "nt.RatingModel", ratings: Any, grid: "reading.Grid | None") 
     else:
         codes = pd.DataFrame({"row": ratings["user"].cat.codes, "column": ratings["item"].cat.codes})
         known = codes.assign(value=ratings["rating"]).groupby(["row", "column"], as_index=False).mean()
-    height = 1 + _CHUNK_CELLS // len(items)
+    height = 1 + BLOCK_CELLS // len(items)
     for start in range(0, len(users), height):
         some = users[start : start + height]
         pairs = (

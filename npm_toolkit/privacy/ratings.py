@@ -60,12 +60,12 @@ class ProtectedRatings(ProtectedUsers):
 
     def mean_ratings(self, cap: float, share: float) -> Noisy:
         """Σ of each user's mean value, clipped to ±`cap`."""
-        query = user_sums.user_total(self._blocks, lambda block: block.means(block.values), cap)
+        query = user_sums.user_vectors(self._blocks, lambda block: block.means(block.values), cap)
         return self._budget.release(query, share, "mean rating")
 
     def spreads(self, mean: float, cap: float, share: float) -> Noisy:
         """Σ of each user's root-mean-square distance from `mean`, less 1, clipped to ±`cap`."""
-        query = user_sums.user_total(
+        query = user_sums.user_vectors(
             self._blocks, lambda block: block.means((block.values - mean).square()).sqrt() - 1, cap
         )
         return self._budget.release(query, share, "rating spread")

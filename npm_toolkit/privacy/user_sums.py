@@ -24,15 +24,6 @@ _DENSE_USERS = 4096
 _SPARSE_COST = 100
 
 
-def user_total(users: Executor, statistic: Callable[[Any], Tensor], cap: float) -> Sensitive:
-    """Σ s over the users with a rating, where s is the user's `statistic`, clipped to ±`cap`."""
-
-    def term(block: Observed) -> Tensor:
-        return statistic(block).clamp(-cap, cap).where(block.counts > 0, 0).sum()
-
-    return Sensitive(users.sum(term), l2=cap)
-
-
 def user_vectors(users: Executor, vectors: Callable[[Any], Tensor], cap: float) -> Sensitive:
     """Σ v over the users with a rating, where v is the user's row of `vectors`, clipped to length `cap`."""
     return Sensitive(users.sum(lambda block: _clip_rated(block, vectors(block), cap).sum(dim=0)), l2=cap)
@@ -48,30 +39,18 @@ def user_gram(users: Executor, vectors: Callable[[Any], Tensor]) -> Sensitive:
     return Sensitive(users.sum(term), l2=1, symmetric=True)
 
 
-def item_sums(users: Executor, cells: Callable[[Any], Tensor], cap: float) -> Sensitive:
-    """Σ x, where x holds the user's `cells` at their items and 0 elsewhere, clipped to length `cap`."""
+def item_sums(users: Executor, cells: Callable[[Any], Tensor]) -> Sensitive:
+    """Σ X, where X has the user's columns of `cells` as the rows of their items, and is clipped to norm 1.
 
-    def term(block: Observed) -> Tensor:
-        clipped = _clip_users(block, cells(block), cap)
-        return add_at(clipped.new_zeros(block.n_columns), block.columns, clipped)
-
-    return Sensitive(users.sum(term), l2=cap)
-
-
-def item_products(users: Executor, parts: Callable[[Any], tuple[Tensor, Tensor]], cap: float) -> Sensitive:
-    """Σ M, where `parts` gives x as in `item_sums` and a vector zⱼ for each rating, and row j of M is xⱼzⱼ.
-
-    Each zⱼ is clipped to length 1, so a term has Frobenius norm at most ‖x‖.
+    `cells` has a number, or a column of them, for each rating: torch is faster along the long side.
     """
 
     def term(block: Observed) -> Tensor:
-        cells, vectors = parts(block)
-        scales = _clip_users(block, cells, cap) * clip_factors(vectors.square().sum(dim=1).sqrt(), 1.0)
-        # There are many short vectors, and torch is several times as fast along the long side.
-        total = vectors.new_zeros(vectors.shape[1], block.n_columns)
-        return add_at(total, block.columns.long(), vectors.T * scales, dim=1).T.contiguous()
+        clipped = _clip_users(block, cells(block))
+        total = clipped.new_zeros(*clipped.shape[:-1], block.n_columns)
+        return add_at(total, block.columns.long(), clipped, dim=-1).t().contiguous()
 
-    return Sensitive(users.sum(term), l2=cap)
+    return Sensitive(users.sum(term), l2=1.0)
 
 
 class Gradient(NamedTuple):
@@ -114,10 +93,10 @@ def item_gradients(users: Executor, parts: Callable[[Any], Gradient], cap: float
 
 
 def item_power_step(users: Executor, cells: Callable[[Any], Tensor], basis: Tensor) -> Sensitive:
-    """Σ x zᵀ for x as in `item_sums`, clipped to length 1, and z = Qᵀx scaled to length 1 at most."""
+    """Σ x zᵀ for x as in `item_gram`, and z = Qᵀx scaled to length 1 at most."""
 
     def term(block: Observed) -> Tensor:
-        clipped = _clip_users(block, cells(block), 1.0)
+        clipped = _clip_users(block, cells(block))
         by_item = replace(block, values=clipped).transposed()
         return by_item.sum(clip_rows(normalized(block.sum(basis, clipped), 1.0), 1.0), by_item.values)
 
@@ -125,10 +104,10 @@ def item_power_step(users: Executor, cells: Callable[[Any], Tensor], basis: Tens
 
 
 def item_gram(users: Executor, cells: Callable[[Any], Tensor]) -> Sensitive:
-    """Σ xxᵀ for x as in `item_sums`, clipped to length 1. A term has norm ‖x‖²."""
+    """Σ xxᵀ, where x holds the user's `cells` at their items, clipped to length 1. A term has norm ‖x‖²."""
 
     def term(block: Observed) -> Tensor:
-        clipped = _clip_users(block, cells(block), 1.0)
+        clipped = _clip_users(block, cells(block))
         if _SPARSE_COST * float(block.counts.double().square().sum()) < block.n_rows * block.n_columns**2:
             rows = replace(block, values=clipped).to_scipy()
             return torch.from_numpy((rows.T @ rows).toarray()).to(clipped.device)
@@ -144,8 +123,10 @@ def item_gram(users: Executor, cells: Callable[[Any], Tensor]) -> Sensitive:
     return Sensitive(users.sum(term), l2=1, symmetric=True)
 
 
-def _clip_users(block: Observed, cells: Tensor, cap: float) -> Tensor:
-    return cells * block.of_rows(clip_factors(block.norms(cells), cap))
+def _clip_users(block: Observed, cells: Tensor) -> Tensor:
+    """Scale all of each user's cells, which run along the last axis, to a joint length of at most 1."""
+    squares = block.totals(cells.square().sum(dim=0) if cells.ndim > 1 else cells.square())
+    return cells * block.of_rows(clip_factors(squares.sqrt(), 1.0))
 
 
 def _clip_rated(block: Observed, vectors: Tensor, cap: float) -> Tensor:

@@ -18,6 +18,7 @@ from npm_toolkit.privacy.ratings import ProtectedRatings
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.privacy.units import Row
+from npm_toolkit.privacy.users import even_weights
 
 
 class ProtectedTable(ProtectedRatings):
@@ -25,7 +26,7 @@ class ProtectedTable(ProtectedRatings):
 
     def circle_sums(self, share: float) -> Noisy:
         """For each item, Σ (cos θ, sin θ, 1)/√(2t) over its users. θ is the value; t, the user's items."""
-        query = user_sums.item_products(self._by_item, _circle_points, 1.0)
+        query = user_sums.item_sums(self._by_item, _circle_points)
         return self._budget.release(query, share, "items' spreads")
 
     def as_rows(self) -> ProtectedRows:
@@ -45,9 +46,9 @@ class ProtectedTable(ProtectedRatings):
         return rows.spending(self.sub_budget(self.remaining))
 
 
-def _circle_points(block: Observed) -> tuple[Tensor, Tensor]:
-    points = torch.stack([block.values.cos(), block.values.sin(), torch.ones_like(block.values)], dim=1)
-    return block.of_rows(block.counts.double().rsqrt()), points / 2**0.5
+def _circle_points(block: Observed) -> Tensor:
+    points = torch.stack([block.values.cos(), block.values.sin(), torch.ones_like(block.values)])
+    return points * even_weights(block) / 2**0.5
 
 
 def _as_part(device: torch.device, block: Observed) -> Part:

@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.executor import Executor
 from npm_toolkit.data.limits import LEAST_USABLE
 from npm_toolkit.data.ratings import user_blocks
@@ -26,6 +27,8 @@ from npm_toolkit.privacy.units import User
 
 # Without a catalogue, selecting items takes this part of δ.
 SELECTION_DELTA_PART = 0.5
+# The selection threshold is computed for every number of items up to a user's cap.
+LARGEST_CAP = 10**7
 
 
 class ProtectedUsers(Handle[User]):
@@ -42,6 +45,7 @@ class ProtectedUsers(Handle[User]):
         rank: int = 0,
         allow_unusable: bool = False,
     ) -> None:
+        self._max_items = check_count("max_items_per_user", max_items, 1, LARGEST_CAP)
         if parameters.pure:
             raise ValueError("Protecting users takes Gaussian noise, so delta must be above 0, such as 1e-6.")
         selection_delta = SELECTION_DELTA_PART * parameters.delta if catalogue is None else 0.0
@@ -51,9 +55,8 @@ class ProtectedUsers(Handle[User]):
         user_blocks.check_memory(blocks, rank)
         self.device = blocks.device
         self._catalogue = catalogue
-        self._max_items = max_items
         self._listed = user_blocks.item_ids(blocks) if catalogue is None else catalogue
-        self._blocks = blocks.map(partial(_lay_out, self._listed, max_items, self.device))
+        self._blocks = blocks.map(partial(_lay_out, self._listed, self._max_items, self.device))
         heights = self._blocks.collect(lambda block: block.n_rows)
         n_usable = self._blocks.sum(lambda block: int(block.counts.count_nonzero()))
         # Among few users, one holder of an item would decide whether the run stops.
@@ -78,12 +81,14 @@ class ProtectedUsers(Handle[User]):
 
     def count(self, share: float) -> Noisy:
         """The number of users."""
-        query = user_sums.user_total(self._blocks, lambda block: block.values.new_ones(block.n_rows), 1.0)
+        query = user_sums.user_vectors(
+            self._blocks, lambda block: block.values.new_ones(block.n_rows, 1), 1.0
+        )
         return self._budget.release(query, share, "user count")
 
     def select_items(self, share: float) -> tuple[Self, Noisy]:
         """Partition selection: return a view with the items whose noisy counts are high, and those counts."""
-        query = user_sums.item_sums(self._blocks, _even_weights, 1.0)
+        query = user_sums.item_sums(self._blocks, even_weights)
         seen = self._listed.text.tolist()
         names, counts = self._whole.select(query, seen, self._max_items, share, "item selection")
         return self._only(Ids.from_text(names)), counts
@@ -103,7 +108,7 @@ class ProtectedUsers(Handle[User]):
 
     def item_counts(self, share: float) -> Noisy:
         """For each item, Σ 1/√t over its users, where t is how many items the user has."""
-        query = user_sums.item_sums(self._by_item, _even_weights, 1.0)
+        query = user_sums.item_sums(self._by_item, even_weights)
         return self._budget.release(query, share, "item counts")
 
     def weight_gram(self, item_weights: Tensor, share: float) -> Noisy:
@@ -131,7 +136,7 @@ class ProtectedUsers(Handle[User]):
         return self._blocks
 
 
-def _even_weights(block: Observed) -> Tensor:
+def even_weights(block: Observed) -> Tensor:
     """Return 1/√t for each of a user's t items."""
     return block.of_rows(block.counts.double().rsqrt())
 

@@ -13,8 +13,6 @@ from npm_toolkit.reading.rating_input import matrix_columns
 
 # Clipping bounds a user's effect, not this cap, and the selection threshold grows only with its logarithm.
 MAX_ITEMS_PER_USER = 1000
-# The threshold is computed for every count up to the cap.
-LARGEST_CAP = 10**7
 # Without a catalogue, selection takes this share of the budget.
 SELECTION_SHARE = 0.3
 CATALOGUE_ADVICE = "A public catalogue of items would help: it keeps every item and saves budget."

@@ -1,6 +1,7 @@
 """Pool private ranking models into one. This is post-processing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,17 +29,13 @@ def pooled_fit(
             for fit, each in zip(fits, counts, strict=True)
         ]
     )
-    if shares.any():
-        method = "spectral"
-        factors, weights, biases = _averaged(fits, places, shares / shares.sum(), pooled.shrunk)
-    else:
-        method = "popularity"
-        factors = np.zeros((len(item_ids), 0))
-        weights = np.zeros(len(item_ids))
-        biases = pooled.shrunk / pooled.shrunk.max(initial=1)
-    factors, weights, biases = (array.astype(np.float32) for array in (factors, weights, biases))
     sources = tuple(source for fit in fits for source in fit.sources)
-    return RankingFit(method, item_ids, factors, weights, biases, (), receipt, pooled, sources)
+    popular = replace(RankingFit.of_popularity(item_ids, pooled, sources), receipt=receipt)
+    if not shares.any():
+        return popular
+    averaged = _averaged(fits, places, shares / shares.sum(), pooled.shrunk)
+    factors, weights, biases = (array.astype(np.float32) for array in averaged)
+    return replace(popular, method="spectral", factors=factors, weights=weights, biases=biases)
 
 
 def _pooled_counts(counts: Sequence[ItemCounts], places: np.ndarray, same_people: bool) -> ItemCounts:

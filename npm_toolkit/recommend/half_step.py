@@ -8,14 +8,13 @@ elimination that keeps the symmetry; Goodnight, 1979) leaves the solution and mi
 whose pivot has vanished is set to zero, so one singular system neither stops the rest nor gives NaN.
 """
 
-from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding_bag, pad
 
 from npm_toolkit.data.compiling import kernel
 from npm_toolkit.data.executor import map_on_threads
@@ -36,35 +35,26 @@ SYSTEMS_PER_TASK = 16 * LANES
 VANISHED_ROUNDINGS = 4
 
 
-@dataclass(frozen=True, eq=False)
 class BandedObserved(Observed):
     """Observed cells with faster sums in float32, for the fits without privacy."""
-
-    is_band: bool = False
 
     def sum(self, table: Tensor, weights: Tensor | None = None) -> Tensor:
         # embedding_bag is three times as fast as a CSR product in float32, and far slower in float64.
         if table.dtype == torch.float64 or table.shape[1] == 0 or len(self.columns) == 0:
             return super().sum(table, weights)
-        if weights is None and self._bands:
-            return reduce(Tensor.add_, (band.sum(table) for band in self._bands))
-        return torch.nn.functional.embedding_bag(
-            self.columns,
-            table.contiguous(),
-            self.offsets,
-            mode="sum",
-            per_sample_weights=weights,
-            include_last_offset=True,
-        )
+        bands = (weights is None and self._bands) or [self]
+        rows = table.contiguous()
+        add_up = partial(embedding_bag, mode="sum", per_sample_weights=weights, include_last_offset=True)
+        return reduce(Tensor.add_, (add_up(band.columns, rows, band.offsets) for band in bands))
 
     @cached_property
     def _bands(self) -> "list[BandedObserved]":
         """The cells split by ranges of columns, so that each reads a part of a table that stays in cache."""
         count = min(self.n_columns // BAND_COLUMNS, len(self.columns) // (BAND_CELLS_PER_ROW * self.n_rows))
-        if count < 2 or self.values.device.type != "cpu" or self.is_band:
+        if count < 2 or self.values.device.type != "cpu":
             return []
         bands = self.columns // (self.n_columns // count + 1)
-        return [replace(self.take(bands == band), is_band=True) for band in range(count)]
+        return [self.take(bands == band) for band in range(count)]
 
 
 def certain(factors: Tensor) -> Posterior:

@@ -130,7 +130,7 @@ def _chosen_rank(
         steps = range(1 + int(2 * math.log2(last / best)))
         ranks = sorted({best, *(round(last * 2 ** (-step / 2)) for step in steps)})
         values, vectors = _leading(rest, weights, values, vectors, last, rng, tracer)
-        users = seen.sum(vectors, _unit_rows(seen, weights))
+        users = seen.sum(vectors, seen.unit_weights(weights, seen.values))
         best = max(ranks, key=_scorer(seen, held, users, vectors / weights[:, None], values, last))
         # The first block is cheap, and its ranks are too close together to trust a narrow win.
         if block >= most or best < last / (2 if block == _BLOCKS[0] else 1):
@@ -187,7 +187,7 @@ def _leading(
         del fresh
         # The eigenvalues add up to the number of rows, so this is the mean of those not yet found.
         cutoff = (observed.n_rows - float(values.sum())) / (m - len(values))
-    by_user = replace(observed, values=_unit_rows(observed, weights))
+    by_user = replace(observed, values=observed.unit_weights(weights, observed.values))
     times, transposed_times = (
         partial(side.sum, weights=side.values) for side in (by_user, by_user.transposed())
     )
@@ -197,12 +197,6 @@ def _leading(
         # Tracing all vectors would take as long as finding them.
         tracer.note("power", vectors[:, : _BLOCKS[0]])
     return values, vectors
-
-
-def _unit_rows(observed: Observed, weights: Tensor) -> Tensor:
-    """Return each cell times its item's weight, scaled so that a user's row has length 1."""
-    cells = observed.values * observed.of_columns(weights)
-    return cells / observed.of_rows(observed.norms(cells).clamp(min=1e-12))
 
 
 def _filter(values: Tensor, rank: int) -> Tensor:

@@ -15,12 +15,7 @@ from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.ratings import ProtectedRatings
 from npm_toolkit.privacy.user_table import ProtectedTable
 from npm_toolkit.reading.rating_input import rating_format
-from npm_toolkit.recommend.catalogue import (
-    LARGEST_CAP,
-    MAX_ITEMS_PER_USER,
-    catalogued,
-    public_catalogue,
-)
+from npm_toolkit.recommend.catalogue import MAX_ITEMS_PER_USER, catalogued, public_catalogue
 from npm_toolkit.recommend.not_ratings import check_ratings
 from npm_toolkit.recommend.rating_mechanism import SETTINGS, fit_ratings, release_user_count
 from npm_toolkit.recommend.rating_mechanism import standardize as standardized
@@ -114,13 +109,14 @@ def private_complete(
     scale = None if standardize and rating_range is None else _range_scale(rating_range)
     parameters = PrivacyParameters(epsilon, delta, ledger, seed, "private_complete")
     device = resolve_device(device, ratings)
-    cap = check_count("max_items_per_user", max_items_per_user, 1, LARGEST_CAP)
     catalogue = public_catalogue(ratings, items)
     width = _checked_width(catalogue, rank, device)
     check_ratings(ratings, columns, warn=not standardize, highest=scale.high if scale else -math.inf)
 
     read = rating_format(ratings, columns, private=True)
-    table = ProtectedTable(ratings, read, catalogue, cap, parameters, device, width, allow_unusable)
+    table = ProtectedTable(
+        ratings, read, catalogue, max_items_per_user, parameters, device, width, allow_unusable
+    )
     if standardize:
         table, _, note = catalogued(table, catalogue, listed=items is not None)
         return RatingModel(fit_table(table, scale, rank, note))
@@ -134,10 +130,8 @@ def private_complete(
     if is_tested and has_unlike_columns(table, scale):
         return RatingModel(fit_table(table, scale, rank, note))
     fit = fit_ratings(users, n_users, counts, scale, rank, progress)
-    receipt = receipt_of(
-        users, note, f"Ratings were clipped to [{scale.low:g}, {scale.high:g}], at most {cap:,} for a user."
-    )
-    return RatingModel(replace(fit, receipt=receipt))
+    limits = f"[{scale.low:g}, {scale.high:g}], at most {max_items_per_user:,} for a user"
+    return RatingModel(replace(fit, receipt=receipt_of(users, note, f"Ratings were clipped to {limits}.")))
 
 
 def _range_scale(rating_range: Any) -> Scale:

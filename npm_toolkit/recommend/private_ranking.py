@@ -1,11 +1,9 @@
 """Recommendations from events that are private for each user. The argument is in docs/privacy.md."""
 
-import hashlib
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, require_memory, resolve_device
@@ -15,19 +13,10 @@ from npm_toolkit.privacy.handle import PrivacyParameters
 from npm_toolkit.privacy.users import ProtectedUsers
 from npm_toolkit.reading.rating_input import event_format
 from npm_toolkit.recommend import ranking_mechanism as mechanism
-from npm_toolkit.recommend.catalogue import (
-    CATALOGUE_ADVICE,
-    LARGEST_CAP,
-    MAX_ITEMS_PER_USER,
-    catalogued,
-    public_catalogue,
-)
-from npm_toolkit.recommend.popularity import ItemCounts
+from npm_toolkit.recommend.catalogue import CATALOGUE_ADVICE, MAX_ITEMS_PER_USER, catalogued, public_catalogue
 from npm_toolkit.recommend.ranking_model import RankingModel
-from npm_toolkit.recommend.ranking_state import RankingFit
 from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import receipt_of
-from npm_toolkit.tensors import to_numpy
 from npm_toolkit.types import Columns, RatingData
 
 
@@ -90,23 +79,20 @@ def private_recommender(
     parameters = PrivacyParameters(epsilon, delta, ledger, seed, "private_recommender")
     read = event_format(events, columns, min_rating, private=True)
     device = resolve_device(device, events)
-    cap = check_count("max_items_per_user", max_items_per_user, 1, LARGEST_CAP)
     catalogue = public_catalogue(events, items)
     settings = mechanism.SETTINGS
     width = settings.most_rank if rank is None else check_count("rank", rank, 0, settings.head_items)
     n_bytes = 8 * 4 * width * len(catalogue or ())
     require_memory(n_bytes, f"A private recommender of rank {width}", "Pass a lower rank.", device)
 
-    users = ProtectedUsers(events, read, catalogue, cap, parameters, device, allow_unusable=allow_unusable)
-    users, counts, note = catalogued(users, catalogue, listed=items is not None)
-    found = mechanism.rank_items(users, counts, rank, progress)
-    notes = [note, f"At most {cap:,} items were used for a user."]
-    factors, weights, values = (
-        to_numpy(array.float()).copy() for array in (found.factors, found.weights, found.counts.value)
+    users = ProtectedUsers(
+        events, read, catalogue, max_items_per_user, parameters, device, allow_unusable=allow_unusable
     )
-    released = ItemCounts(values, np.full_like(values, found.counts.scale))
-    is_empty = not released.shrunk.any()
-    if len(users.catalogue) and (is_empty or (not found.has_tastes and rank != 0)):
+    users, counts, note = catalogued(users, catalogue, listed=items is not None)
+    fit, has_tastes = mechanism.rank_items(users, counts, rank, progress)
+    notes = [note, f"At most {max_items_per_user:,} items were used for a user."]
+    is_empty = not fit.biases.any()
+    if len(users.catalogue) and (is_empty or (not has_tastes and rank != 0)):
         notes.append("The model is little more than its list of popular items.")
         if is_empty:
             notes[-1] += " That list is empty, as no item's count stands above its noise."
@@ -114,11 +100,4 @@ def private_recommender(
         if catalogue is None:
             message += f" {CATALOGUE_ADVICE}"
         warnings.warn(message, MostlyNoiseWarning, stacklevel=2)
-    method = "spectral" if factors.shape[1] else "popularity"
-    blend = found.blend or 1 / released.shrunk.max(initial=1)
-    biases = (blend * released.shrunk).astype(np.float32)
-    receipt = receipt_of(users, *notes)
-    sources = (hashlib.sha256(values.tobytes()).hexdigest(),)
-    return RankingModel(
-        RankingFit(method, users.catalogue, factors, weights, biases, found.trace, receipt, released, sources)
-    )
+    return RankingModel(replace(fit, receipt=receipt_of(users, *notes)))

@@ -6,16 +6,21 @@
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from hashlib import sha256
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from npm_toolkit.linalg.loop import Trace, Tracer
+from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.linalg.shrinkage import noise_edge
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.users import ProtectedUsers
 from npm_toolkit.progress import stages
+from npm_toolkit.recommend.popularity import ItemCounts
+from npm_toolkit.recommend.ranking_state import RankingFit
+from npm_toolkit.tensors import to_numpy
 
 
 @dataclass(frozen=True)
@@ -45,32 +50,25 @@ class RankingSettings:
 SETTINGS = RankingSettings()
 
 
-@dataclass(frozen=True)
-class Ranked:
-    """As in `RankingFit`. Beside any factors, an item's bias is `blend` times its count.
+def rank_items(
+    users: ProtectedUsers, counts: Noisy | None, rank: int | None, progress: bool
+) -> tuple[RankingFit, bool]:
+    """Spend the whole budget. `counts` holds the items' counts, if selection has released them.
 
-    The first eigenvector follows popularity, so the model `has_tastes` if the second stands above the noise.
+    Return the fit, and whether it has tastes: a second eigenvalue above the noise. The first is popularity.
     """
-
-    factors: Tensor
-    weights: Tensor
-    counts: Noisy
-    blend: float | None = None
-    has_tastes: bool = False
-    trace: Trace = ()
-
-
-def rank_items(users: ProtectedUsers, counts: Noisy | None, rank: int | None, progress: bool) -> Ranked:
-    """Spend the whole budget. `counts` holds the items' counts, if selection has released them."""
     with stages(2, "Private recommender", progress) as advance:
         counts = _popularity(users, counts, rank)
         popularity = counts.value
         kept, head = _popular_items(users, popularity)
         weights = torch.zeros_like(popularity)
         weights[kept] = (popularity[kept].clamp(min=0) + counts.scale) ** SETTINGS.weight_exponent
-        alone = Ranked(weights[:, None][:, :0], weights, counts)
+        raw = to_numpy(popularity.float())
+        released = ItemCounts(raw, np.full_like(raw, counts.scale))
+        alone = RankingFit.of_popularity(users.catalogue, released, (sha256(raw.tobytes()).hexdigest(),))
+        alone = replace(alone, weights=to_numpy(weights.float()))
         if rank == 0 or len(kept) < 2:
-            return alone
+            return alone, False
         advance()
 
         tail_share = users.remaining * SETTINGS.tail_share if len(kept) > len(head) else 0.0
@@ -91,7 +89,7 @@ def rank_items(users: ProtectedUsers, counts: Noisy | None, rank: int | None, pr
         excess = max(n_users / len(head) - edge, 0)
         strengths = _filter(values + excess, ridge + excess, privacy, rank)
         if values[0] <= edge or not len(strengths):
-            return alone
+            return alone, False
 
         vectors = basis.new_zeros(len(popularity), len(strengths))
         vectors[head] = basis[:, : len(strengths)]
@@ -105,7 +103,11 @@ def rank_items(users: ProtectedUsers, counts: Noisy | None, rank: int | None, pr
     unit = (values[0] / n_users).sqrt() / (popularity * weights).norm()
     # Popularity counts for more as noise nears the first eigenvalue, or sampling alone explains the second.
     blend = edge / values[0] + (sampling / values[1].clamp(min=sampling)) ** 2
-    return Ranked(factors, weights, counts, float(blend * unit), bool(values[1] > edge), tracer.trace)
+    biases = (float(blend * unit) * released.shrunk).astype(np.float32)
+    fit = replace(
+        alone, method="spectral", factors=to_numpy(factors.float()), biases=biases, trace=tracer.trace
+    )
+    return fit, bool(values[1] > edge)
 
 
 def _popularity(users: ProtectedUsers, counts: Noisy | None, rank: int | None) -> Noisy:

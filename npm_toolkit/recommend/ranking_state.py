@@ -32,6 +32,13 @@ class RankingFit:
     sources: tuple[str, ...] = ()
     uses_counts: bool = False
 
+    @classmethod
+    def of_popularity(cls, item_ids: Ids, counts: ItemCounts, sources: tuple[str, ...]) -> "RankingFit":
+        """Return a private fit without factors, which lists items by their released counts."""
+        biases = (counts.shrunk / counts.shrunk.max(initial=1)).astype(np.float32)
+        factors = np.zeros((len(biases), 0), np.float32)
+        return cls("popularity", item_ids, factors, np.zeros_like(biases), biases, (), None, counts, sources)
+
     def no_users(self) -> "Histories":
         vectors = np.zeros((1, self.factors.shape[1]), self.factors.dtype)
         rated = scipy.sparse.csr_array((1, len(self.item_ids)), dtype=bool)

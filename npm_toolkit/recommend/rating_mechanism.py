@@ -1,6 +1,6 @@
 """The item side of a rating model under user-level privacy. It reads released values only.
 
-1. Release the number of users, the ratings' mean and spread, and the items' counts (`ItemCounts`).
+1. Release the number of users, the ratings' mean and spread, and the items' counts (`ItemWeights`).
 2. If the signal allows factors, embed who rated what by noisy power steps (`_patterns`).
 3. Alternate: solve each user exactly, and move each item's bias and factors by a noisy Newton step
    (`_Learner`). As in `bayes`, the noise and both priors are learned, and the priors' means are regressions.
@@ -98,7 +98,7 @@ def standardize(users: ProtectedRatings, n_users: float) -> tuple[ProtectedRatin
 
 
 @dataclass(frozen=True)
-class ItemCounts:
+class ItemWeights:
     """What follows from the released counts. A user's `weights` for their items are scaled to length 1.
 
     `totals` estimates each item's sum of those scaled weights. `signal` is a signal-to-noise ratio: a typical
@@ -112,7 +112,7 @@ class ItemCounts:
     signal: float
 
     @classmethod
-    def of(cls, released: Noisy, n_users: float, noise_scale: float) -> "ItemCounts":
+    def of(cls, released: Noisy, n_users: float, noise_scale: float) -> "ItemWeights":
         # Most items' counts may be lost in the noise. Those are drawn to the mean of all such items.
         raw, scale = released
         unclear = raw < SETTINGS.clear_count * scale
@@ -147,7 +147,9 @@ def fit_ratings(
     """Spend the rest of the budget. `counts` holds the items' counts, if selection has released them."""
     if not len(users.catalogue):
         return fit_without_items(users, scale)
-    items = ItemCounts.of(counts or users.item_counts(SETTINGS.statistic_share), n_users, users.noise_scale())
+    items = ItemWeights.of(
+        counts or users.item_counts(SETTINGS.statistic_share), n_users, users.noise_scale()
+    )
     method, rank = _choose(items, rank)
     learner = _Learner(users, items, rank if method == "power" else 0)
     available = users.remaining - SETTINGS.number_share
@@ -175,7 +177,7 @@ def fit_without_items(users: ProtectedUsers, scale: Scale) -> Fit:
     return _as_fit("biases", users, _start(nothing, nothing), scale)
 
 
-def _choose(items: ItemCounts, rank: int | None) -> tuple[str, int]:
+def _choose(items: ItemWeights, rank: int | None) -> tuple[str, int]:
     """Return the method, and the rank unless the caller has given it."""
     if items.signal < 1:
         warnings.warn(
@@ -201,7 +203,7 @@ def _rising_shares(total: float, n_steps: int) -> list[float]:
     return [2 * total * step / (n_steps * (n_steps + 1)) for step in range(1, n_steps + 1)]
 
 
-def _patterns(users: ProtectedUsers, items: ItemCounts, start: Tensor, tracer: Tracer) -> Tensor:
+def _patterns(users: ProtectedUsers, items: ItemWeights, start: Tensor, tracer: Tracer) -> Tensor:
     """Embed who rated what, by reciprocal averaging: an item lies at the mean of its users, and vice versa.
 
     The columns have mean 0 and are orthonormal, over items weighed by their totals.
@@ -235,7 +237,7 @@ class _Learner:
     column of the items can be shrunk by itself.
     """
 
-    def __init__(self, users: ProtectedRatings, items: ItemCounts, rank: int) -> None:
+    def __init__(self, users: ProtectedRatings, items: ItemWeights, rank: int) -> None:
         self._users = users
         self._items = items
         self.tracer = Tracer()

@@ -155,7 +155,7 @@ def test_filling_a_bare_table_keeps_its_shape_and_known_cells(cli):
 
 
 def test_filling_a_long_table_merges_repeats_and_guards_formulas(cli, monkeypatch):
-    monkeypatch.setattr("npm_toolkit.cli.rating_commands._CHUNK_CELLS", 1)
+    monkeypatch.setattr("npm_toolkit.data.limits.BLOCK_CELLS", 1)
     Path("r.csv").write_text("user,item,rating\n007,=A1,1\n@b,user,4\n007,=A1,2\n@b,=A1,5\n")
     assert "1 ratings repeat" in cli("complete r.csv --model m.npz --filled f.csv").err
     header, first, second = Path("f.csv").read_text().splitlines()

@@ -63,14 +63,15 @@ class Observed:
         return add_at(cells.new_zeros(self.n_rows), self.rows, cells)
 
     def means(self, cells: Tensor) -> Tensor:
-        return self.totals(cells) / self.counts.clamp(min=1)
+        """Return a column with the mean of each row's cells, or 0 if it has none."""
+        return (self.totals(cells) / self.counts.clamp(min=1))[:, None]
 
     def norms(self, cells: Tensor) -> Tensor:
         return self.totals(cells.square()).sqrt()
 
-    def unit_weights(self, column_weights: Tensor) -> Tensor:
-        """Return the weight of each cell's column, scaled so that a row has length 1. Zeros stay zero."""
-        cells = self.of_columns(column_weights)
+    def unit_weights(self, column_weights: Tensor, times: Tensor | float = 1.0) -> Tensor:
+        """Return each cell's column weight `times` a factor, scaled so that a row has length 1, or else 0."""
+        cells = self.of_columns(column_weights).mul_(times)
         norms = self.norms(cells)
         return cells / self.of_rows(torch.where(norms > 0, norms, 1.0))
 
