@@ -28,17 +28,17 @@ from npm_toolkit.recommend.rating_state import Fit, Prior, Scale
 from npm_toolkit.tensors import to_numpy
 
 MAX_SWEEPS = 500
-# A start or an embedding may be rough, so it takes few power steps.
+# The number of power steps for starting vectors and for embeddings, which need not be accurate.
 POWER_STEPS = 5
-# The residual is relative to the size of the entries. The error off the sample is a few times larger.
+# Stop at this RMS residual, relative to the entries. The error on unobserved cells is a few times larger.
 TOLERANCE = 1e-10
 # A sweep that changes the residual by a smaller fraction than this has stalled.
 STALLED = 1e-7
 # The ridge as a fraction of the residual's spectral norm. A ridge half as large fails on some hard matrices.
 RIDGE_FRACTION = 0.5
-# A singular value under the ridge's threshold would vanish. It is held at this fraction of that threshold.
+# A ridge zeroes the singular values under a threshold. They are kept at this fraction of the threshold.
 DORMANT_FRACTION = 0.1
-# A variance that counts as none, yet keeps a user with too few ratings solvable.
+# A floor on variances, so that a user with fewer ratings than factors can still be solved.
 NEGLIGIBLE_VARIANCE = 1e-11
 # This model has no biases, and a ridge of this size holds them at zero.
 NO_BIAS = 1e60
@@ -70,7 +70,7 @@ def altmin_sweeps(
     density = len(ratings) / n_cells
     # A random matrix on these cells, with entries of size 1, has about this spectral norm.
     spectral_norm = math.sqrt(len(ratings) / by_user.n_rows) + math.sqrt(len(ratings) / by_item.n_rows)
-    # On a tiny matrix, a larger ridge would cause the very residual that sustains it.
+    # The ridge grows with the residual. On a tiny matrix it needs this cap, or neither would ever fall.
     spectral_norm = min(spectral_norm, math.sqrt(density * len(ratings) / rank))
     residuals = [1.0]
     factors: list[Tensor] = []

@@ -26,7 +26,7 @@ DEFAULT_RANK = 24
 # Real ratings have settled after this many sweeps.
 MIN_SWEEPS = 15
 MAX_SWEEPS = 100
-# Cleaner data go on until a sweep leaves more than this fraction of the estimated noise.
+# After MIN_SWEEPS, stop once the new estimate of the noise exceeds this fraction of the last one.
 SETTLED_NOISE_RATIO = 0.99
 # Who rated what says much about taste, so the prior's mean regresses on an embedding of this width.
 PATTERN_WIDTH = 32
@@ -54,7 +54,7 @@ def fit_bayes(
     items = _Learner(by_item, user_patterns, rank)
     # From a random start, the factors of sparse data shrink away before they find their directions.
     directions = leading_item_directions(by_user, by_item, rank, rng, values=True)
-    # An item's entries grow with its count of ratings, which its factors should not.
+    # Normalize the rows, since a singular vector is larger at items that have more ratings.
     start = unit_rows(directions)
     items.posterior = certain(start)
     noises = [START_NOISE]
@@ -71,7 +71,7 @@ def fit_bayes(
         if sweep >= MIN_SWEEPS and noises[-1] > SETTLED_NOISE_RATIO * noises[-2]:
             break
 
-    # A rating of an unknown item says nothing about who rates what.
+    # An unknown item gets a pattern of zeros, so rating one does not move a user's prior.
     prior = replace(users.prior, patterns=torch.nn.functional.pad(item_patterns, (0, 0, 0, 1))).map(to_numpy)
     item_side = items.posterior.map(to_numpy).followed_by(newcomer(items.posterior, by_item.counts))
     unknown_user = newcomer(users.posterior, by_user.counts)
@@ -111,7 +111,7 @@ def _patterns(by_user: Observed, by_item: Observed, rng: np.random.Generator) ->
     width = min(PATTERN_WIDTH, by_user.n_rows // ROWS_PER_PATTERN, by_item.n_rows // ROWS_PER_PATTERN)
     basis = leading_item_directions(by_user, by_item, width, rng, values=False)
     left, values, right = torch.linalg.svd(by_user.sum(basis), full_matrices=False)
-    # A full or blocky table has fewer directions than the width, and the rest are rounding.
+    # A full or block-shaped table has a rank under `width`, and its other singular values are rounding.
     inverses = torch.where(values > 1e-3 * values[:1], 1 / values, 0)
     return basis @ right.T * inverses, left * inverses
 

@@ -66,7 +66,7 @@ def _averaged(
         block[at] = np.sqrt(share) * fit.factors * fit.weights[:, None]
         blocks.append(block[kept])
         bias_norm += share * np.linalg.norm(fit.biases * fit.weights)
-    # An item is not marked down for the releases that did not keep it.
+    # Dividing by √coverage averages each item over only the releases that gave it factors.
     vectors, values, _ = np.linalg.svd(np.hstack(blocks) / np.sqrt(coverage[kept, None]), full_matrices=False)
     rank = np.count_nonzero(values**2 > _LEAST_STRENGTH * values[0] ** 2)
     factors = np.zeros((len(popularity), rank))

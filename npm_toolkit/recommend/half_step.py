@@ -22,9 +22,9 @@ from npm_toolkit.data.limits import SMALL_BYTES
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.recommend.rating_state import Posterior
 
-# The rows of a table for a band of this many columns fit a cache.
+# Sums run over bands of this many columns, so that the table's rows for one band fit the CPU's cache.
 BAND_COLUMNS = 8192
-# A band repays a pass of its own if it has this many cells in each row.
+# A band is worth a separate pass only if it has this many observed cells in the average row.
 BAND_CELLS_PER_ROW = 64
 # Second moments are summed this many at a time: the table stays in cache and the sums stay in registers.
 PANEL_WIDTH = 32

@@ -24,7 +24,7 @@ EARLIEST = 6.3e8
 LATEST = 2.2e9
 # A log spans more than a minute. Ratings that merely have a large offset do not.
 MIN_SECONDS = 60
-# On no rating scale is the top hundredth this many times the usual value, and twice the top tenth.
+# Values have a long tail if their 99th percentile is this many times their median, and twice their 90th.
 TAIL_RATIO = 10
 
 

@@ -143,7 +143,7 @@ def _check_size(ratings: Ratings, rank: int, min_rank: int, dtype: torch.dtype, 
     return rank
 
 
-# One noise level serves all cells, so at this ratio the widest column's noise can drown a narrow column.
+# Warn if two columns' spreads differ by this factor: all cells share one noise level, set by the widest.
 # No two items' ranges differ so much on a scale of stars, half stars or marks out of ten.
 UNLIKE_RATIO = 10
 # Among many items, a few are narrow by chance, so the item at this quantile of spread is compared.

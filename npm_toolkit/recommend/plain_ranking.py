@@ -27,17 +27,17 @@ from npm_toolkit.types import Columns, RatingData
 _WEIGHT_EXPONENT = -0.4
 # Ranks are tried in steps of √2, in blocks that widen while the best rank is the block's last.
 _BLOCKS = (32, 192, 640)
-# The weakest directions of a block converge last, so it has this fraction more than is used.
+# The weakest vectors of a block converge last, so a block is wider than the rank by this fraction.
 _SPARE = 0.15
-# The degrees of the Chebyshev filters that refine a block. The first knows little of the spectrum.
+# The degrees of the Chebyshev filters that refine a block. The first is lower, as its cutoff is a guess.
 _DEGREES = (2, 3)
 # A rank is scored on lists of this length, for this many users, with one in five of their items held out.
 _LIST_LENGTH = 10
 _TEST_USERS = 2500
 _HOLD_OUT_EVERY = 5
-# Those lists are drawn from this many items, the ones with the longest factors. They hold few others.
+# The test lists are drawn from this many items with the longest factors. Others would rarely be listed.
 _TEST_ITEMS = 8192
-# Popularity, at this size, only breaks ties. So it is all that a user without events gets.
+# The most popular item's bias. It only breaks ties, and orders the items for a user without events.
 _TIE_BREAK = 1e-4
 
 
