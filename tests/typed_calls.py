@@ -17,6 +17,7 @@ def right_calls(X: np.ndarray, tensor: torch.Tensor, row: nt.Row) -> None:
     assert_type(nt.private_cluster(X, 2, unit=nt.Entry(1), epsilon=1, delta=0), nt.PrivateLabels)
     assert_type(nt.private_cluster(X, "auto", epsilon=1, delta=0), nt.PrivateLandmarks)
     assert_type(nt.complete(X), nt.RatingModel)
+    assert_type(nt.complete(X).predict(tensor, tensor), torch.Tensor)
     assert_type(nt.diagnostics.svd.captured_variance(X, X), float)
     assert_type(nt.__version__, str)
 

@@ -164,7 +164,7 @@ def fit_ratings(
     else:
         learner.run(available, SETTINGS.steps // 2, show)
     learner.refit_variances(users.solved(learner.model), users.remaining)
-    fit = _as_fit(method, users, learner.model, scale)
+    fit = as_fit(method, users, learner.model, scale)
     # An unknown item has no factors, and a rare item's bias if that is below 0.
     fit.items.biases[-1] = min(float(learner.model.items[rarest_quarter(items.counts), 0].mean()), 0)
     fit.items.covariances[:, 0] = np.append(to_numpy(learner.bias_variances), START_VARIANCE)
@@ -174,7 +174,7 @@ def fit_ratings(
 def fit_without_items(users: ProtectedUsers, scale: Scale) -> Fit:
     """Return the model for a selection that kept no item."""
     nothing = torch.zeros(0, 0, dtype=torch.float64, device=users.device)
-    return _as_fit("biases", users, _start(nothing, nothing), scale)
+    return as_fit("biases", users, model_of(nothing, nothing), scale)
 
 
 def _choose(items: ItemWeights, rank: int | None) -> tuple[str, int]:
@@ -223,7 +223,8 @@ def _patterns(users: ProtectedUsers, items: ItemWeights, start: Tensor, tracer: 
     return patterns
 
 
-def _start(factors: Tensor, patterns: Tensor) -> PublicModel:
+def model_of(factors: Tensor, patterns: Tensor) -> PublicModel:
+    """Return a model with these item factors, no item biases, and the first guess of the users' prior."""
     items = pad(factors, (1, 0))
     weights = items.new_zeros(1 + patterns.shape[1], items.shape[1])
     variances = pad(items.new_ones(factors.shape[1]), (1, 0), value=START_VARIANCE)
@@ -255,7 +256,7 @@ class _Learner:
         # At first, all the factors together are taken to vary as much as the bias.
         guesses = pad(logs.new_ones(rank) / max(rank, 1), (1, 0), value=1.0)
         self._guesses = START_VARIANCE * guesses
-        self.model = _start(start[:, :rank] * self._guesses[1:].sqrt(), patterns)
+        self.model = model_of(start[:, :rank] * self._guesses[1:].sqrt(), patterns)
         self._pooled = torch.zeros_like(self.model.items)
         self._pooled_noise = logs.new_zeros(rank + 1, rank + 1)
 
@@ -393,7 +394,7 @@ class _Learner:
         values = (values.clamp(min=edge) ** 2 - edge**2).clamp(min=0).sqrt()
         factors = vectors * fix_signs(vectors) * values.sqrt() / weighting[:, None]
         self.tracer.note("item-item", vectors, products.scale)
-        model = _start(factors, self.model.patterns)
+        model = model_of(factors, self.model.patterns)
         model.items[:, :1] = self.model.items
         self.model = model
 
@@ -403,7 +404,7 @@ def _positive_part(matrix: Tensor) -> Tensor:
     return vectors * values.clamp(min=0) @ vectors.T
 
 
-def _as_fit(method: str, users: ProtectedUsers, model: PublicModel, scale: Scale) -> Fit:
+def as_fit(method: str, users: ProtectedUsers, model: PublicModel, scale: Scale) -> Fit:
     """Return `model` in the form that is saved, with a row of zeros for an unknown item."""
     means, variances, patterns = (
         to_numpy(pad(rows, (0, 0, 0, 1))) for rows in (model.items, model.item_variances, model.patterns)

@@ -10,13 +10,14 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.user_table import ProtectedTable
 from npm_toolkit.recommend.bayes import DEFAULT_RANK
 from npm_toolkit.recommend.plain_completion import NARROW_QUANTILE
-from npm_toolkit.recommend.rating_mechanism import fit_without_items
-from npm_toolkit.recommend.rating_state import Fit, ItemScales, Posterior, Prior, Scale
+from npm_toolkit.recommend.rating_mechanism import as_fit, fit_without_items, model_of
+from npm_toolkit.recommend.rating_state import Fit, ItemScales, Scale
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.svd.lengths import NO_LIMIT
 from npm_toolkit.svd.solution import Request
@@ -90,24 +91,13 @@ def fit_table(users: ProtectedTable, limits: Scale | None, rank: int | None, not
     unknown = means.mean(), math.hypot(means.std(), spreads.mean()), lows.min(), highs.max()
     scales = ItemScales(*np.c_[np.stack([means, units, lows, highs]), unknown])
 
-    upper = np.triu_indices(rank + 1)
-    items = Posterior(np.pad(factors, [(0, 1), (1, 0)]), np.zeros((d + 1, len(upper[0]))))
-    items.covariances[:-1, 0] = (errors / units) ** 2
+    model = model_of(torch.from_numpy(factors), torch.from_numpy(factors[:, :0]))
+    model.item_variances[:, 0] = torch.from_numpy(errors / units) ** 2
     # A row has no bias of its own, but a prior must be invertible.
-    covariance = np.diag(np.r_[np.finfo(float).eps, np.ones(rank)])
-    return Fit(
-        "covariance",
-        users.catalogue,
-        items,
-        unknown_user=Posterior(np.zeros((1, rank + 1)), covariance[upper][None]),
-        prior=Prior(np.zeros((2, rank + 1)), covariance, np.zeros((d + 1, 0)), np.zeros(2)),
-        noise=1.0,
-        scale=Scale(0.0, 1.0),
-        trace=(),
-        receipt=receipt_of(users, *notes, "Each column was fitted in a unit of its own."),
-        item_scales=scales,
-        popularity=moments.count * moments.present,
-    )
+    model.prior_variances[0] = np.finfo(float).eps
+    fit = as_fit("covariance", users, replace(model, noise=1.0), Scale(0.0, 1.0))
+    receipt = receipt_of(users, *notes, "Each column was fitted in a unit of its own.")
+    return replace(fit, receipt=receipt, item_scales=scales, popularity=moments.count * moments.present)
 
 
 def _means(measured: Measurements) -> tuple[np.ndarray, np.ndarray]:
