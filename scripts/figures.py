@@ -84,15 +84,9 @@ def communities(n: int = 1500) -> tuple[sparse.csr_array, np.ndarray]:
 
 
 def trace() -> Figure:
-    rng = np.random.default_rng(0)
-    vectors = np.linalg.qr(rng.standard_normal((300, 300))).Q
-    matrix = vectors * np.r_[10, 9, 8, np.linspace(5, 0, 297)] @ vectors.T
-
-    def perturb(iterate):
-        return rng.normal(scale=0.005 * np.sqrt(iterate.coherence), size=iterate.basis.shape)
-
-    result = nt.noisy_power_method(matrix, 3, perturb, iterations=20, reference=vectors[:, :3].T, seed=0)
-    return nt.plots.trace(result.trace)
+    X = nt.datasets.spiked(20_000, 100, n_spikes=3, seed=0)
+    private = {"unit": nt.Row(1), "epsilon": 1, "delta": DELTA, "seed": 0}
+    return nt.plots.trace(nt.private_svd(X, 3, method="power", reference=np.eye(100)[:3], **private).trace)
 
 
 def intervals() -> Figure:

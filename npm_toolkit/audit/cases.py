@@ -62,8 +62,10 @@ def _tuned(function: Function, module: Any, **changes: Any) -> Function:
     return _patched(function, module, SETTINGS=replace(module.SETTINGS, **changes))
 
 
-def _fit(estimator: Function, X: Any, seed: int, groups: Any = None, **options: Any) -> Any:
-    return estimator(random_state=seed, **options).fit(X, groups=groups)
+def _fit(
+    estimator: Function, X: Any, seed: int, groups: Any = None, public: Any = None, **options: Any
+) -> Any:
+    return estimator(random_state=seed, **options).fit(X, groups=groups, public=public)
 
 
 _PCA = partial(_fit, nt.PrivatePCA, n_components=2)
@@ -77,7 +79,7 @@ _BY_DIRECTION = _patched(_CLUSTER_ROWS, private_people, _needs_a_graph=lambda *_
 def all_cases() -> list[Case]:
     of_tables = _svd_cases, _pca_cases, _sample_cases, _coarse_cases, _table_cases, _covariance_cases
     of_clusters = _clustering_cases, _people_cases, _projection_cases, _search_cases, _profile_cases
-    groups = *of_tables, _completion_cases, _recommender_cases, *of_clusters, _graph_cases
+    groups = *of_tables, _public_cases, _completion_cases, _recommender_cases, *of_clusters, _graph_cases
     return [case for group in groups for case in group()]
 
 
@@ -227,6 +229,22 @@ def _covariance_cases() -> Iterator[Case]:
     yield Case("covariance of a table, by person", table, DELTA, neighbours.table_pairs())
     bounded = partial(fit, bounds=(-1, 2), standardize=False)
     yield Case("covariance, not standardized", bounded, 0.0, neighbours.row_pairs())
+
+
+def _public_cases() -> Iterator[Case]:
+    """Public rows steer the queries, and must not change what one person can add to them."""
+
+    def steered(function: Function, X: Any, **options: Any) -> Any:
+        return function(X, public=nt.datasets.spiked(200, X.shape[1], n_spikes=2, seed=1), **options)
+
+    svd = partial(_SVD, unit=Row(1))
+    for name, function, delta in (
+        ("SVD, power", partial(svd, method="power"), DELTA),
+        ("SVD, exponential", svd, 0.0),
+        ("PCA", _PCA, DELTA),
+        ("standardized PCA", partial(_PCA, standardize=True), DELTA),
+    ):
+        yield Case(f"{name}, public rows", partial(steered, function), delta, neighbours.row_pairs())
 
 
 def _by_first_column(function: Function) -> Function:

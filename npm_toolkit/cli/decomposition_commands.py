@@ -16,6 +16,13 @@ from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.cli.write import labelled
 from npm_toolkit.storage.atomic import atomic_path
 
+Public = Annotated[
+    Path | None,
+    options.flag(
+        "Privacy", "Rows that need no protection, in the same form. They steer the result.", metavar="FILE"
+    ),
+]
+
 
 @options.with_flags(without=("wide", "missing"))
 def svd(
@@ -37,6 +44,7 @@ def svd(
         options.flag("Privacy", "With --max-change: protect any change of that spectral norm.", "--spectral"),
     ] = False,
     nodes: options.Nodes = None,
+    public: Public = None,
     method: Annotated[
         Literal["auto", "power", "covariance", "exponential", "randomized-response"],
         typer.Option(help="The mechanism. randomized-response needs --nodes."),
@@ -48,11 +56,13 @@ def svd(
     """Release a matrix's top singular vectors and values, at the required --epsilon. It is not centred."""
     if nodes is None and method == "randomized-response":
         raise ValueError("--method randomized-response is for an edge list, which needs --nodes.")
+    _refuse_same(public, matrix_file)
     unit = nt.Edge() if nodes else options.choose_unit(max_norm, max_change, symmetric)
     settings = run.settings()
     names = ["components.csv", "singular_values.csv", MODEL, *(() if max_norm else ["left_vectors.csv"])]
-    destination = prepare(run.context, out, names, input_files(matrix_file, nodes), plot)
+    destination = prepare(run.context, out, names, [*input_files(matrix_file, nodes), public], plot)
     matrix = read_matrix_or_graph(matrix_file, layout, nodes, 2 * rank, key, person_column, bool(max_norm))
+    settings["public"] = public and _public_rows(public, layout, key, matrix).values
     with on_cluster(matrix.values, run.scheduler, matrix.groups) as (data, groups):
         protected = nt.Spectral(max_change) if spectral and max_change else unit
         result = nt.private_svd(data, rank, unit=protected, groups=groups, method=method, **settings)
@@ -114,6 +124,7 @@ def pca(
     ] = None,
     person_column: options.PersonColumn = None,
     allow_unusable: options.AllowUnusable = False,
+    public: Public = None,
     key: options.Key = None,
 ) -> None:
     """Release the principal components of the columns that a schema declares, or else of all columns."""
@@ -124,16 +135,19 @@ def pca(
         return
     if components is None or run.epsilon is None or out is None:
         raise ValueError("A release needs -k, --epsilon, --delta and --out.")
+    _refuse_same(public, table_file)
     n_components = how_many(components)
     rule, layout = missing_rule(missing, layout)
     settings = run.settings()
-    destination = prepare(run.context, out, FILES, [table_file, schema_file])
+    destination = prepare(run.context, out, FILES, [table_file, schema_file, public])
     if schema_file:
         matrix, declared = read_people(table_file, layout, schema_file, rule, person_column, log or ())
+        sample = read_people(public, layout, schema_file, rule, "none")[0] if public else None
     else:
         matrix = reading.read_matrix(
             table_file, layout, key=key, person=person_column, by_row=True, allow_missing=bool(rule)
         )
+        sample = _public_rows(public, layout, key, matrix, bool(rule)) if public else None
         declared = {"bounds": bounds, "max_norm": max_norm, "log": log, "missing": rule}
     model = nt.PrivatePCA(
         n_components,
@@ -148,8 +162,26 @@ def pca(
         data,
         groups,
     ):
-        model.fit(data, groups=groups)
+        model.fit(data, groups=groups, public=sample.named_values() if sample else None)
     publish(model, destination, json)
+
+
+def _refuse_same(public: Path | None, private: Path) -> None:
+    if public and public.resolve() == private.resolve():
+        raise ValueError(f"--public names {private}, which is to be protected. Public rows are not.")
+
+
+def _public_rows(
+    path: Path, layout: reading.Layout, key: str | None, private: reading.Matrix, allow_missing: bool = False
+) -> reading.Matrix:
+    """Read public rows as the private ones were read. Any names of their columns must agree."""
+    found = reading.read_matrix(
+        path, layout, key=key, person="none", by_row=True, allow_missing=allow_missing
+    )
+    names = [list(each.column_ids) for each in (found, private) if each.column_ids is not None]
+    if names[1:] and names[0] != names[1]:
+        raise ValueError(f"{path} must have the columns of the private rows, in the same order.")
+    return found
 
 
 def _write_template(table_file: Path, layout: reading.Layout, schema_file: Path | None) -> None:

@@ -22,9 +22,9 @@ _NEEDS = (
 # A flag, and those that it rules out.
 _EXCLUDES = {
     "--schema": "--max-norm --max-change --bounds --projection --key --id-column --skip-columns",
-    "--nodes": "--schema --max-norm --max-change --person-column --components --projection",
+    "--nodes": "--schema --max-norm --max-change --person-column --components --projection --public",
     "--max-norm": "--bounds --log",
-    "--max-change": "--person-column",
+    "--max-change": "--person-column --public",
     "--spectral": "--symmetric",
     "--profile": "--subspace-dim",
     "--implicit": "--rating-range --filled --standardize --method",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from npm_toolkit.linalg.subspaces import coherence, distance, orthonormalize
+from npm_toolkit.linalg.subspaces import coherence, distance, orthonormalize, principal_angles
 from npm_toolkit.linalg.trace import Record, Trace
 from npm_toolkit.privacy.receipt import Noisy
 
@@ -21,8 +21,10 @@ class Iterate:
     noise_scale: float
     change: float
 
-    def record(self, stage: str) -> Record:
-        return Record(stage, self.coherence, self.noise_scale, self.change)
+    def record(self, stage: str, reference: Tensor | None = None) -> Record:
+        """Return what a trace keeps, with the angle to an orthonormal `reference` if there is one."""
+        angles = None if reference is None else principal_angles(reference, self.basis)
+        return Record(stage, self.coherence, self.noise_scale, self.change, angles)
 
 
 Step = Callable[[Iterate], Tensor | Noisy]
@@ -45,7 +47,8 @@ def power_iterations(step: Step, start: Tensor) -> Iterator[Iterate]:
 class Tracer:
     """The trace of a loop that is no power iteration, and so keeps its own state."""
 
-    def __init__(self, start: Tensor | None = None) -> None:
+    def __init__(self, start: Tensor | None = None, reference: Tensor | None = None) -> None:
+        self._reference = reference
         self.trace: Trace = ()
         self._basis = None if start is None else orthonormalize(start)
 
@@ -55,5 +58,6 @@ class Tracer:
         change = 1.0
         if self._basis is not None and len(self._basis) == len(basis):
             change = distance(self._basis, basis)
-        self.trace += (Record(stage, coherence(basis), noise_scale, change),)
+        iterate = Iterate(len(self.trace), block, basis, coherence(basis), noise_scale, change)
+        self.trace += (iterate.record(stage, self._reference),)
         self._basis = basis

@@ -48,8 +48,13 @@ class Pool:
         probe, image, spread = self._sums(basis)
         transform = torch.linalg.pinv(triangle_of(probe))
         transform = transform @ torch.linalg.svd(triangle_of(image) @ transform).Vh.T
-        variances = (spread @ transform).square().sum(dim=0).clamp(min=1e-12 * self._terms[-1].scale ** 2)
-        return tall_product(image, transform), variances
+        return tall_product(image, transform), self._variances(spread @ transform)
+
+    def pair(self, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the W of `image` and then its results, with the columns in the order of `basis`."""
+        probe, image, spread = self._sums(basis)
+        transform = torch.linalg.pinv(triangle_of(probe))
+        return probe @ transform, image @ transform, self._variances(spread @ transform)
 
     def times(self, block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Estimate A·block at its own scale, which `image` does not keep.
@@ -66,6 +71,9 @@ class Pool:
         transform = transform @ (u * gains) @ vh @ triangle
         spread = spread @ transform
         return tall_product(image, transform), spread.T @ spread, added.norm(dim=0)
+
+    def _variances(self, spread: Tensor) -> Tensor:
+        return spread.square().sum(dim=0).clamp(min=1e-12 * self._terms[-1].scale ** 2)
 
     @without_autocast()
     def _sums(self, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:

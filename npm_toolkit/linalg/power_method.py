@@ -16,7 +16,7 @@ from npm_toolkit.data.devices import Device, require_memory, resolve_device
 from npm_toolkit.data.randomness import Seed, gaussian, public_rng
 from npm_toolkit.linalg.loop import Iterate, Trace, power_iterations
 from npm_toolkit.linalg.operators import Stream, as_operator
-from npm_toolkit.linalg.subspaces import fix_signs, orthonormalize, principal_angles, rayleigh_ritz
+from npm_toolkit.linalg.subspaces import fix_signs, orthonormalize, rayleigh_ritz
 from npm_toolkit.notices import ConvergenceWarning
 from npm_toolkit.pickling import Pickled
 from npm_toolkit.privacy.receipt import Noisy
@@ -155,8 +155,7 @@ def noisy_power_method(
         if start is None
         else _tensor("start", start, (k, n), device).T
     )
-    if reference is not None:
-        reference = orthonormalize(_tensor("reference", reference, (len(reference), n), device).T)
+    reference = reference_basis(reference, n, device)
 
     noise = torch.zeros_like(first)
 
@@ -189,9 +188,7 @@ def noisy_power_method(
     recent = [orthonormalize(first)]
     iterates = islice(power_iterations(step, first), iterations)
     for iterate in track(iterates, iterations, "Iterating", progress):
-        record = iterate.record("power")
-        if reference is not None:
-            record = replace(record, angles=principal_angles(reference, iterate.basis))
+        record = iterate.record("power", reference)
         # A stream's sampling error is part of G, and is not known.
         if reference is not None and not stream:
             whole, along = (float(torch.linalg.matrix_norm(part, 2)) for part in (noise, reference.T @ noise))
@@ -220,6 +217,13 @@ def noisy_power_method(
     return PowerResult(
         like_input(components, A), like_input(values, A), like_input(values.abs(), A), tuple(trace), converged
     )
+
+
+def reference_basis(reference: Any, n: int, device: torch.device) -> Tensor | None:
+    """Check a caller's reference vectors of length `n`, and return an orthonormal basis of them."""
+    if reference is None:
+        return None
+    return orthonormalize(_tensor("reference", reference, (max(len(reference), 1), n), device).T)
 
 
 def _tensor(name: str, value: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:

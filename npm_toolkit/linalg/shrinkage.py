@@ -64,16 +64,21 @@ class Estimate:
         return (k * self.row_sizes / self.row_sizes.sum()).clamp(max=1) @ vectors.square()
 
 
-def shrink_rows(block: Tensor, variances: Tensor) -> Estimate:
+def shrink_rows(block: Tensor, variances: Tensor, signal: Tensor | None = None) -> Estimate:
     """Return the posterior mean of a block whose columns carry noise of these variances.
 
     Singular vectors of real data are coherent: a few rows hold most of the signal, while the noise is
     spread evenly. So rows are modelled as Gaussians of several sizes, in proportions fitted by EM, and
     each is shrunk by what its own size suggests. Rows of one size all shrink alike, which changes nothing.
+    `signal` is each column's variance over that of its noise, if that is known better than the column says.
     """
     squares = block.square().div_(variances)
-    signal = (squares.mean(dim=0) - 1).clamp(min=_LEAST_SIGNAL)
-    spreads = 1 + block.new_tensor(_ROW_SIZES)[:, None] * signal
+    sizes = block.new_tensor(_ROW_SIZES)[:, None]
+    # A given signal may be too faint to fit the sizes. Their weights then start with a mean size near 1.
+    first_weights = torch.ones_like(sizes) if signal is None else 1 / sizes.clamp(min=1)
+    if signal is None:
+        signal = (squares.mean(dim=0) - 1).clamp(min=_LEAST_SIGNAL)
+    spreads = 1 + sizes * signal
     # The rows run along the last dimension here, where torch is fast.
     likelihood = torch.addmm(
         spreads.log().sum(dim=1, keepdim=True), 1 / spreads, squares.T, beta=-0.5, alpha=-0.5
@@ -82,10 +87,10 @@ def shrink_rows(block: Tensor, variances: Tensor) -> Estimate:
     del squares
 
     sample = likelihood[:, :: 1 + len(block) // _FITTING_ROWS].double().contiguous()
-    weights = block.new_ones(len(_ROW_SIZES), 1)
+    weights = first_weights
     for _ in range(_FITTING_STEPS):
-        # A pseudo-count of 1 keeps every weight above zero.
-        weights = 1 + weights * (sample @ (weights.T @ sample).reciprocal_().T)
+        # A pseudo-count keeps every weight above zero.
+        weights = first_weights + weights * (sample @ (weights.T @ sample).reciprocal_().T)
     posterior = likelihood * weights
     posterior = posterior.div_(posterior.sum(dim=0)).T
 
@@ -93,7 +98,7 @@ def shrink_rows(block: Tensor, variances: Tensor) -> Estimate:
     noise_left = kept.mean(dim=0)
     mean = kept.mul_(block)
     noise = (variances * len(block)).sqrt()
-    return Estimate(mean, signal.sqrt() * noise, noise, noise_left, posterior @ block.new_tensor(_ROW_SIZES))
+    return Estimate(mean, signal.sqrt() * noise, noise, noise_left, posterior @ sizes[:, 0])
 
 
 def signal_lengths(block: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:

@@ -143,6 +143,8 @@ def split_power(
         f"The degrees showed {n_hubs:,} hubs. Their pairs and the other pairs do not overlap, so the flips "
         "and the power steps each had all that the degrees left."
     )
+    if request.reference is not None:
+        request = replace(request, reference=request.reference[order])
     if n_hubs:
         known = HubEdges(flipped, degrees[order], n_hubs, chance, edges.device)
         del flipped

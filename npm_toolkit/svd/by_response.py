@@ -75,7 +75,8 @@ def decompose(edges: ProtectedEdges, request: Request, spent: float = 0.0) -> So
     variances = torch.full_like(values, deviation**2)
     image = times(vectors) - vectors * push
     estimate = shrink_rows(image, variances)
-    tracer = Tracer(vectors)
+    tracer = Tracer(vectors, request.reference)
+    tracer.note("response", vectors, deviation)
     for _ in range(STEPS if request.refine else 0):
         # A vector from inside the bulk has a product shorter than the noise, and a full echo would erase it.
         echo = vectors * estimate.noise_left * image.square().sum(dim=0).clamp(max=noise)

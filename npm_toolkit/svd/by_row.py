@@ -119,7 +119,10 @@ class RescaledStep:
         contributions = float(multiplier.flatten() @ product.value.flatten())
         self._pool.add(multiplier, product, reading.memory if self._refine else 0)
         del multiplier
-        self.estimate = shrink_rows(*self._pool.image(basis))
+        if self._refine and (public := self._schedule.request.public):
+            self.estimate = public.shrunk(*self._pool.pair(basis))
+        else:
+            self.estimate = shrink_rows(*self._pool.image(basis))
         if not self._refine:
             return product, reading
         reading = self._schedule.read(product, self.estimate, share, self._slack)
@@ -153,7 +156,10 @@ def power(rows: ProtectedRows, request: Request) -> Solution:
     count = rows.count(SETTINGS.count_share).value if request.refine else 1
     schedule = Schedule.of(rows, request, SETTINGS.fewest_steps(rows.pure))
     step = RescaledStep(rows, schedule, max(float(count), 1))
-    basis, trace, _ = schedule.run(step, gaussian(rows.rng, (d, width), rows.device))
+    start = gaussian(rows.rng, (d, width), rows.device)
+    if request.public:
+        start = request.public.leading(start)[0]
+    basis, trace, _ = schedule.run(step, start)
     estimate = step.estimate
     distortion = step.distortion
     del step  # Frees the pool before the last pass.
@@ -162,12 +168,21 @@ def power(rows: ProtectedRows, request: Request) -> Solution:
     n_noisy = width * (width + 1) / 2
     blended = blend_with_diagonal(core, estimate.signal_norms, n_noisy) if request.refine else core.value
     values, rotation = decreasing_eigenpairs(blended)
+    if request.public and request.refine:
+        # The prior has ordered the directions better than this small release can.
+        values, rotation = blended.diagonal(), torch.eye(width).to(blended)
     vectors = basis @ rotation[:, :k]
 
     squared_cosines = rotation.square().T @ estimate.squared_cosines(request.refine)
     sizes = _signal_values(Noisy(values, core.scale), squared_cosines)
     chance = estimate.chance_alignment(vectors, k)
-    alignment = bootstrap_iteration(sizes, squared_cosines, chance, d, len(trace), distortion)
+    if request.public:
+        # The prior knows the gaps better than the small release does, and the start was not random.
+        alignment = bootstrap_iteration(
+            estimate.signal_norms, squared_cosines, chance, d, SETTINGS.settled_steps
+        )
+    else:
+        alignment = bootstrap_iteration(sizes, squared_cosines, chance, d, len(trace), distortion)
     noisy = (squared_cosines < 0.5) | (values < core.scale)
     found = _Eigenpairs(vectors, values[:k], torch.full_like(alignment, core.scale), noisy[:k], alignment)
     floor = max(half_noise_size(sizes[k - 1], squared_cosines[k - 1]) / 2, core.scale)
@@ -180,7 +195,8 @@ def covariance(rows: ProtectedRows, request: Request) -> Solution:
     d = rows.n_columns
     matrix, scale = rows.gram(rows.remaining)
     # Averaging the noise with its transpose halved its variance off the diagonal.
-    found = ReleasedMatrix.of(matrix, scale / math.sqrt(2)).eigenvectors(k, refine=request.refine)
+    released = ReleasedMatrix.of(matrix, scale / math.sqrt(2), request.public)
+    found = released.eigenvectors(k, refine=request.refine, reference=request.reference)
     # An eigenvector is half noise where its Rayleigh quotient is σ√d / 2. Shrinkage can do better.
     floor = scale * (math.sqrt(d) / 2 + 1)
     noisy = (found.quotients < floor) & (found.alignment < 0.5 + k / d)
@@ -193,25 +209,31 @@ def exponential(rows: ProtectedRows, request: Request) -> Solution:
     k = request.k
     d = rows.n_columns
     draw = rows.direction_sampler()
-    share = (rows.remaining - SCHEDULE.values_share) / k
+    share = (rows.remaining - SCHEDULE.values_share * (3 if request.public else 1)) / k
     temperature = rows.noise_scale(rows.unit.max_norm**2, share) / math.sqrt(2)
     vectors = torch.empty(d, 0, dtype=torch.float64, device=rows.device)
-    tracer = Tracer(vectors)
+    tracer = Tracer(vectors, request.reference)
     for drawn in track(range(k), k, "Private directions", request.progress):
         rest = torch.linalg.qr(vectors, mode="complete").Q[:, drawn:]
         vectors = orthonormalize(torch.cat([vectors, rest @ draw(rest, share)[:, None]], dim=1))
         tracer.note("exponential", vectors, temperature)
 
-    rough = rows.projected_squares(vectors, rows.remaining / 2)
+    rough = rows.projected_squares(vectors, SCHEDULE.values_share / 2)
     # Around an eigenvector of value λ the density is near a Gaussian of variance temperature / 2λ.
     estimate = shrink_rows(vectors, 1 / (2 * rough.value.clamp(min=0) / temperature + d))
     if request.refine:
         vectors = orthonormalize(estimate.block)
-    values = rows.projected_squares(vectors, rows.remaining)
-
+    values = rows.projected_squares(vectors, rows.remaining / (2 if request.public else 1))
     squared_cosines = estimate.squared_cosines(request.refine)
     sizes = _signal_values(values, squared_cosines)
     chance = estimate.chance_alignment(vectors, k)
+    if request.public:
+        # A draw has no start to steer. So the public directions replace the drawn ones, unless clearly worse.
+        axes, cosines, spectrum = request.public.leading(vectors)
+        theirs = rows.projected_squares(axes, rows.remaining)
+        if (values.value - theirs.value).sum() < values.scale * math.sqrt(2 * k):
+            vectors, values, squared_cosines, sizes = axes, theirs, cosines, spectrum
+            tracer.note("public", vectors)
     alignment = bootstrap_iteration(sizes, squared_cosines, chance, d, SETTINGS.settled_steps)
     noisy = (squared_cosines < 0.5) | (values.value < values.scale)
     found = _Eigenpairs(vectors, values.value, torch.full_like(sizes, values.scale), noisy, alignment)

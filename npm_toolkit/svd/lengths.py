@@ -82,7 +82,8 @@ class Lengths:
     def seen(cls, rows: ProtectedRows, top: float, octaves: int, share: float) -> "Lengths":
         """Release a histogram whose highest edge is `top`, and keep the bins that stand out of the noise."""
         lengths, counts, noise = _released(rows, top, octaves, 4, share)
-        counts = significant(counts, noise, 1 / 4, rows.pure)
+        # Rows often end at the bound, so a tail is expected in just one bin beyond those that stand out.
+        counts = significant(counts, noise, SETTINGS.tail_octaves, rows.pure)
         return cls(lengths, counts / max(counts.sum(), 1), 1 / 4, count=counts.sum())
 
     @classmethod

@@ -4,12 +4,14 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypedDict, Unpack, overload
 
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.linalg.loop import Trace
+from npm_toolkit.linalg.power_method import reference_basis
 from npm_toolkit.linalg.subspaces import fix_signs
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.edges import ProtectedEdges
@@ -21,6 +23,7 @@ from npm_toolkit.storage.archive import Saved
 from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import Receipt, receipt_of
 from npm_toolkit.svd.lengths import check_sizes, lengths_at_bound, on_fitting_grid, warn_if_clipped
+from npm_toolkit.svd.public import Prior, open_public
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.svd.solver import resolve, solve
 from npm_toolkit.tensors import like_input
@@ -90,6 +93,8 @@ class _Options(TypedDict, total=False):
     method: Method
     refine: bool
     iterations: int | None
+    public: Matrix | None
+    reference: Tensor | ArrayLike | None
     ledger: Ledger | None
     seed: Seed
     device: Device
@@ -118,6 +123,8 @@ def private_svd(
     method: Method = "auto",
     refine: bool = True,
     iterations: int | None = None,
+    public: Matrix | None = None,
+    reference: Tensor | ArrayLike | None = None,
     ledger: Ledger | None = None,
     seed: Seed = None,
     device: Device = None,
@@ -145,6 +152,11 @@ def private_svd(
         False leaves the textbook algorithm: no pooling, rescaling, flattening or shrinkage.
     iterations : int, optional
         Fixes the number of power steps, which otherwise grows with the ratio of signal to noise.
+    public : matrix with the columns of `X`, optional
+        With `Row`: rows that need no protection, such as a reference panel. They give the start of the power
+        method and a prior, which counts only as far as the released values agree with it.
+    reference : array of shape (r, d), optional
+        Public vectors. Each record of the trace then has their angle to the iterate. The result is the same.
     ledger : Ledger, optional
         Charged for the call, which it refuses if its cap would be passed.
     seed : int, optional
@@ -182,15 +194,21 @@ def private_svd(
         )
     parameters = PrivacyParameters(epsilon, delta, ledger, seed, "private_svd")
     data: ProtectedRows | ProtectedCells
+    prior = None
     if isinstance(unit, Row):
         data = ProtectedRows(X, unit, parameters, device, groups)
         check_sizes([], [], unit.max_norm)
         k = check_count("k", k, 1, data.n_columns, "the number of columns")
+        if public is not None:
+            prior = Prior.of(open_public(public, X, data), k)
+    elif public is not None:
+        raise ValueError("public holds rows like the protected ones, so it needs unit=Row(max_norm).")
     else:
         refuse_groups(groups)
         data = (ProtectedEdges if isinstance(unit, Edge) else ProtectedCells)(X, unit, parameters, device)
         k = check_count("k", k, 1, min(data.n_rows, data.n_columns), "the shorter side of the matrix")
-    request = resolve(data, Request(k, refine, iterations, progress, method))
+    basis = reference_basis(reference, data.n_columns, data.device)
+    request = resolve(data, Request(k, refine, iterations, progress, method, basis, prior))
     clipped = None
     if refine and isinstance(data, ProtectedRows):
         lengths = lengths_at_bound(data)

@@ -106,7 +106,7 @@ class Schedule:
 
         iterates = power_iterations(paid_step, start)
         for iterate in track(iterates, None, "Private power steps", self.request.progress):
-            trace.append(iterate.record("power"))
+            trace.append(iterate.record("power", self.request.reference))
             if steps_left == 1:
                 break
             steps_left = max(self.planned_steps(reading, before, iterate.basis) - iterate.index, 1)

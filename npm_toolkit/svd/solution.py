@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.linalg.trace import Trace
+from npm_toolkit.svd.public import Prior
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Request:
     iterations: int | None = None
     progress: bool = False
     method: str = "auto"
+    reference: Tensor | None = None
+    public: Prior | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from npm_toolkit.privacy.row_sums import POINT_STEPS
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.tables.bounds import Ranges
 from npm_toolkit.tables.columns import Columns
-from npm_toolkit.tables.moments import CLEAR
+from npm_toolkit.tables.moments import CLEAR, Z_95
 from npm_toolkit.tables.plan import PLAN
 
 # If noise / people exceeds _USEFUL, the share falls as (_USEFUL × people / noise)², to help the covariance.
@@ -105,6 +105,8 @@ def _numbers(
         + 1 / POINT_STEPS
     )
     variance, error = half**2 * variance, half**2 * error
+    # Values that fill the range, and spread far wider than they seemed to, go on beyond it.
+    spills = variance - Z_95 * error > np.maximum(2 * columns.scale**2, (half / CLEAR) ** 2)
     # Use the variance from `columns.py` as a prior, which dominates where this release is mostly noise.
     expected = columns.scale**2
     prior = expected * np.hypot(_MISFIT, 2 * columns.scale_error.clip(max=1))
@@ -114,7 +116,9 @@ def _numbers(
 
     is_open = np.stack([columns.low > ranges.low[:d], columns.high < ranges.high[:d]])
     at_ends = (square + np.outer([-2, 2], place) + 1) / 4
-    mean_bias = np.where(((at_ends > _AT_THE_END) & is_open).any(axis=0), np.inf, columns.mean_bias)
+    mean_bias = np.where(
+        (((at_ends > _AT_THE_END) | spills) & is_open).any(axis=0), np.inf, columns.mean_bias
+    )
     mean_noise = half * np.hypot(noise, place * divisor_error) + half / POINT_STEPS
     return Cells(
         present,

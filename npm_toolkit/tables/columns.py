@@ -8,6 +8,7 @@
 3. With enough people, histograms about m show the tails, which step 2 is blind to.
 4. Each column gets ranges to be clamped to, which reach well beyond the values that were seen.
 
+Public rows take the place of steps 1 and 2 if they are like the private ones.
 Every choice here is post-processing of earlier releases. The model only steers: if it fits badly, accuracy
 suffers and privacy does not.
 """
@@ -15,7 +16,7 @@ suffers and privacy does not.
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -27,8 +28,9 @@ from npm_toolkit.privacy.row_sums import MISSING_POINT
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.svd.lengths import BIN_MISFIT, HIDDEN, OCTAVES, significant
 from npm_toolkit.tables.bounds import Ranges
-from npm_toolkit.tables.moments import Z_95
+from npm_toolkit.tables.moments import CLEAR, Z_95
 from npm_toolkit.tables.plan import PLAN
+from npm_toolkit.tables.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -150,29 +152,64 @@ class _Particles:
         self.deviation *= np.exp(steps[1] * np.clip(scale_error[:, None], 0.5, 2))
 
 
-def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
-    """Spend part of the budget on the numeric columns of about `n` people."""
+class _Guess(NamedTuple):
+    """As in `Columns`, with the fraction of each column at the anchor, and the `ends` of its values."""
+
+    location: np.ndarray
+    scale: np.ndarray
+    scale_error: np.ndarray
+    spike: np.ndarray
+    ends: np.ndarray
+
+
+def _searched(rows: ProtectedRows, ranges: Ranges, n: float) -> _Guess:
+    """Run steps 1 and 2."""
     d = ranges.n_numeric
     anchor = ranges.anchor[:d]
     particles, present, signs = _search(rows, ranges, n)
     _refine(rows, ranges, n, particles, present)
     mean, scale, _, scale_error = particles.summary()
     location = np.clip(anchor + mean, ranges.low[:d], ranges.high[:d])
-    scale = scale / SETTINGS.model_spread
     spike = np.median(particles.spike, axis=1)
     ends = np.median(particles.mean + _SIDES[..., None] * SETTINGS.deviations * particles.deviation, axis=2)
     # The values end at the anchor on a side where none were seen, and reach it if there is a spike.
     signs |= _SIDES * mean > 0
-    ends = anchor + _SIDES * np.clip(
-        _SIDES * ends, np.where(spike > 0, 0, -np.inf), np.where(signs, np.inf, 0)
-    )
+    reach = np.clip(_SIDES * ends, np.where(spike > 0, 0, -np.inf), np.where(signs, np.inf, 0))
+    return _Guess(location, scale / SETTINGS.model_spread, scale_error, spike, anchor + _SIDES * reach)
 
+
+def _confirmed(rows: ProtectedRows, ranges: Ranges, n: float, sample: Sample) -> _Guess | None:
+    """Return what public rows say, if one round of step 2 agrees with them in every column."""
+    d, m = ranges.n_numeric, sample.rows.n_rows
+    # A column that is constant in the sample may still vary in one row of m, as far as its bounds allow.
+    scale = np.where(sample.deviation > 0, sample.deviation, (ranges.high - ranges.low) / np.sqrt(m))
+    if not ((scale > 0) & (scale < np.inf)).all():
+        return None
+    scaling = ranges.scaling(sample.mean, 2 * scale, rows.device)
+    sums, noise = rows.circle_sums(scaling, d, PLAN.cells / SETTINGS.rounds)
+    misses = (sums / n - sample.circle_points(scaling)[:d]).square().sum(dim=1)
+    # The largest of d values of χ² with two degrees of freedom is about 2·log d.
+    if misses.max() > (2 * np.log(d) + CLEAR**2) * ((noise / n) ** 2 + 1 / (2 * m) + SETTINGS.misfit**2):
+        return None
+    # The ends of a long tail would leave its column little weight. They are cut as the model's would be.
+    reach = SETTINGS.deviations * SETTINGS.model_spread * scale
+    ends = np.clip(sample.ends, sample.mean - reach, sample.mean + reach)
+    return _Guess(sample.mean[:d], scale[:d], np.full(d, m**-0.5), sample.spike[:d], ends[:, :d])
+
+
+def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float, sample: Sample | None = None) -> Columns:
+    """Spend part of the budget on the numeric columns of about `n` people."""
+    d = ranges.n_numeric
+    anchor = ranges.anchor[:d]
+    guess = (sample and _confirmed(rows, ranges, n, sample)) or _searched(rows, ranges, n)
+    location, scale, scale_error, spike, ends = guess
     sensitivity = d if rows.pure else np.sqrt(d)
     noise = rows.noise_scale(sensitivity, PLAN.histograms) / n
     # Where few values are off the anchor, and they do not stand out of the noise, the model only guesses.
     is_hidden = 1 - spike < np.clip(Z_95 * noise, SETTINGS.tails_noise, 1 - SETTINGS.rare_spike)
+    places = heights = np.zeros((d, 0))
     for _ in range(SETTINGS.rounds if noise < SETTINGS.tails_noise else 0):
-        moved, found, seen = _with_tails(rows, ranges, location, scale)
+        moved, found, seen, places, heights = _with_tails(rows, ranges, location, scale)
         is_hidden &= abs(seen - anchor).max(axis=0) < abs(location - anchor) + scale
         is_settled = is_hidden | (
             abs(np.log2(np.hypot(found, moved - location) / scale)) < _INNER_OCTAVES / 2
@@ -194,9 +231,11 @@ def locate_columns(rows: ProtectedRows, ranges: Ranges, n: float) -> Columns:
     ends = np.where(is_bounded, bounds, ends)
     scale = np.where(is_bounded, most, scale)
     columns = _with_ranges(location, scale, np.where(is_hidden, 1, scale_error), ends, bounds, noise)
-    return replace(
-        columns, mean_bias=np.where(is_hidden & ~is_bounded & (noise * n > 1), np.inf, columns.mean_bias)
-    )
+    # Values that spread over many octaves stand out in no bin, and yet add up beyond the range.
+    beyond = (places < columns.low[:, None]) | (places > columns.high[:, None])
+    is_diffuse = (heights * beyond).sum(axis=1) > CLEAR * np.sqrt(beyond.sum(axis=1))
+    is_lost = is_diffuse | (is_hidden & ~is_bounded & (noise * n > 1))
+    return replace(columns, mean_bias=np.where(is_lost, np.inf, columns.mean_bias))
 
 
 def _with_ranges(
@@ -381,8 +420,11 @@ def _shapes() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _with_tails(
     rows: ProtectedRows, ranges: Ranges, location: np.ndarray, scale: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Release a histogram about each location. Return the mean, the scale, and the ends of what was seen."""
+) -> tuple[np.ndarray, ...]:
+    """Release a histogram about each location. Return the mean, the scale, and the ends of what was seen.
+
+    Also return where each bin starts, which is NaN beyond the bounds, and its count over the noise.
+    """
     d = len(location)
     anchor = ranges.anchor
     unit = scale * 2 ** (OCTAVES / 2 - _INNER_OCTAVES)
@@ -403,7 +445,14 @@ def _with_tails(
     least = np.where(is_seen, np.maximum(scale / 2**_INNER_OCTAVES, abs(location) * 1e-12), scale)
     moved = np.clip(location + shift * is_seen, ranges.low[:d], ranges.high[:d])
     seen = location + np.stack([ends.min(axis=1), ends.max(axis=1)])
-    return moved, np.sqrt(np.maximum(variance, least**2)), seen
+    places = location[:, None] + np.where(inner <= room, inner * _SIDES, np.nan).reshape(d, -1)
+    return (
+        moved,
+        np.sqrt(np.maximum(variance, least**2)),
+        seen,
+        places,
+        _by_sign(counts).reshape(d, -1) / noise,
+    )
 
 
 def _resampled(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

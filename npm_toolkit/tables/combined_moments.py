@@ -62,6 +62,9 @@ def combined(releases: Sequence[Moments], same_people: bool) -> Moments:
     # Take the estimate with the smaller error. Levels keep the usual one, whose shares add up to 1.
     best = np.where((np.hypot(*plain[1:]) < np.hypot(*usual[1:])) & ~releases[0].is_level, plain, usual)
     is_complete = all(each.pairs is None for each in releases)
+    standardized = all(each.standardized for each in releases)
+    # A prior is in the units of its own release.
+    guide = max(releases, key=lambda each: (each.standardized == standardized, each.n_public or 0))
     return Moments(
         count=float(weights @ counts if same_people else counts.sum()),
         mean=best[0],
@@ -75,11 +78,13 @@ def combined(releases: Sequence[Moments], same_people: bool) -> Moments:
         unmeasured=average(stacked("unmeasured")) > 1 / 2,
         total_error=float(weights @ stacked("total_error")),
         n_levels=releases[0].n_levels,
-        standardized=all(each.standardized for each in releases),
+        standardized=standardized,
         matrix=matrix,
         noise=np.sqrt(squared_noise) / pairs,
         pairs=None if is_complete else pairs,
         pair_shifts=None if is_complete else shifts,
+        public=guide.public,
+        n_public=guide.n_public,
     )
 
 

@@ -65,12 +65,12 @@ class PrivateCovariance(TableEstimator):
 
     standardize: bool = True
 
-    def fit(self, X: Matrix, y: object = None, groups: GroupIds = None) -> Self:
+    def fit(self, X: Matrix, y: object = None, groups: GroupIds = None, public: Matrix | None = None) -> Self:
         """Spend the budget on the means and covariances of `X`.
 
         Parameters
         ----------
-        X, y, groups
+        X, y, groups, public
             As in `PrivatePCA.fit`.
 
         Returns
@@ -79,7 +79,7 @@ class PrivateCovariance(TableEstimator):
         """
         rows, ranges = self._opened(X, y, groups)
         resolve(rows, Request(1, method="covariance"))
-        prepared = self._release_moments(X, rows, ranges)
+        prepared = self._release_moments(X, rows, ranges, self._sample(public, X, rows, ranges))
         self._keep_moments(self._released)
         self._warn_of_preparation(prepared)
         return self

@@ -138,17 +138,20 @@ def _marginals(
     mean_noise *= scale / present
     # By Cauchy-Schwarz, clipping moves a mean by at most √(lost weight × removed variance).
     mean_bias = scale * np.hypot(np.sqrt((1 - weight) * removed), hidden * reach * np.sqrt(variance))
-    plain = np.stack([mean, mean_noise, mean_bias])
+    unshrunk = prepared.centre + scale * measured.first[: len(mean)] / (prepared.count * weight * present)
+    plain = np.stack([unshrunk, mean_noise, mean_bias])
     if cells is not None:
         plain = np.stack([cells.mean, cells.mean_noise, cells.mean_bias]) if not prepared.sampled else plain
         # Both estimates miss the values beyond the range to which the cells were clamped.
         mean_bias = np.hypot(mean_bias, cells.cut_off)
         ours = mean_noise**2 + mean_bias**2
         trust = ours / (ours + cells.mean_noise**2)
-        independent = measured.first[: len(mean)] / (prepared.count * weight)
-        mean = trust * cells.mean + (1 - trust) * (prepared.centre + scale * independent / present)
+        mean = trust * cells.mean + (1 - trust) * unshrunk
         mean_noise = np.hypot(trust * cells.mean_noise, (1 - trust) * mean_noise)
         mean_bias = (1 - trust) * mean_bias + cells.mean_bias
+    else:
+        # Shrinking toward the centre is a bias, which releases that share a public centre have in common.
+        mean_bias = np.hypot(mean_bias, mean - unshrunk)
     ranges = prepared.ranges
     mean = np.clip(mean, ranges.low, ranges.high)
     own = variance * scale**2

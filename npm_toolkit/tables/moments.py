@@ -112,12 +112,16 @@ class Moments(Marginals):
     pairs, pair_shifts : matrices, or None if no value is missing
         Entry (i, j) is the fraction of the people who have both values, and column i's mean among those
         people minus `mean[i]`.
+    public, n_public : array of shape (d, r) and int, or None
+        The `Prior` of public rows, as its axes times the roots of its values, and the number of those rows.
     """
 
     matrix: np.ndarray
     noise: np.ndarray
     pairs: np.ndarray | None = None
     pair_shifts: np.ndarray | None = None
+    public: np.ndarray | None = None
+    n_public: int | None = None
 
     @classmethod
     def stored(cls, state: dict[str, Any]) -> "Moments":

@@ -27,7 +27,7 @@ from npm_toolkit.tables.measurements import measure, pca_method
 from npm_toolkit.tables.moments import Z_95, Marginals
 from npm_toolkit.tables.preparation import prepare
 from npm_toolkit.tables.spectrum import Components, Spectrum, iterated_components
-from npm_toolkit.tables.table_estimator import TableEstimator
+from npm_toolkit.tables.table_estimator import MOST_SOUGHT, TableEstimator
 from npm_toolkit.tensors import array_like_input, like_input, to_numpy
 from npm_toolkit.types import Array, GroupIds, Matrix, Table
 
@@ -35,8 +35,6 @@ from npm_toolkit.types import Array, GroupIds, Matrix, Table
 _DOMINANT = 4.0
 # Ranges this far apart are not in one unit, however loosely they were chosen.
 _UNLIKE_RANGES = 1000.0
-# A method that pays for each component seeks at most this many. More would drown them all in noise.
-_MOST_SOUGHT = 20
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -144,7 +142,7 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
     method: Method = "auto"
     progress: bool = False
 
-    def fit(self, X: Matrix, y: object = None, groups: GroupIds = None) -> Self:
+    def fit(self, X: Matrix, y: object = None, groups: GroupIds = None, public: Matrix | None = None) -> Self:
         """Spend the budget on the principal components of `X`.
 
         Parameters
@@ -155,6 +153,9 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
         groups : sequence, str or False, optional
             Each row's person, or the column that holds them. All of a person's rows are then protected.
             False says that each row is its own person.
+        public : matrix with the columns of `X`, optional
+            Rows that need no protection. They give the centre, the scales and a prior for the components,
+            each only as far as released values agree with it. The receipt says that they were used.
 
         Returns
         -------
@@ -169,13 +170,16 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
             method = "covariance"
         elif method == "auto":
             method = pca_method(d, k, rows.pure)
-        request = resolve(rows, Request(k, progress=self.progress, method=method))
+        sample = self._sample(public, X, rows, ranges, k)
+        prior = sample.prior if sample else None
+        request = resolve(rows, Request(k, progress=self.progress, method=method, public=prior))
 
         if method == "covariance":
-            prepared = self._release_moments(X, rows, ranges)
+            prepared = self._release_moments(X, rows, ranges, sample)
             self._analysed(X)
         else:
-            measured = measure(rows, prepare(rows, ranges, standardize=self.standardize, method=method))
+            prepared = prepare(rows, ranges, standardize=self.standardize, method=method, sample=sample)
+            measured = measure(rows, prepared)
             marginals = estimate_marginals(measured)
             prepared = recentred(measured.prepared, marginals)
             if self.standardize:
@@ -335,7 +339,7 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
             check_choice("As text, n_components", self.n_components, ("auto",))
         elif not _fraction(self.n_components):
             return check_count("n_components", self.n_components, 1, d, "the columns")
-        return min(d, _MOST_SOUGHT)
+        return min(d, MOST_SOUGHT)
 
     def _analysed(self, X: Matrix | None) -> Self:
         """Find the components of the released covariance. They are tensors if `X` is one."""

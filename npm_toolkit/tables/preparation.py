@@ -19,7 +19,9 @@ from npm_toolkit.svd.lengths import NO_LIMIT, Lengths, on_fitting_grid
 from npm_toolkit.tables.bounds import Ranges
 from npm_toolkit.tables.cells import Cells, levels, measure_cells, present_numbers
 from npm_toolkit.tables.columns import locate_columns
+from npm_toolkit.tables.moments import CLEAR
 from npm_toolkit.tables.plan import PLAN
+from npm_toolkit.tables.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -171,10 +173,11 @@ def prepare(
     method: str,
     goal: float = SETTINGS.rough_centre,
     unit: float = 1.0,
+    sample: Sample | None = None,
 ) -> Preparation:
     """Spend part of the budget on a centre with the error `goal`, on scales and on a radius.
 
-    Rows that are not standardized are measured in multiples of `unit`.
+    Rows that are not standardized are measured in multiples of `unit`. A public `sample` spares the search.
     """
     # A cell's sum is no better than the count that it is divided by.
     most = max(PLAN.counts, PLAN.cells / (rows.n_columns + 1)) if standardize else PLAN.counts
@@ -209,19 +212,20 @@ def prepare(
         method=method,
         sampled=sampled,
     )
-    prepared = _standardized(people, start) if standardize else _centred(people, start, goal)
+    prepared = _standardized(people, start, sample) if standardize else _centred(people, start, goal, sample)
     centre_error = math.hypot(prepared.centre_error, sampling_error)
     return replace(
         prepared, count=count, count_error=count_error, centre_error=centre_error
     ).with_best_radius(rows)
 
 
-def _centred(rows: ProtectedRows, start: Preparation, goal: float) -> Preparation:
+def _centred(rows: ProtectedRows, start: Preparation, goal: float, sample: Sample | None) -> Preparation:
     """Move the centre in rounds, for as long as that pays."""
     d = rows.n_columns
     n = start.count
     l1_factor = math.sqrt(d) if rows.pure else 1
-    prepared = _placed(rows, replace(start, present=_present(rows, start)))
+    start = replace(start, present=_present(rows, start))
+    prepared = _at_public_mean(rows, start, sample) if sample else _placed(rows, start)
     # Rows that all lie at the centre would shrink the radius in every round, until it is out of range.
     while prepared.radius > 1 / NO_LIMIT:
         share = rows.share_for(l1_factor, n * goal / 3 / math.sqrt(d), PLAN.means)
@@ -283,11 +287,22 @@ def _placed(rows: ProtectedRows, start: Preparation) -> Preparation:
     return min(first, second, key=lambda each: each.lengths.mean_square())
 
 
-def _standardized(rows: ProtectedRows, start: Preparation) -> Preparation:
+def _at_public_mean(rows: ProtectedRows, start: Preparation, sample: Sample) -> Preparation:
+    """Start from the mean of public rows. A cheap release of the private mean says how far off that is."""
+    guess = float(np.linalg.norm(sample.deviation / start.scale)) or 1.0
+    prepared = replace(start, centre=sample.mean).with_lengths(rows, guess, 1)
+    total, noise = prepared.view(rows).total(PLAN.counts / 2)
+    # Noise alone gives a χ² with d degrees of freedom.
+    excess = float((total / noise).square().sum()) - len(total) - CLEAR * math.sqrt(2 * len(total))
+    offset = max(excess, 0) * (noise / start.count) ** 2 / prepared.lengths.mean_square(prepared.radius)
+    return replace(prepared, centre_error=min(math.sqrt(offset + 1 / sample.rows.n_rows), 1))
+
+
+def _standardized(rows: ProtectedRows, start: Preparation, sample: Sample | None) -> Preparation:
     """Measure each column by itself."""
     ranges, n = start.ranges, start.count
     d = ranges.n_numeric
-    columns = locate_columns(rows, ranges, n) if d else None
+    columns = locate_columns(rows, ranges, n, sample) if d else None
     cells = measure_cells(rows, ranges, columns, n, start.count_error)
     centre = np.clip(cells.mean, ranges.low, ranges.high)
     scale = np.sqrt(cells.variance)

@@ -10,6 +10,7 @@ import torch
 from npm_toolkit.linalg.loop import Trace
 from npm_toolkit.linalg.subspaces import torch_product, varimax
 from npm_toolkit.svd.covariance import ReleasedMatrix, decreasing_eigenpairs
+from npm_toolkit.svd.public import Prior
 from npm_toolkit.svd.solution import Solution, reconcile
 from npm_toolkit.tables.moments import CLEAR, Errors, Marginals, Moments, categories
 from npm_toolkit.tables.preparation import Preparation
@@ -86,17 +87,25 @@ class Spectrum:
         noise = moments.noise / np.outer(units, units)
         weights = np.ones_like(noise)
         matrix = moments.matrix / np.outer(units, units)
+        prior = None
+        if moments.public is not None and moments.n_public:
+            sizes = np.linalg.norm(moments.public, axis=0)
+            prior = Prior(*map(torch.from_numpy, (moments.public / sizes, sizes**2)), moments.n_public)
         if moments.standardized:
             # A Wiener filter, scaled to 1 at the median noise. The separately measured variances stay.
+            expected, spread = _expected(moments, matrix, noise)
             usual = np.median(noise.diagonal())
-            weights = np.minimum((_USUAL_CORRELATION**2 + usual**2) / (_USUAL_CORRELATION**2 + noise**2), 1)
-            # A column that shows no variance has only noise for its correlations.
-            varies = ~moments.unmeasured | (moments.variance > CLEAR * moments.noise.diagonal())
+            weights = np.minimum((spread**2 + usual**2) / (spread**2 + noise**2), 1)
+            # A column that was not measured may be constant. Its correlations count if they stand out.
+            squares = np.square(matrix / noise, where=~moments.same_variable, out=np.ones_like(noise))
+            varies = ~moments.unmeasured | (squares.mean(axis=1) > 1 + CLEAR * math.sqrt(2 / len(units)))
             weights *= np.outer(varies, varies) | np.eye(len(units), dtype=bool)
-            matrix = np.where(np.eye(len(units), dtype=bool), matrix, weights * matrix)
+            matrix = np.where(
+                np.eye(len(units), dtype=bool), matrix, expected + weights * (matrix - expected)
+            )
         # Two levels of one category have their covariance from their shares, and not from the release.
         measured = (weights * noise)[~moments.same_variable | np.eye(len(units), dtype=bool)]
-        released = ReleasedMatrix.of(torch.from_numpy(matrix), math.sqrt(np.mean(measured**2)))
+        released = ReleasedMatrix.of(torch.from_numpy(matrix), math.sqrt(np.mean(measured**2)), prior)
         found = cls(moments, moments.standardized, weights, released)
         if standardize == moments.standardized:
             return found
@@ -236,6 +245,20 @@ class Spectrum:
             bases = varimax((bases @ left @ right).astype(np.float32))
         bases = bases * np.where((bases * vectors).sum(axis=1, keepdims=True) < 0, -1, 1)
         return bases[0], bases[1:]
+
+
+def _expected(moments: Moments, matrix: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray | float, float]:
+    """Return what each correlation is expected to be before its release, and how far it usually is from that.
+
+    That is 0, or else the multiple of the public rows' correlations which fits the released ones best.
+    """
+    if moments.public is None or not moments.n_public:
+        return 0.0, _USUAL_CORRELATION
+    public = moments.public @ moments.public.T * matrix.trace()
+    precision = ~moments.same_variable / (noise**2 + 1 / moments.n_public)
+    slope = np.clip((precision * public * matrix).sum() / ((precision * public**2).sum() + 1), 0, 1)
+    misfit = (precision**2 * ((matrix - slope * public) ** 2 - noise**2)).sum() / ((precision**2).sum() or 1)
+    return slope * public, math.sqrt(max(misfit, 1 / moments.n_public))
 
 
 def iterated_components(solution: Solution, prepared: Preparation, marginals: Marginals) -> Components:

@@ -5,7 +5,7 @@ import inspect
 import math
 import os
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
@@ -34,16 +34,20 @@ from npm_toolkit.storage.archive import SavedEstimator
 from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.svd.lengths import warn_if_clipped
+from npm_toolkit.svd.public import open_public
 from npm_toolkit.tables.bounds import Bounds, Ranges, declared_ranges, declared_schema
 from npm_toolkit.tables.estimation import estimate_moments
 from npm_toolkit.tables.filling import conditional, precision_of
 from npm_toolkit.tables.measurements import measure
 from npm_toolkit.tables.moments import Marginals, Moments, warn_of_unmeasured
 from npm_toolkit.tables.preparation import Preparation, prepare
+from npm_toolkit.tables.sample import Sample
 from npm_toolkit.types import GroupIds, Matrix
 
 # Clipping that moves this fraction of the variance from long rows to short ones may change the components.
 _LARGE_DISTORTION = 0.25
+# A method that pays for each component seeks at most this many. More would drown them all in noise.
+MOST_SOUGHT = 20
 # What an estimator knows of the table and of its release, whichever analysis it shows.
 _OF_THE_TABLE = (
     "schema_",
@@ -109,10 +113,24 @@ class TableEstimator(SavedEstimator, BaseEstimator):
         ranges = declared_ranges(self.bounds, self.max_norm, self.log, schema, rows.n_columns)
         return rows.complete() if self.missing == "drop" else rows, ranges
 
-    def _release_moments(self, X: Matrix, rows: ProtectedRows, ranges: Ranges) -> Preparation:
+    def _sample(
+        self, public: Matrix | None, X: Matrix, rows: ProtectedRows, ranges: Ranges, k: int = 1
+    ) -> Sample | None:
+        """Check and describe any public rows. A release may be asked for more components than `k` later."""
+        if public is None:
+            return None
+        return Sample.of(open_public(public, X, rows), ranges, max(k, MOST_SOUGHT), self.standardize)
+
+    def _release_moments(
+        self, X: Matrix, rows: ProtectedRows, ranges: Ranges, sample: Sample | None
+    ) -> Preparation:
         """Spend the whole budget on the preparation and the covariance, and keep them."""
-        measured = measure(rows, prepare(rows, ranges, standardize=self.standardize, method="covariance"))
+        prepared = prepare(rows, ranges, standardize=self.standardize, method="covariance", sample=sample)
+        measured = measure(rows, prepared)
         moments = estimate_moments(measured)
+        if sample:
+            factor = sample.prior.axes * sample.prior.values.sqrt()
+            moments = replace(moments, public=factor.cpu().numpy(), n_public=sample.prior.count)
         prepared = measured.prepared
         self._keep_table(X, rows, prepared, moments)
         self._moments = dict(vars(moments))

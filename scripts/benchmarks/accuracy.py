@@ -17,7 +17,7 @@ from benchmarks.inputs import labelled, matrix, power_law_graph, split
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.diagnostics.completion import prediction_errors
 from npm_toolkit.diagnostics.ranking import top_n
-from npm_toolkit.diagnostics.svd import principal_angles
+from npm_toolkit.diagnostics.svd import captured_variance, principal_angles
 
 RUNS = 3
 RATINGS = {"MovieLens-1M": "ml1m_split", "latest-small": "mlsmall_split", "Jester": "jester_split"}
@@ -46,6 +46,28 @@ def svd(data: Path | None) -> None:
 
     names = ("digits", "MNIST", "words", "spiked", "spiked, rotated")
     print_table(["Data", "Shape", "`auto`", "`power`", "Textbook"], map(row, names))
+
+
+def public(data: Path | None) -> None:
+    """20 components at ε = 1: from private rows, from a public sample, and from both."""
+    pixels, kinds = labelled("mnist60k", data)
+    pictures = normalize(pixels - pixels.mean(axis=0))
+    rng = np.random.default_rng(0)
+    words = matrix("words", data)
+    words = words[rng.permutation(words.shape[0])]
+    cases = {
+        "2,000 digits; 200 alike": (pictures[:2000], pictures[-200:]),
+        "2,000 digits under 5; 200 others": (pictures[kinds < 5][:2000], pictures[kinds >= 5][:200]),
+        "5,000 pages of words; 300 alike": (words[:5000], words[-300:]),
+        "5,000 digits; 200 rows of noise": (pictures[:5000], rng.normal(size=(200, 784))),
+    }
+
+    def row(name: str) -> list[str]:
+        X, sample = cases[name]
+        alone, both = captured(X, 20, [{}, {"public": sample}], unit=nt.Row(1), epsilon=1, delta=1e-6)
+        return [name, alone, f"{captured_variance(X, svds(sample, 20)[2]):.3f}", both]
+
+    print_table(["Private rows; public rows", "Private alone", "Public alone", "Both"], map(row, cases))
 
 
 def coherence(_: Path | None) -> None:
@@ -172,5 +194,6 @@ def clustering(data: Path | None) -> None:
 
 
 SECTIONS = {
-    section.__name__: section for section in (svd, coherence, graphs, hubs, ratings, clicks, shop, clustering)
+    section.__name__: section
+    for section in (svd, public, coherence, graphs, hubs, ratings, clicks, shop, clustering)
 }

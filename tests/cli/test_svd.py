@@ -74,3 +74,29 @@ def test_other_units_release_left_vectors(cli, flags, kind):
     result = cli(f"svd x.npy -k 2 --max-change 0.01 {flags} --epsilon 4 --delta 0 --out out --json").json()
     assert result["receipt"]["unit"]["kind"] == kind
     assert pd.read_csv("out/left_vectors.csv", index_col=0).shape == (50, 2)
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_public_rows_give_the_librarys_result(cli, name):
+    SAVERS[name](name)
+    Path(name).rename(f"public-{name}")
+    SAVERS[name](name)
+    assert "3,000 public rows were used" in cli(f"svd {name} {ROWS} --public public-{name}").out
+    expected = nt.private_svd(X, 2, unit=nt.Row(1), epsilon=4, delta=1e-6, seed=3, public=X.copy())
+    np.testing.assert_allclose(pd.read_csv("out/components.csv", index_col=0), expected.components, atol=1e-6)
+
+
+def test_public_rows_are_another_file_with_the_same_columns(cli):
+    SAVERS["x.csv"]("x.csv")
+    pd.DataFrame(X[:50], columns=list("abcdfe")).to_csv("public.csv", index=False)
+    assert "in the same order" in cli(f"svd x.csv {ROWS} --public public.csv", fails=True).err
+    assert "is to be protected" in cli(f"svd x.csv {ROWS} --public ./x.csv", fails=True).err
+
+
+@pytest.mark.parametrize("declared", ["", "--schema schema.toml"])
+def test_a_pca_and_its_report_say_that_public_rows_were_used(cli, declared):
+    SAVERS["x.csv"]("x.csv")
+    pd.DataFrame(X[:50], columns=list("abcdef")).to_csv("public.csv", index=False)
+    Path("schema.toml").write_text("[bounds]\na = [-1, 1]\nb = [-1, 1]\nc = [-1, 1]\n")
+    cli(f"pca x.csv -k 2 --epsilon 4 --delta 1e-6 --seed 0 --out out --public public.csv {declared}")
+    assert "50 public rows were used" in Path("out/report.html").read_text()

@@ -230,3 +230,14 @@ def test_a_category_as_the_target_gives_differences_in_shares():
     summary = release(table, epsilon=1e5, categories={"ill": ["no", "yes"]}).regression("ill").summary()
     (exact,) = LinearRegression().fit(exposed, ill).coef_
     np.testing.assert_allclose(summary["coef"], [-exact, exact], atol=0.005)
+
+
+@pytest.mark.parametrize("epsilon", [2, 8])
+def test_a_column_that_spreads_over_many_octaves_has_no_narrow_interval(epsilon):
+    rng = np.random.default_rng(0)
+    # Half are percentages, and half are counts of up to a billion.
+    X = np.where(
+        rng.random((1000, 8)) < 0.5, rng.uniform(0, 100, (1000, 8)), 10 ** rng.uniform(3, 9, (1000, 8))
+    )
+    described = release(X, epsilon=epsilon, bounds=(0, 1e9)).describe(sampling=False)
+    assert holds(described, X.mean(axis=0)).mean() > 0.8
