@@ -75,7 +75,7 @@ def cluster_people(
     axes = embedding.axes * embedding.scaling.factors[:, None]
 
     def returned(values: Any) -> Any:
-        return values if values is None else like_input(torch.as_tensor(values), X)
+        return values if values is None else like_input(torch.as_tensor(values, device=rows.device), X)
 
     return PrivateLandmarks(
         landmarks=returned(space.in_own_units(found.cells.centres)),

@@ -112,8 +112,8 @@ class Prior:
     def of(cls, sample: Rows, k: int) -> "Prior":
         """Find enough public directions for `k` components.
 
-        A sample's eigenvalues are too far apart, so the values come from held-out rows. See Lamrani, Bongiorno
-        and Potters, arXiv:2503.15186, on cross-validated eigenvalues.
+        A sample's eigenvalues are too far apart, so the values come from held-out rows. On such
+        cross-validation, see Lamrani, Bongiorno and Potters, arXiv:2503.15186.
         """
         m, d = sample.n_rows, sample.n_columns
         total = float(sample.sum(lambda block: block.norms.square().sum())) or 1.0

@@ -97,7 +97,10 @@ class Spectrum:
             usual = np.median(noise.diagonal())
             weights = np.minimum((spread**2 + usual**2) / (spread**2 + noise**2), 1)
             # A column that was not measured may be constant. Its correlations count if they stand out.
-            squares = np.square(matrix / noise, where=~moments.same_variable, out=np.ones_like(noise))
+            squares = (
+                np.divide(matrix, noise, where=~moments.same_variable & (noise > 0), out=np.ones_like(noise))
+                ** 2
+            )
             varies = ~moments.unmeasured | (squares.mean(axis=1) > 1 + CLEAR * math.sqrt(2 / len(units)))
             weights *= np.outer(varies, varies) | np.eye(len(units), dtype=bool)
             matrix = np.where(
