@@ -24,7 +24,7 @@ Z_95 = 1.96
 # A difference of this many standard deviations counts as significant.
 CLEAR = 3
 # The Wishart model of the removed part has _FREEDOM + d degrees of freedom.
-_FREEDOM = 20
+_FREEDOM = 28
 
 
 @dataclass(frozen=True, eq=False)

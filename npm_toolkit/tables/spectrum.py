@@ -90,7 +90,9 @@ class Spectrum:
         prior = None
         if moments.public is not None and moments.n_public:
             sizes = np.linalg.norm(moments.public, axis=0)
-            prior = Prior(*map(torch.from_numpy, (moments.public / sizes, sizes**2)), moments.n_public)
+            prior = Prior(
+                torch.from_numpy(moments.public / sizes), torch.from_numpy(sizes**2), moments.n_public
+            )
         if moments.standardized:
             # A Wiener filter, scaled to 1 at the median noise. The separately measured variances stay.
             expected, spread = _expected(moments, matrix, noise)
