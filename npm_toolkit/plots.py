@@ -45,8 +45,7 @@ _TRACE_PANELS = {
 # The most cells on a side of the picture. With more, a sparse graph's single edges are too small to see.
 _MAX_AFFINITY_CELLS = 150
 # The most panels that fit on a page and can still be read.
-_MAX_LOADING_PANELS = 8
-_MAX_CENTRE_PANELS = 12
+_MOST_PANELS = 12
 
 
 def trace(records: Sequence[Any] | Mapping[str, Sequence[Any]]) -> Figure:
@@ -141,7 +140,7 @@ def scree(variances: Any, *, noise_floor: float | None = None, noise: Any = None
 
 
 def loadings(table: "pd.DataFrame") -> Figure:
-    """Draw each column's loading as a bar, with a panel for each of the first eight components.
+    """Draw each column's loading as a bar, with a panel for each of the first twelve components.
 
     Parameters
     ----------
@@ -158,7 +157,7 @@ def loadings(table: "pd.DataFrame") -> Figure:
     >>> len(loadings(pd.DataFrame({"PC1": [0.6, 0.8], "PC2": [0.8, -0.6]}, ["age", "pay"])).axes)
     2
     """
-    shown = table.iloc[:, :_MAX_LOADING_PANELS]
+    shown = table.iloc[:, :_MOST_PANELS]
     rows = largest(shown.abs().max(axis=1).to_numpy())
     shown = shown.iloc[rows]
     height, width = shown.shape
@@ -311,7 +310,7 @@ def centres(values: Any, noise: Any, names: Sequence[Any] | None = None) -> Figu
     """
     values, noise = to_numpy(values), to_numpy(noise)
     k, d = values.shape
-    shown = clearest(values, noise, _MAX_CENTRE_PANELS)
+    shown = clearest(values, noise, _MOST_PANELS)
     titles, families = _drawable(list(range(1, d + 1) if names is None else names), shown)
     across = math.ceil(math.sqrt(len(shown)))
     down = math.ceil(len(shown) / across)

@@ -16,6 +16,7 @@ from npm_toolkit.audit import forms, neighbours
 from npm_toolkit.audit.forms import LONG, SHORT, Form, matrix_forms, rating_forms, table_forms
 from npm_toolkit.audit.neighbours import Pair
 from npm_toolkit.cluster import private_mixture, private_people, private_topics
+from npm_toolkit.conventions import USUAL_DELTA as DELTA
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.privacy.units import Edge, Entry, Row, Spectral
@@ -25,7 +26,6 @@ from npm_toolkit.tables import preparation, table_estimator
 
 # Small, because n runs cannot show an ε above about log(n/4): a larger claim could never be refuted.
 EPSILON = 1.0
-DELTA = 1e-6
 # Hubs are split off only at an ε at which randomized response flips few pairs.
 _HUB_EPSILON = 2.0
 # With few items completion takes the item-item method, and with many the power method.
@@ -290,7 +290,7 @@ def _recommender_cases() -> Iterator[Case]:
     inputs = _users(_MANY_ITEMS)
     yield Case("recommender, catalogue", listed, DELTA, *inputs)
     # A short head sends the other items through the power step.
-    long_tail = _tuned(partial(listed, rank=3), ranking_mechanism, head_items=12)
+    long_tail = _patched(partial(listed, rank=3), ranking_mechanism, GRAM_COLUMNS=12)
     yield Case("recommender, long tail", long_tail, DELTA, *inputs)
     yield Case("recommender, selection", fit, DELTA, *inputs)
 

@@ -84,7 +84,7 @@ def _laid_out(pair: Pair, dtype: type, order: Any) -> Iterator[Pair]:
 def _in_blocks(pair: Pair) -> Iterator[Pair]:
     size = 8 * pair[1].shape[1] * _height(pair)
     with (
-        patch.object(inputs, "_DENSE_PART_BYTES", size),
+        patch.object(inputs, "CHUNK", size // 8),
         patch.object(passes, "BLOCK_BYTES", size // _PIECES),
     ):
         yield pair
@@ -126,7 +126,7 @@ def _rounded_unevenly(pair: Pair) -> Iterator[Pair]:
 
 @contextmanager
 def _in_user_blocks(pair: Pair) -> Iterator[Pair]:
-    with patch.multiple(user_blocks, BLOCK_RATINGS=_height(pair), GPU_BLOCK_RATINGS=_height(pair)):
+    with patch.multiple(user_blocks, BLOCK_RATINGS=_height(pair), CHUNK=_height(pair)):
         yield pair
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npm_toolkit.audit.cases import DELTA
+from npm_toolkit.conventions import USUAL_DELTA as DELTA
 from npm_toolkit.privacy.budget import Budget, Score, Sensitive
 
 # The exponential mechanism draws one direction at a time, so its number of copies is divided by this.

@@ -5,9 +5,10 @@ from scipy.special import betaincinv
 
 from npm_toolkit.audit.runs import Run
 from npm_toolkit.audit.tape import aligned
+from npm_toolkit.conventions import SIGNIFICANCE
 
 # A bound rests on two rates, so each may be wrong with half of the 5% chance.
-_RISK = 0.025
+_RISK = SIGNIFICANCE / 2
 # One run in this many chooses the threshold, and takes no part in the bound.
 _CHOOSING = 4
 _MAX_THRESHOLDS = 200

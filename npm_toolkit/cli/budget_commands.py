@@ -11,6 +11,7 @@ import npm_toolkit as nt
 from npm_toolkit.cli import options
 from npm_toolkit.cli.console import as_json, print_rows, print_text, say
 from npm_toolkit.cli.outputs import check_outputs
+from npm_toolkit.conventions import LIST_LENGTH, USUAL_DELTA
 
 ledger = typer.Typer(help="Keep one privacy budget for many runs, and report on it.")
 
@@ -132,7 +133,7 @@ def plan(
         columns,
         k,
         epsilon=epsilons,
-        delta=min(options.USUAL_DELTA, 1 / (10 * rows)) if delta is None else delta,
+        delta=min(USUAL_DELTA, 1 / (10 * rows)) if delta is None else delta,
         variance_shares=shares,
         pca=pca,
         standardize=standardize,
@@ -169,8 +170,8 @@ def numbers(flag: str, text: str) -> list[float]:
 
 def _assumptions(found: "nt.Forecast[Any]", n_given: int) -> str:
     kind = "Standardized PCA" if found.standardize else "PCA" if found.pca else "SVD"
-    shares = ", ".join(f"{share:.3g}" for share in found.variance_shares[: options.LIST_LENGTH])
-    more = ", …" if found.k > options.LIST_LENGTH else ""
+    shares = ", ".join(f"{share:.3g}" for share in found.variance_shares[:LIST_LENGTH])
+    more = ", …" if found.k > LIST_LENGTH else ""
     guessed = found.k - n_given
     note = f" ({guessed} guessed: pass --variance-shares if you know better)" if guessed > 0 else ""
     tails = "heavy" if found.heavy_tails else "light"

@@ -14,9 +14,6 @@ from npm_toolkit.cli.flag_rules import refuse
 if TYPE_CHECKING:
     import pandas as pd
 
-# For each node: the power method keeps about 24 copies of an iterate, in float64.
-_VECTOR_BYTES = 8 * 24
-
 
 @dataclass(frozen=True)
 class Records:
@@ -144,12 +141,12 @@ def read_matrix_or_graph(
     by_row: bool = False,
 ) -> reading.Matrix:
     """Read a matrix or, with `nodes`, edges. Refuse a graph too large for an iterate of `n_vectors`."""
-    from npm_toolkit.data.limits import require_host_memory
+    from npm_toolkit.data.limits import ITERATE_BYTES, require_host_memory
 
     if nodes is None:
         return reading.read_matrix(path, layout, key=key, person=person, by_row=by_row)
     sides = reading.read_nodes(nodes, layout.encoding)
     n_nodes = sum(map(len, sides))
     advice = "If the ids are large but few, list them in a file for --nodes. Or lower -k."
-    require_host_memory(n_nodes * n_vectors * _VECTOR_BYTES, f"A graph of {n_nodes:,} nodes", advice)
+    require_host_memory(n_nodes * n_vectors * ITERATE_BYTES, f"A graph of {n_nodes:,} nodes", advice)
     return reading.read_edges(path, layout, sides, key)

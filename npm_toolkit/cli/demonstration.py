@@ -13,8 +13,8 @@ from sklearn.decomposition import PCA
 
 import npm_toolkit as nt
 from npm_toolkit.cli.console import print_rows, say
-from npm_toolkit.cli.options import USUAL_DELTA
 from npm_toolkit.cli.outputs import check_outputs, files_in
+from npm_toolkit.conventions import USUAL_DELTA
 from npm_toolkit.diagnostics.clustering import accuracy
 from npm_toolkit.diagnostics.completion import prediction_errors
 from npm_toolkit.diagnostics.ranking import top_n

@@ -19,6 +19,7 @@ from npm_toolkit.cli.console import (
 from npm_toolkit.cli.data_files import Records, read_records
 from npm_toolkit.cli.outputs import MODEL, check_outputs
 from npm_toolkit.cli.write import print_table, write_table
+from npm_toolkit.conventions import LIST_LENGTH
 from npm_toolkit.storage.atomic import atomic_path
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def recommend(
             help="May be repeated. By default, everyone in --history or else in the model.", metavar="ID"
         ),
     ] = None,
-    top: options.Top = options.LIST_LENGTH,
+    top: options.Top = LIST_LENGTH,
     among: Annotated[
         list[str] | None, typer.Option(help=f"Only these items: {_IDS}", metavar="IDS|FILE")
     ] = None,

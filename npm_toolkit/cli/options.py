@@ -16,9 +16,6 @@ from npm_toolkit.cli.console import on_terminal
 from npm_toolkit.cli.flag_rules import check_flags, refuse
 from npm_toolkit.reading.layout import Layout
 
-LIST_LENGTH = 10
-USUAL_DELTA = 1e-6
-
 # A receipt leaves these out. A seed gives away the noise, and the other two concern only the curator.
 _WITHHELD = ("seed", "scheduler", "note")
 # A layout holds tuples, which are typed with commas or as a repeated flag.

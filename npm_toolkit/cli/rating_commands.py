@@ -23,6 +23,7 @@ from npm_toolkit.cli.model_commands import flag_unknown, fold_in, print_model, r
 from npm_toolkit.cli.outputs import check_outputs
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.cli.write import labelled, write_table
+from npm_toolkit.conventions import LIST_LENGTH
 
 
 @options.with_flags()
@@ -173,7 +174,7 @@ def evaluate(
     test: Annotated[Path, typer.Argument(metavar="TEST", help="Held-out ratings or events.")],
     layout: reading.Layout,
     past: options.History,
-    top: options.Top = options.LIST_LENGTH,
+    top: options.Top = LIST_LENGTH,
     json: options.Json = False,
 ) -> None:
     """Print Recall, NDCG and coverage, and RMSE for ratings, beside baselines. They are not private."""
@@ -198,9 +199,7 @@ def evaluate(
     announce_exact()
 
 
-def _scores(
-    model: Any, test: Any, hits: Any, n: int = options.LIST_LENGTH, repeats: bool = False
-) -> dict[str, Any]:
+def _scores(model: Any, test: Any, hits: Any, n: int = LIST_LENGTH, repeats: bool = False) -> dict[str, Any]:
     """Return a rating model's errors on `test`, and the quality of lists of `n` items if there are `hits`."""
     report_unknown(flag_unknown(model, test, model.user_ids))
     scores: dict[str, Any] = {"private": False}

@@ -7,9 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from npm_toolkit import reading
-
-# Large enough to outweigh a task's overhead, and small enough for any worker.
-_CHUNK_CELLS = 2**22
+from npm_toolkit.data.limits import CHUNK
 
 
 @contextmanager
@@ -62,10 +60,10 @@ def _as_collection(data: Any, texts: Collection[str] | None = None, ids: Any = N
     if ids is not None:
         data = _with_ids(pd.DataFrame(data), ids)
     if isinstance(data, pd.DataFrame):
-        return dask.dataframe.from_pandas(data, chunksize=_CHUNK_CELLS // data.shape[1])
-    height = max(_CHUNK_CELLS // data.shape[1], 1)
+        return dask.dataframe.from_pandas(data, chunksize=CHUNK // data.shape[1])
+    height = max(CHUNK // data.shape[1], 1)
     if scipy.sparse.issparse(data):
-        height = max(_CHUNK_CELLS * data.shape[0] // max(data.nnz, 1), 1)
+        height = max(CHUNK * data.shape[0] // max(data.nnz, 1), 1)
         return dask.array.from_array(scipy.sparse.csr_matrix(as_matrix(data)), (height, -1), asarray=False)
     if not isinstance(data, np.memmap):
         return dask.array.from_array(data, (height, -1))

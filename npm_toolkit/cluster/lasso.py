@@ -19,7 +19,7 @@ from npm_toolkit.cluster.points import Points, as_points, row_norms, to_dense
 from npm_toolkit.data.checks import check_count, check_positive
 from npm_toolkit.data.devices import Device, batch_bytes, require_memory, resolve_device
 from npm_toolkit.data.executor import map_on_threads
-from npm_toolkit.data.limits import SMALL_BYTES
+from npm_toolkit.data.limits import LANES, SMALL_BYTES
 from npm_toolkit.data.matrix.blocks import CACHED_BYTES
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.notices import ConvergenceWarning
@@ -27,9 +27,6 @@ from npm_toolkit.progress import track
 from npm_toolkit.tensors import without_autocast
 from npm_toolkit.types import Matrix
 
-# Atom j is in lane j mod LANES, and each lane offers its strongest atom. That costs a tenth of a top-k,
-# and finds two thirds of it, the strongest of all included.
-LANES = 64
 # A batch has at least this many points, which hides Python's overhead and makes a good matrix product.
 _LEAST_BATCH = 256
 # With fewer columns than this, products are cheaper than reading a cached Gram matrix.
@@ -143,6 +140,8 @@ class _Lasso:
             scores = scores.float() @ self.atoms
         width = scores.shape[1]
         scores.view(-1).index_fill_(0, on_device((rows * width + used)[used < width]), 0)
+        # Atom j is in lane j mod LANES, and each lane offers its strongest atom. That costs a tenth of
+        # a top-k, and finds two thirds of it, the strongest of all included.
         found = _deepest(scores.unflatten(1, (-1, LANES))) * LANES + on_device(np.arange(LANES))
         strengths = scores.gather(1, found).abs().cpu().numpy()
         return np.where(strengths > 0, found.cpu().numpy(), -1), strengths

@@ -13,14 +13,15 @@ from torch import Tensor
 
 from npm_toolkit.cluster.graph_cuts import k_means
 from npm_toolkit.data.randomness import gaussian
-from npm_toolkit.linalg.eigen import leading_pairs
+from npm_toolkit.linalg.eigen import ROUGH_STEPS, leading_pairs
 from npm_toolkit.linalg.loop import Iterate, Trace, power_iterations
 from npm_toolkit.linalg.shrinkage import noise_edge
 from npm_toolkit.linalg.subspaces import unit_rows
 from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.svd import by_edge
-from npm_toolkit.svd.by_response import STEPS, Response, width
+from npm_toolkit.svd.by_response import Response, width
+from npm_toolkit.tables.moments import CLEAR
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,8 @@ class CommunitySettings:
     momentum: float = 0.6
     # The share of one round of label propagation after the power steps, which take the rest.
     propagation_share: float = 0.3
-    # Labels are taken for noise unless their released modularity is clearly above this.
+    # Labels are taken for noise unless their released modularity is significantly above this.
     least_modularity: float = 0.05
-    # That is, by this many standard deviations of its own noise.
-    significant: float = 3.0
 
 
 SETTINGS = CommunitySettings()
@@ -76,7 +75,7 @@ def _by_response(edges: ProtectedEdges, k: int) -> Communities:
     values, vectors, trace = leading_pairs(
         lambda block: scaling * released.times(scaling * block),
         start,
-        2 * STEPS,
+        2 * ROUGH_STEPS,
         "response",
         -max(edge, 0.5 * float((degrees * scaling**2).mean())),
     )
@@ -85,7 +84,7 @@ def _by_response(edges: ProtectedEdges, k: int) -> Communities:
     # In a spiked model, an eigenvector's cosine with the true one falls as its eigenvalue nears the edge.
     weights = (1 - (edge / values[:used].clamp(min=1e-12)) ** 2).clamp(min=0.05) ** 0.5
     labels = _initial_labels(edges, vectors[:, :used] * weights, k)
-    for _ in range(STEPS):
+    for _ in range(ROUGH_STEPS):
         labels = _best_labels(released.times(_members(labels, k)), labels, degrees)
     return Communities(
         labels, by_edge.RESPONSE, k > 1 and bool(values[1] < SETTINGS.least_eigenvalue * edge), trace
@@ -120,7 +119,7 @@ def _by_power_steps(edges: ProtectedEdges, k: int) -> Communities:
     labels = _best_labels(links, labels, degrees, stay=scale)
     modularity = float((_beyond_chance(links, members, degrees) * members).sum() / degrees.sum())
     # The modularity sums one noisy cell for each node.
-    margin = SETTINGS.significant * scale * math.sqrt(edges.n_rows) / float(degrees.sum())
+    margin = CLEAR * scale * math.sqrt(edges.n_rows) / float(degrees.sum())
     mostly_noise = k > 1 and modularity - margin < SETTINGS.least_modularity
     return Communities(labels, "power", mostly_noise, tuple(trace))
 

@@ -20,6 +20,7 @@ from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.privacy.codes import Classifier
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.progress import track
+from npm_toolkit.tables.filling import LEAST_VARIANCE
 
 # Rows count as symmetric if their mean is under this fraction of their spread, and the landmarks win more
 # people than their opposites do by under this fraction of all.
@@ -31,8 +32,6 @@ _PEOPLE_PER_NOISE = 20.0
 # EM often sticks with one component for each cluster. So each has a spare for every so many rounds that
 # are left, and there are at most twice that many rounds.
 _ROUNDS_PER_SPARE = 10
-# However little the noise, no variance is below this fraction of the mean variance.
-_LEAST_VARIANCE = 0.02
 # A component is flat if its spectrum drops by this factor from one eigenvalue to the next.
 _LEAST_GAP = 1.5
 # Two components are distinct if merging them loses this fraction of their labels' entropy.
@@ -66,7 +65,7 @@ class Components:
         """Return what is added to every covariance. One ridge for all keeps a small component competitive."""
         p = self.moments.shape[1]
         variance = self.noise / float(_sizes(self.denoised()).mean())
-        variance = min(max(variance, _LEAST_VARIANCE / p), 1 / p)
+        variance = min(max(variance, LEAST_VARIANCE / p), 1 / p)
         return variance * torch.eye(p, dtype=self.moments.dtype, device=self.moments.device)
 
     def forms(self) -> Tensor:
@@ -103,7 +102,7 @@ class Components:
         Cutting one cloud in two also gains likelihood, but less than the entropy of the halves' labels.
         """
         values, vectors = (part.flip(-1) for part in torch.linalg.eigh(self.moments))
-        raised = values.maximum(_LEAST_VARIANCE * values[:, :1]).clamp(min=self.noise)
+        raised = values.maximum(LEAST_VARIANCE * values[:, :1]).clamp(min=self.noise)
         gaps, before_gap = (raised[:, :-1] / raised[:, 1:]).max(dim=1)
         # Noise would make any two components look distinct, so the eigenvalues after the gap are averaged.
         outside = torch.arange(values.shape[1], device=values.device) > before_gap[:, None]

@@ -16,6 +16,7 @@ from npm_toolkit.cluster.ssc import DICTIONARY_SIZE, cluster_points
 from npm_toolkit.cluster.subspace_fits import fit_basis, held_out_fit, nearest_subspace
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, resolve_device
+from npm_toolkit.data.limits import GRAM_COLUMNS
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.data.randomness import Seed, public_rng
 from npm_toolkit.data.scaling import Scaling
@@ -23,9 +24,6 @@ from npm_toolkit.linalg.subspaces import unit_rows
 from npm_toolkit.storage.archive import SavedEstimator
 from npm_toolkit.tensors import like_input
 from npm_toolkit.types import Array, Matrix, Table
-
-# Whitening decomposes a d × d matrix, so wider points are reduced to a quarter as many leading directions.
-_MAX_COLUMNS = 2048
 
 
 class SubspaceClustering(ClusterMixin, SavedEstimator, BaseEstimator):
@@ -218,8 +216,8 @@ class SubspaceClustering(ClusterMixin, SavedEstimator, BaseEstimator):
             projection = "gaussian" if self.projection is None else self.projection
             points = project(points, projection, self.n_components, rng)
         rows = as_rows(points, device)
-        if reduce and rows.n_columns > _MAX_COLUMNS:
-            coordinates = rows.times(leading_axes(rows, _MAX_COLUMNS // 4, rng)[1])
+        if reduce and rows.n_columns > GRAM_COLUMNS:
+            coordinates = rows.times(leading_axes(rows, GRAM_COLUMNS // 4, rng)[1])
         else:
             coordinates = dense_rows(rows)
         return lifted(coordinates) if self.affine else coordinates

@@ -10,12 +10,27 @@ import psutil
 MAX_SIDE = 100_000_000
 # LARGEST_CELL² and 1 / LARGEST_CELL² both fit a float64, with room for sums.
 LARGEST_CELL = 1e140
+# Lengths are clamped to [SHORTEST, 1 / SHORTEST], so that their squares neither underflow nor overflow.
+SHORTEST = 1 / LARGEST_CELL
 # Allocations up to this size skip the memory check, so it is also the size of the largest buffers.
 SMALL_BYTES = 2**28
 # The cells in a dense block: few enough to stay in cache, and enough to outweigh Python's overhead.
 BLOCK_CELLS = 2**20
 # The bytes of such a block in float64.
 BLOCK_BYTES = 8 * BLOCK_CELLS
+# Data is read, written and handed to a worker or a GPU in pieces of this many cells, or bytes of a file.
+# That outweighs the cost of a task, and fits any worker.
+CHUNK = 2**22
+# A chain of operations on arrays of this many numbers keeps its temporary arrays in cache.
+CACHED_CELLS = 2**15
+# Up to this width, a Gram matrix is cheap to form and to decompose.
+GRAM_COLUMNS = 2048
+# Up to this width, one release of a covariance is about as fast as iterating, and usually more accurate.
+COVARIANCE_COLUMNS = 1000
+# A compiled loop works on this many numbers side by side, which fills the vector registers.
+LANES = 64
+# The memory for each row of an iterate: the power method keeps about 24 copies of it, in float64.
+ITERATE_BYTES = 8 * 24
 _ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # For each version of Linux's control groups: its folder, its files for the limit and the use, and the line of

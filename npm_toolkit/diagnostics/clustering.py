@@ -8,11 +8,9 @@ from torch import Tensor
 
 from npm_toolkit.cluster.points import as_points, to_dense, unit_points
 from npm_toolkit.cluster.projections import RandomProjection, Subspace, project
+from npm_toolkit.data.limits import GRAM_COLUMNS
 from npm_toolkit.data.randomness import Seed, public_rng
 from npm_toolkit.types import Matrix
-
-# Distortion compares all pairs of at most this many points.
-_MAX_POINTS = 2000
 
 
 def accuracy(true_labels: ArrayLike, labels: ArrayLike) -> float:
@@ -139,7 +137,7 @@ def distortion(
     Returns
     -------
     float
-        Above 2,000 points a sample is measured, which gives a lower bound.
+        Above 2,048 points a sample is measured, which gives a lower bound.
 
     Examples
     --------
@@ -149,7 +147,7 @@ def distortion(
     points = unit_points(as_points(X))
     rng = public_rng(seed)
     compressed = project(points, projection, n_components, rng)
-    chosen = rng.permutation(len(compressed))[:_MAX_POINTS]
+    chosen = rng.permutation(len(compressed))[:GRAM_COLUMNS]
     points = points[chosen]
     compressed = compressed[chosen]
     return float(abs(to_dense(points @ points.T) - compressed @ compressed.T).max(initial=0))

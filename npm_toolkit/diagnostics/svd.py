@@ -4,13 +4,11 @@ import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
 
+from npm_toolkit.data.limits import GRAM_COLUMNS
 from npm_toolkit.data.matrix.inputs import as_rows
 from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.linalg import subspaces
 from npm_toolkit.types import Matrix
-
-# Up to here the d × d Gram matrix is cheaper than iterating.
-_MAX_GRAM_COLUMNS = 2000
 
 
 def captured_variance(X: Matrix, components: Matrix) -> float:
@@ -83,7 +81,7 @@ def _basis(components: Matrix) -> torch.Tensor:
 
 def _top_eigenvalue_sum(rows: Rows, k: int) -> float:
     d = rows.n_columns
-    if d <= max(_MAX_GRAM_COLUMNS, 2 * k):
+    if d <= max(GRAM_COLUMNS, 2 * k):
         gram = rows.at_most(4 * d).sum(lambda block: block.transposed_times(block.dense()), min_rows=d)
         return float(torch.linalg.eigvalsh(gram)[-k:].sum())
 

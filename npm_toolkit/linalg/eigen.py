@@ -26,6 +26,8 @@ _MAX_DEGREE = 100
 _PANEL = 128
 # Up to this condition number of a float32 Gram matrix, its Ritz vectors are orthonormal to three digits.
 _GRAM_CONDITION = 1e4
+# This many steps of `leading_pairs` find vectors that are noisy, or only a start.
+ROUGH_STEPS = 5
 
 
 @dataclass(frozen=True)

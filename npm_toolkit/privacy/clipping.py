@@ -7,10 +7,10 @@ the last bits of everybody's products. `unit_factors` keeps those bits from grow
 import torch
 from torch import Tensor
 
+from npm_toolkit.data.limits import SHORTEST
+
 # 2³¹ rounding errors of 2⁻⁵³, each magnified this much, still fit the margin of the noise.
 _MOST_MAGNIFICATION = 2**10
-# The squares of a shorter vector underflow, so its computed length is unreliable.
-_SHORTEST = 1e-140
 
 
 def row_norms(matrix: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def unit_factors(lengths: Tensor, input_size: Tensor | float) -> Tensor:
     A vector's rounding error is proportional to the `input_size` that it was computed from. The divisor is
     at least `input_size` / _MOST_MAGNIFICATION, since a tiny vector scaled to length 1 would be mostly error.
     """
-    return 1 / lengths.clamp(min=input_size / _MOST_MAGNIFICATION).clamp(min=_SHORTEST)
+    return 1 / lengths.clamp(min=input_size / _MOST_MAGNIFICATION).clamp(min=SHORTEST)
 
 
 def normalized(matrix: Tensor, input_size: Tensor | float) -> Tensor:

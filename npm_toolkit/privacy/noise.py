@@ -9,12 +9,11 @@ import torch
 from scipy.special import ndtri_exp
 from torch import Tensor
 
+from npm_toolkit.data.limits import CACHED_CELLS
 from npm_toolkit.data.randomness import Seed, public_rng
 from npm_toolkit.privacy.bingham import sample_bingham
 from npm_toolkit.privacy.exact import LAWS, RandomBytes, add_rounded
 
-# Small enough for the sampler's temporary arrays to stay in cache.
-_CHUNK = 2**15
 # A finer grid sends more draws to the slow path: this one sends one or two in a million.
 _GRID_BITS = 24
 # In the floating-point draws, a uniform below 2⁻⁸ is replaced by 2⁻⁸ times a fresh one, so the tails never
@@ -63,8 +62,8 @@ class Sampler:
         step = grid_step(scale)
         result = np.array(value.numpy(force=True), dtype=np.float64, order="C")
         flat = result.reshape(-1)
-        for start in range(0, len(flat), _CHUNK):
-            chunk = flat[start : start + _CHUNK]
+        for start in range(0, len(flat), CACHED_CELLS):
+            chunk = flat[start : start + CACHED_CELLS]
             chunk[:] = add_rounded(chunk, law, float(scale), step, self._words(len(chunk)), self._more_bytes)
         noisy = torch.from_numpy(result).to(value.device)
         return (noisy + noisy.T).div_(2) if symmetric else noisy
@@ -83,7 +82,7 @@ class Sampler:
         runs = [ones]
         place = -1
         while place < length:
-            count = min(_CHUNK, 8 + int((length - place) / spread))
+            count = min(CACHED_CELLS, 8 + int((length - place) / spread))
             # The last bit of a word is the sign.
             gaps = add_rounded(
                 np.full(count, -0.5), LAWS["laplace"], spread, 1.0, self._words(count) | 1, self._more_bytes
@@ -122,10 +121,10 @@ class Sampler:
     def _signed(self, count: int, invert: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Draw magnitudes by inverting the log of their tail probability, and give each a random sign."""
         draws = np.empty(count)
-        for start in range(0, count, _CHUNK):
-            words = self._words(min(_CHUNK, count - start))
+        for start in range(0, count, CACHED_CELLS):
+            words = self._words(min(CACHED_CELLS, count - start))
             signs = 1.0 - 2.0 * (words & 1)
-            draws[start : start + _CHUNK] = signs * invert(self._log_uniform(words))
+            draws[start : start + CACHED_CELLS] = signs * invert(self._log_uniform(words))
         return draws
 
     def _log_uniform(self, words: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.data.limits import LARGEST_CELL
+from npm_toolkit.data.limits import SHORTEST
 from npm_toolkit.data.matrix.blocks import Block, DenseBlock, SparseBlock
 from npm_toolkit.data.scaling import Columns, Scaling
 from npm_toolkit.privacy import integers
@@ -34,8 +34,6 @@ POINT_STEPS = 2**16
 MOST_CELL_ROWS = EXACT_IN_FLOAT64 // (WEIGHT_STEPS * POINT_STEPS)
 # A missing cell's point in `circle`. It is near the mean point of well-scaled cells, so it biases little.
 MISSING_POINT = 0.5
-# Lengths are clamped to [SHORTEST, 1 / SHORTEST], so that their squares neither underflow nor overflow.
-SHORTEST = 1 / LARGEST_CELL
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from npm_toolkit.data.devices import Device, free_bytes
 from npm_toolkit.data.executor import Executor, add_up
 from npm_toolkit.data.frames import opened
 from npm_toolkit.data.groups import declared_groups, read_groups
-from npm_toolkit.data.limits import BLOCK_CELLS, SMALL_BYTES
+from npm_toolkit.data.limits import BLOCK_CELLS, SHORTEST, SMALL_BYTES
 from npm_toolkit.data.matrix.blocks import CACHED_BYTES, Block, CellSum, DenseBlock
 from npm_toolkit.data.matrix.inputs import open_rows, refuse_few_complete, refuse_unusable
 from npm_toolkit.data.matrix.passes import Rows
@@ -44,7 +44,6 @@ from npm_toolkit.privacy.integers import FINE_STEPS, Grid, Total, Totals
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.row_sums import (
     POINT_STEPS,
-    SHORTEST,
     WEIGHT_STEPS,
     DenseRows,
     IntegerRows,

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from npm_toolkit.data.checks import check_positive
 
 # The square of a bound, and its noise, must fit a float64.
-_BOUND_LIMIT = 1e100
+BOUND_LIMIT = 1e100
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Neighbours:
 
 def _check_bound(unit: Any, name: str) -> None:
     bound = check_positive(name, getattr(unit, name))
-    if not 1 / _BOUND_LIMIT <= bound <= _BOUND_LIMIT:
-        raise ValueError(f"{name} must be from {1 / _BOUND_LIMIT:g} to {_BOUND_LIMIT:g}. Rescale the data.")
+    if not 1 / BOUND_LIMIT <= bound <= BOUND_LIMIT:
+        raise ValueError(f"{name} must be from {1 / BOUND_LIMIT:g} to {BOUND_LIMIT:g}. Rescale the data.")
     object.__setattr__(unit, name, bound)
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-from npm_toolkit.data.limits import check_side, require_host_memory
+from npm_toolkit.data.limits import CHUNK, check_side, require_host_memory
 from npm_toolkit.data.matrix.sparse_checks import checked_sparse
-from npm_toolkit.storage.packed import CHUNK, check_unpacked_size, declared_shapes
+from npm_toolkit.storage.packed import check_unpacked_size, declared_shapes
 
 # An entry as text, as parsed, and as compressed rows.
 _ENTRY_BYTES = 64

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from npm_toolkit.data.limits import CHUNK
 from npm_toolkit.reading.layout import Layout
 from npm_toolkit.reading.outline import UNIT_SEPARATOR, Header, Outline, Row, find_outline, split
 from npm_toolkit.reading.spelling import shown
 from npm_toolkit.reading.table import Table
 from npm_toolkit.reading.text import MEMORY_PER_BYTE, MEMORY_PER_CELL, require_memory, rewrite
-from npm_toolkit.storage.packed import CHUNK
 
 # A quoted cell, and all text in which no mark or separator counts, for each value of --quotes.
 _QUOTED = {"double": r'"(?:[^"]|"")*"', "backslash": r'"(?:[^"\\]|\\[\s\S]|"")*"', "none": r"[^\s\S]"}

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from npm_toolkit.data.cells import CellError, fits_number, holds_numbers, to_ids
 from npm_toolkit.data.frames import read_column
+from npm_toolkit.data.limits import BLOCK_CELLS
 from npm_toolkit.data.matrix.parquet_files import files_of, read_file
 from npm_toolkit.data.names import simplify
 from npm_toolkit.reading.layout import Layout
@@ -24,8 +25,6 @@ log = logging.getLogger(__name__)
 
 _SUMMARIES = ("total", "totals", "grandtotal", "sum", "average", "mean")
 _SAMPLE_ROWS = 200
-# Cells are converted in batches of about this many, so that neither height nor width costs extra.
-_BATCH_CELLS = 2**18
 
 
 @dataclass(frozen=True)
@@ -235,9 +234,9 @@ def _batches(cells: list[pa.ChunkedArray]) -> Iterator[tuple[slice, slice, pa.Ch
     """Yield ranges of rows and of columns, with their cells column after column."""
     n_rows = len(cells[0])
     is_one_type = len({column.type for column in cells}) == 1
-    width = max(1, _BATCH_CELLS // max(n_rows, 1)) if is_one_type else 1
-    for top in range(0, n_rows, _BATCH_CELLS):
-        rows = slice(top, min(top + _BATCH_CELLS, n_rows))
+    width = max(1, BLOCK_CELLS // max(n_rows, 1)) if is_one_type else 1
+    for top in range(0, n_rows, BLOCK_CELLS):
+        rows = slice(top, min(top + BLOCK_CELLS, n_rows))
         for left in range(0, len(cells), width):
             chunks = [chunk for column in cells[left : left + width] for chunk in column[rows].chunks]
             yield rows, slice(left, left + width), pa.chunked_array(chunks)

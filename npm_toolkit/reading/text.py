@@ -12,8 +12,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from npm_toolkit.data.limits import require_host_memory
-from npm_toolkit.storage.packed import CHUNK, check_unpacked_size
+from npm_toolkit.data.limits import CHUNK, require_host_memory
+from npm_toolkit.storage.packed import check_unpacked_size
 
 # The measured peak is below the sum of these: copies of the text, and each cell's offset and number.
 MEMORY_PER_BYTE = 4

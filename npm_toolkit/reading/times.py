@@ -15,7 +15,7 @@ DAY = timedelta(days=1).total_seconds()
 # Spreadsheets count days from this date.
 _DAY_ZERO = datetime(1899, 12, 30, tzinfo=UTC)
 # Unix time from 1989 to 2039. Other numbers, such as 45385 or 202404031430, are as likely days or digits.
-_UNIX_SECONDS = (6e8, 2.2e9)
+UNIX_SECONDS = (6e8, 2.2e9)
 _DATE_AND_HOUR = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])"
 _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y")
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S UTC")
@@ -67,7 +67,7 @@ def _from_cells(cells: pa.Array, form: str | None) -> np.ndarray:
     elif form == "seconds":
         seconds = numbers
     elif form in _FORMATS:
-        least, most = _UNIX_SECONDS
+        least, most = UNIX_SECONDS
         seconds = numbers / 1000.0 ** np.digitize(numbers, most * 1000.0 ** np.arange(3))
         seconds[(seconds < least) | (seconds >= most) | texts.str.fullmatch(_DATE_AND_HOUR)] = np.nan
     else:

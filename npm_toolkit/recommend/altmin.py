@@ -17,7 +17,7 @@ from torch import Tensor
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.data.ratings.triples import Ratings
-from npm_toolkit.linalg.eigen import leading_pairs
+from npm_toolkit.linalg.eigen import ROUGH_STEPS, leading_pairs
 from npm_toolkit.linalg.loop import Iterate, power_iterations
 from npm_toolkit.linalg.subspaces import root_mean_square, smooth_orthonormalize
 from npm_toolkit.notices import ConvergenceWarning
@@ -28,8 +28,6 @@ from npm_toolkit.recommend.rating_state import Fit, Prior, Scale
 from npm_toolkit.tensors import to_numpy
 
 MAX_SWEEPS = 500
-# The number of power steps for starting vectors and for embeddings, which need not be accurate.
-POWER_STEPS = 5
 # Stop at this RMS residual, relative to the entries. The error on unobserved cells is a few times larger.
 TOLERANCE = 1e-10
 # A sweep that changes the residual by a smaller fraction than this has stalled.
@@ -178,4 +176,4 @@ def leading_item_directions(
         return by_item.sum(image, by_item.values if values else None)
 
     start = gaussian(rng, (by_item.n_rows, width), by_item.values.device).to(by_item.values.dtype)
-    return leading_pairs(times, start, POWER_STEPS)[1] if width else start
+    return leading_pairs(times, start, ROUGH_STEPS)[1] if width else start

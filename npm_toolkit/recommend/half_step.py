@@ -18,7 +18,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from npm_toolkit.data.compiling import kernel
 from npm_toolkit.data.executor import map_on_threads
-from npm_toolkit.data.limits import SMALL_BYTES
+from npm_toolkit.data.limits import LANES, SMALL_BYTES
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.recommend.rating_state import Posterior
 
@@ -28,8 +28,6 @@ BAND_COLUMNS = 8192
 BAND_CELLS_PER_ROW = 64
 # Second moments are summed this many at a time: the table stays in cache and the sums stay in registers.
 PANEL_WIDTH = 32
-# The CPU kernel works on this many systems side by side, so that its inner loop fills vector registers.
-LANES = 64
 SYSTEMS_PER_TASK = 16 * LANES
 # A pivot within this many roundings of zero, relative to its diagonal entry, has vanished.
 VANISHED_ROUNDINGS = 4

@@ -14,14 +14,13 @@ from npm_toolkit.data.frames import as_frame
 from npm_toolkit.data.limits import LEAST_USABLE
 from npm_toolkit.notices import NotRatingsWarning
 from npm_toolkit.reading.roles import rating_roles, says_time
+from npm_toolkit.reading.times import UNIX_SECONDS
 from npm_toolkit.types import Columns
 
 ADVICE = "For clicks, plays or purchases, use recommender or private_recommender (complete --implicit)."
 # Fewer values, or items, than this can look like anything by chance.
 MIN_VALUES = 20
-# The Unix times of 1990 and 2040.
-EARLIEST = 6.3e8
-LATEST = 2.2e9
+EARLIEST, LATEST = UNIX_SECONDS
 # A log spans more than a minute. Ratings that merely have a large offset do not.
 MIN_SECONDS = 60
 # Values have a long tail if their 99th percentile is this many times their median, and twice their 90th.

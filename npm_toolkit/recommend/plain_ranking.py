@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npm_toolkit.conventions import LIST_LENGTH
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, require_memory, resolve_device
 from npm_toolkit.data.randomness import Seed, public_rng
@@ -31,8 +32,7 @@ _BLOCKS = (32, 192, 640)
 _SPARE = 0.15
 # The degrees of the Chebyshev filters that refine a block. The first is lower, as its cutoff is a guess.
 _DEGREES = (2, 3)
-# A rank is scored on lists of this length, for this many users, with one in five of their items held out.
-_LIST_LENGTH = 10
+# A rank is scored on the lists of this many users, with one in five of their items held out.
 _TEST_USERS = 2500
 _HOLD_OUT_EVERY = 5
 # The test lists are drawn from this many items with the longest factors. Others would rarely be listed.
@@ -148,7 +148,7 @@ def _scorer(
         torch.from_numpy(part.to_scipy()[:, to_numpy(listed)].astype(bool).toarray()).to(items.device)
         for part in (seen, held)
     )
-    length = min(_LIST_LENGTH, len(items))
+    length = min(LIST_LENGTH, len(items))
     discounts = 1 / torch.arange(2, length + 2, device=items.device, dtype=items.dtype).log2()
     ideals = discounts.cumsum(dim=0)[held.counts.clamp(1, length).long() - 1]
 

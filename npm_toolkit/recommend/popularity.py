@@ -6,8 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-# On average, at most this fraction of the items that are listed has no user.
-FALSE_DISCOVERY_RATE = 0.05
+from npm_toolkit.conventions import SIGNIFICANCE
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +24,8 @@ class ItemCounts:
         """
         scores = self.values.astype(np.float64) / self.noise
         falling = np.sort(scores)[::-1]
-        levels = FALSE_DISCOVERY_RATE * np.arange(1, len(scores) + 1) / len(scores)
+        # On average, at most this fraction of the items that are listed has no user.
+        levels = SIGNIFICANCE * np.arange(1, len(scores) + 1) / len(scores)
         passing = np.flatnonzero(ndtr(-falling) <= levels)
         shrunk = np.zeros(len(scores))
         if len(passing):

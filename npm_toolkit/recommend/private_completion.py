@@ -9,6 +9,7 @@ import torch
 
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, require_memory, resolve_device
+from npm_toolkit.data.limits import COVARIANCE_COLUMNS
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.data.ratings.ids import Ids
 from npm_toolkit.privacy.handle import PrivacyParameters
@@ -21,7 +22,7 @@ from npm_toolkit.recommend.rating_mechanism import SETTINGS, fit_ratings, releas
 from npm_toolkit.recommend.rating_mechanism import standardize as standardized
 from npm_toolkit.recommend.rating_model import RatingModel
 from npm_toolkit.recommend.rating_state import Scale
-from npm_toolkit.recommend.table_mechanism import MOST_TESTED_COLUMNS, fit_table, has_unlike_columns
+from npm_toolkit.recommend.table_mechanism import fit_table, has_unlike_columns
 from npm_toolkit.storage.ledger import Ledger
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.svd.lengths import NO_LIMIT
@@ -126,7 +127,7 @@ def private_complete(
     users, mean, spread = standardized(users, n_users)
     scale = replace(scale, offset=scale.offset + scale.unit * mean, unit=scale.unit * spread)
     users, counts, note = catalogued(users, catalogue, listed=items is not None)
-    is_tested = standardize is None and catalogue is not None and len(catalogue) <= MOST_TESTED_COLUMNS
+    is_tested = standardize is None and catalogue is not None and len(catalogue) <= COVARIANCE_COLUMNS
     if is_tested and has_unlike_columns(table, scale):
         return RatingModel(fit_table(table, scale, rank, note))
     fit = fit_ratings(users, n_users, counts, scale, rank, progress)

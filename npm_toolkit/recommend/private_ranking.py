@@ -7,6 +7,7 @@ from typing import Any
 
 from npm_toolkit.data.checks import check_count
 from npm_toolkit.data.devices import Device, require_memory, resolve_device
+from npm_toolkit.data.limits import GRAM_COLUMNS
 from npm_toolkit.data.randomness import Seed
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.handle import PrivacyParameters
@@ -81,7 +82,7 @@ def private_recommender(
     device = resolve_device(device, events)
     catalogue = public_catalogue(events, items)
     settings = mechanism.SETTINGS
-    width = settings.most_rank if rank is None else check_count("rank", rank, 0, settings.head_items)
+    width = settings.most_rank if rank is None else check_count("rank", rank, 0, GRAM_COLUMNS)
     n_bytes = 8 * 4 * width * len(catalogue or ())
     require_memory(n_bytes, f"A private recommender of rank {width}", "Pass a lower rank.", device)
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npm_toolkit.data.limits import GRAM_COLUMNS
 from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.linalg.shrinkage import noise_edge
 from npm_toolkit.privacy.receipt import Noisy
@@ -35,8 +36,6 @@ class RankingSettings:
     clear_count: float = 4.0
     # A covariance's noise grows as the root of its items, so the m-th item needs a count of this times σ√m.
     least_count: float = 0.85
-    # Only this many items are in the covariance. Any more are placed by a power step, in linear memory.
-    head_items: int = 2048
     # An item weighs its count to this power, half of what suits exact counts: rare items are mostly noise.
     weight_exponent: float = -0.2
     # The most factors that are chosen by default.
@@ -127,7 +126,7 @@ def _popular_items(users: ProtectedUsers, popularity: Tensor) -> tuple[Tensor, T
     places = torch.arange(1, len(order) + 1, device=order.device)
     n_clear = int((popularity[order] > SETTINGS.least_count * users.noise_scale() * places.sqrt()).sum())
     kept = order[: max(n_clear, SETTINGS.fewest_items)]
-    return kept.sort().values, kept[: SETTINGS.head_items].sort().values
+    return kept.sort().values, kept[:GRAM_COLUMNS].sort().values
 
 
 def _filter(values: Tensor, ridge: float, privacy: float, rank: int | None) -> Tensor:

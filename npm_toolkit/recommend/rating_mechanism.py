@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from npm_toolkit.data.limits import COVARIANCE_COLUMNS
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.linalg.shrinkage import noise_edge
@@ -30,6 +31,7 @@ from npm_toolkit.progress import track
 from npm_toolkit.recommend.bayes import DEFAULT_RANK, ROWS_PER_PATTERN, START_NOISE, START_VARIANCE
 from npm_toolkit.recommend.prior import rarest_quarter
 from npm_toolkit.recommend.rating_state import Fit, Posterior, Prior, Scale
+from npm_toolkit.tables.moments import CLEAR
 from npm_toolkit.tensors import to_numpy
 
 
@@ -46,8 +48,6 @@ class RatingSettings:
     pattern_share: float = 0.001
     # A user weighs an item by its count to this power, which moves signal to the items that lack it.
     weight_exponent: float = -0.25
-    # A released count is believed once it is this many standard deviations of its noise.
-    clear_count: float = 3
     # A floor on the variance of a rating's noise, so that noise cannot close the prediction intervals.
     min_noise: float = 0.05
 
@@ -65,9 +65,8 @@ class RatingSettings:
     # A user's gradients are clipped to this fraction of their usual length.
     clip: float = 0.7
 
-    # An item-item matrix is quadratic in the items, so it is used for no more than this many.
-    max_item_item_items: int = 1000
-    # It cannot use who rated what, which says little once the usual user rates this fraction of the items.
+    # An item-item matrix cannot use who rated what, which says little once the usual user rates this
+    # fraction of the items.
     dense_fraction: float = 0.25
     # The biases' share of the budget before an item-item matrix.
     bias_share: float = 0.35
@@ -115,10 +114,10 @@ class ItemWeights:
     def of(cls, released: Noisy, n_users: float, noise_scale: float) -> "ItemWeights":
         # Most items' counts may be lost in the noise. Those are drawn to the mean of all such items.
         raw, scale = released
-        unclear = raw < SETTINGS.clear_count * scale
+        unclear = raw < CLEAR * scale
         least = scale / math.sqrt(len(raw))
         usual = (raw @ unclear.double() / unclear.sum().clamp(min=1)).clamp(min=least)
-        clarity = (raw.clamp(min=0) / (SETTINGS.clear_count * scale)) ** 4
+        clarity = (raw.clamp(min=0) / (CLEAR * scale)) ** 4
         counts = usual + (raw - usual).clamp(min=0) * clarity / (1 + clarity)
         weights = counts.clamp(min=scale) ** SETTINGS.weight_exponent
         totals = counts * weights / (weights.square() @ counts / counts.sum()).sqrt()
@@ -192,7 +191,7 @@ def _choose(items: ItemWeights, rank: int | None) -> tuple[str, int]:
     per_user = items.mean_weight**-2
     is_dense = per_user >= SETTINGS.dense_fraction * n_items
     # An item-item matrix has noise in every entry, so it wins only when the signal exceeds the item count.
-    if is_dense and n_items <= min(items.signal, SETTINGS.max_item_item_items):
+    if is_dense and n_items <= min(items.signal, COVARIANCE_COLUMNS):
         return "item-item", min(rank or DEFAULT_RANK, n_items)
     # Whatever the budget, a user's own factors need about two ratings each.
     return "power", min(rank or int(min(items.affordable_rank, per_user / 2 + 1)), n_items)
@@ -381,7 +380,7 @@ class _Learner:
         weights = solved.weight_gram(items.weights, share * SETTINGS.statistic_share)
 
         # Symmetric noise has half the variance off the diagonal.
-        denominators = weights.value.clamp(min=SETTINGS.clear_count * weights.scale / math.sqrt(2))
+        denominators = weights.value.clamp(min=CLEAR * weights.scale / math.sqrt(2))
         correlations = (products.value / denominators).fill_diagonal_(SETTINGS.common_variance)
         variances = (products.scale**2 / 2 + denominators * items.mean_weight**2) / denominators**2
         # Well-measured items count for more, or the noisiest would supply the leading eigenvectors.

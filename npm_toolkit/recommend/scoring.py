@@ -5,15 +5,13 @@ import math
 import numpy as np
 import pandas as pd
 
+from npm_toolkit.data.limits import CACHED_CELLS
 from npm_toolkit.recommend.rating_state import Posterior
-
-# Two gathered batches of this many numbers stay in cache.
-_GATHERED_CELLS = 2**16
 
 
 def dots(left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Return ``left[row] · right[column]`` for each pair."""
-    size = 1 + _GATHERED_CELLS // (1 + left.shape[1])
+    size = 1 + CACHED_CELLS // (1 + left.shape[1])
     products = np.empty(len(rows), np.result_type(left, right))
     for start in range(0, len(rows), size):
         batch = slice(start, start + size)

@@ -31,8 +31,6 @@ from npm_toolkit.tables.preparation import prepare
 from npm_toolkit.tables.spectrum import Spectrum
 from npm_toolkit.tensors import to_numpy
 
-# Wider catalogues are taken for ratings: a covariance is quadratic in its columns.
-MOST_TESTED_COLUMNS = 1000
 # The most that the test for unlike columns takes of the budget.
 _TEST_SHARE = 0.02
 # A column is narrow if the mean of its points on the circle is longer than this. Ratings give 0.5 to 0.7.

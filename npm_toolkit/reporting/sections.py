@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 import npm_toolkit as nt
+from npm_toolkit.conventions import SIGNIFICANCE
 from npm_toolkit.labels import MOST_ROWS, clearest
 from npm_toolkit.reporting.exhibits import MOST_PANELS, Exhibit, bars, heatmap, number, plane, scree, table
 from npm_toolkit.tensors import to_numpy
@@ -19,7 +20,7 @@ from npm_toolkit.tensors import to_numpy
 _WIDE = 300
 # This many clusters fit across a page with their intervals written out.
 _SIDE_BY_SIDE = MOST_PANELS // 2
-_Z_95 = NormalDist().inv_cdf(0.975)
+_Z_95 = NormalDist().inv_cdf(1 - SIGNIFICANCE / 2)
 _ALIGNMENT = (
     "Alignment estimates the squared cosine of a component with the span of the exact leading ones: "
     "1 is exact, and under 0.5 is more noise than signal."

@@ -12,8 +12,6 @@ from npm_toolkit.data import limits
 MAX_UNPACKED_BYTES = 8 * 10**9
 # Tables shrink about tenfold, and real numbers less.
 _MAX_RATIO = 500
-# Files are unpacked, parsed and written in pieces of this many bytes or cells.
-CHUNK = 2**22
 
 
 def check_unpacked_size(path: Any, content: Any, ratio: float = _MAX_RATIO) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.randomness import gaussian
-from npm_toolkit.linalg.eigen import leading_pairs
+from npm_toolkit.linalg.eigen import ROUGH_STEPS, leading_pairs
 from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.linalg.shrinkage import denoised_squares, repulsion, shrink_rows, signal_lengths
 from npm_toolkit.linalg.subspaces import orthonormalize, rayleigh_ritz
@@ -18,9 +18,6 @@ from npm_toolkit.privacy.edges import ProtectedEdges, released_rows
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.svd.bootstrap import Iterated
 from npm_toolkit.svd.solution import Request, Solution
-
-# Steps of the eigensolver, and as many again that shrink the rows' noise.
-STEPS = 5
 
 
 def pair_variance(chance: float) -> float:
@@ -61,7 +58,7 @@ def decompose(edges: ProtectedEdges, request: Request, spent: float = 0.0) -> So
     noise = n * deviation**2
     start = gaussian(edges.rng, (n, width(request.k, n)), edges.device)
     # Singular values are the eigenvalues' magnitudes, so the square is iterated.
-    _, vectors, trace = leading_pairs(lambda block: times(times(block)), start, STEPS, "response")
+    _, vectors, trace = leading_pairs(lambda block: times(times(block)), start, ROUGH_STEPS, "response")
     del start
     eigenvalues, rotation = rayleigh_ritz(vectors, times(vectors), by_magnitude=True)
     vectors = vectors @ rotation
@@ -77,7 +74,7 @@ def decompose(edges: ProtectedEdges, request: Request, spent: float = 0.0) -> So
     estimate = shrink_rows(image, variances)
     tracer = Tracer(vectors, request.reference)
     tracer.note("response", vectors, deviation)
-    for _ in range(STEPS if request.refine else 0):
+    for _ in range(ROUGH_STEPS if request.refine else 0):
         # A vector from inside the bulk has a product shorter than the noise, and a full echo would erase it.
         echo = vectors * estimate.noise_left * image.square().sum(dim=0).clamp(max=noise)
         vectors = orthonormalize(estimate.block)
@@ -97,4 +94,4 @@ def decompose(edges: ProtectedEdges, request: Request, spent: float = 0.0) -> So
     left = vectors * torch.where((vectors * image).sum(dim=0) < 0, -1, 1)
     found = Iterated(vectors, left, values, errors, squared_cosines, estimate, trace + tracer.trace)
     # With four products and a Chebyshev filter, a step gains as much as about a dozen plain ones.
-    return found.judged(request.k, 12 * STEPS, solved=True)
+    return found.judged(request.k, 12 * ROUGH_STEPS, solved=True)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.devices import require_memory
+from npm_toolkit.data.limits import COVARIANCE_COLUMNS
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.loop import Trace, Tracer
 from npm_toolkit.linalg.pooling import Pool
@@ -34,8 +35,6 @@ from npm_toolkit.svd.solution import Request, Solution, half_noise_size, reconci
 
 @dataclass(frozen=True)
 class RowSettings:
-    # Up to here one release of XᵀX is about as fast as iterating, and usually more accurate.
-    most_covariance_columns: int = 1000
     # Each direction takes a d × d eigendecomposition, but is far more accurate than Laplace noise.
     most_exponential_columns: int = 5000
     # The fewest power steps.
@@ -64,7 +63,7 @@ def automatic(n_columns: int, pure: bool) -> str:
     """Return the method that "auto" stands for. The number of rows is private, so it plays no part."""
     if pure:
         return "exponential" if n_columns <= SETTINGS.most_exponential_columns else "power"
-    return "covariance" if n_columns <= SETTINGS.most_covariance_columns else "power"
+    return "covariance" if n_columns <= COVARIANCE_COLUMNS else "power"
 
 
 def choose(method: str, rows: ProtectedRows, k: int) -> str:

@@ -16,6 +16,7 @@ from npm_toolkit.data.limits import BLOCK_CELLS
 from npm_toolkit.notices import ClippingWarning
 from npm_toolkit.privacy.integers import MOST_COARSE_STEPS
 from npm_toolkit.privacy.rows import ProtectedRows
+from npm_toolkit.privacy.units import BOUND_LIMIT
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class LengthSettings:
 SETTINGS = LengthSettings()
 # The errors of variances use value⁴, which must fit a float64. So a bound beyond NO_LIMIT, such as the
 # largest float, counts as no bound, and a range narrower than 1 / NO_LIMIT is refused.
-NO_LIMIT = 1e50
+NO_LIMIT = math.sqrt(BOUND_LIMIT)
 # Assume that HIDDEN × (noise of a count) people lie beyond the last significant bin.
 HIDDEN = 0.4
 # The relative error of a parametric model's count in one bin.

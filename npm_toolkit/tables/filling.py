@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# No direction of a correlation matrix is believed to have less variance than this.
-_LEAST_EIGENVALUE = 0.02
-# Rows are solved in batches of about this many numbers.
-_BATCH_CELLS = 2**22
+from npm_toolkit.data.limits import CHUNK
+
+# However little the noise, no direction is believed to have less than this fraction of the mean variance.
+LEAST_VARIANCE = 0.02
 
 
 def precision_of(correlation: np.ndarray, floor: float) -> np.ndarray:
     """Invert a correlation matrix with a `floor` under its eigenvalues, which keeps noise from growing."""
     values, axes = np.linalg.eigh(correlation)
-    return axes / values.clip(min=max(_LEAST_EIGENVALUE, floor)) @ axes.T
+    return axes / values.clip(min=max(LEAST_VARIANCE, floor)) @ axes.T
 
 
 def conditional(scores: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,7 +28,7 @@ def conditional(scores: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
     pulls = filled @ precision
     counts = missing.sum(dim=1)
     for count in counts[counts > 0].unique().tolist():
-        for rows in (counts == count).nonzero().split(max(_BATCH_CELLS // count**2, 1)):
+        for rows in (counts == count).nonzero().split(max(CHUNK // count**2, 1)):
             columns = missing[rows[:, 0]].nonzero()[:, 1].view(-1, count)
             covariances = torch.linalg.inv(precision[columns[:, :, None], columns[:, None]])
             filled[rows, columns] = -(covariances @ pulls[rows, columns][..., None])[..., 0]

@@ -34,7 +34,7 @@ from npm_toolkit.types import Array, GroupIds, Matrix, Table
 # A column dominates if it holds over half of the variance, and this many times the mean of the others.
 _DOMINANT = 4.0
 # Ranges this far apart are not in one unit, however loosely they were chosen.
-_UNLIKE_RANGES = 1000.0
+UNLIKE_RANGES = 1000.0
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -384,7 +384,7 @@ class PrivatePCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, TableEstimat
         is_found = self.component_alignment_[0] > 0.5
         dominates = top > 0.5 and top * n_others > _DOMINANT * (1 - top) and n_others and is_found
         widths = widths[np.isfinite(widths) & (widths > 0)]
-        if dominates or widths.max(initial=0) > _UNLIKE_RANGES * widths.min(initial=np.inf):
+        if dominates or widths.max(initial=0) > UNLIKE_RANGES * widths.min(initial=np.inf):
             warnings.warn(
                 f"Column {self.column_names_[fractions.argmax()]!r} alone holds about {top:.0%} of the "
                 "variance, so the largest unit dominates the result. "

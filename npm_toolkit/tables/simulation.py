@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from scipy.stats import random_correlation
 
+from npm_toolkit.conventions import USUAL_DELTA
 from npm_toolkit.privacy.accounting import MAX_EPSILON, MIN_EPSILON, gaussian_epsilon, gaussian_mu
 from npm_toolkit.privacy.units import Row
 from npm_toolkit.svd.by_row import SETTINGS as ROW_SETTINGS
 from npm_toolkit.svd.private import private_svd
-from npm_toolkit.tables.pca import PrivatePCA
+from npm_toolkit.tables.pca import UNLIKE_RANGES, PrivatePCA
 
 # The largest table and the most components that are simulated, which bound the time of a run.
 _ROWS = 1000
@@ -27,16 +28,12 @@ _COMPONENTS = 25
 _POWER_COLUMNS = 400
 # Runs = _RUNS × √max(_COLUMNS / width, 1), since results vary more on a narrow table.
 _RUNS = 3
-# Any δ will do, since only μ matters.
-_DELTA = 1e-6
 # With heavy tails, the scores on the components range from normal to log-normal with this σ. It is about the
 # least at which tables of medical costs and of card payments are not forecast too high.
 _MOST_SKEW = 1.25
 # In standard deviations: a column's usual distance from 0, and bounds that are loose.
 _OFFSET = 3.0
 _BOUND = 100.0
-# The columns' units are drawn log-uniformly from 1 to _LARGEST_UNIT.
-_LARGEST_UNIT = 1000.0
 # Rounds of whitening and normalizing, which give rows of equal length with the wanted covariance.
 _EVENING_ROUNDS = 4
 
@@ -77,7 +74,7 @@ class Simulation:
         """Return the mean captured variance of some runs, less its standard error so as to err low."""
         epsilon = signal * self._width / _ROWS
         if not self.pure:
-            epsilon = gaussian_epsilon(signal * math.sqrt(self._width) / _ROWS, _DELTA)
+            epsilon = gaussian_epsilon(signal * math.sqrt(self._width) / _ROWS, USUAL_DELTA)
         epsilon = min(max(epsilon, MIN_EPSILON), MAX_EPSILON)
         runs = [self._run(seed, epsilon) for seed in range(len(self._tables))]
         return float(np.mean(runs) - np.std(runs, ddof=1) / math.sqrt(len(runs)))
@@ -87,7 +84,7 @@ class Simulation:
         k = len(self._gaps)
         options: dict[str, Any] = {
             "epsilon": epsilon,
-            "delta": 0 if self.pure else _DELTA,
+            "delta": 0 if self.pure else USUAL_DELTA,
             "method": self.method,
         }
         with warnings.catch_warnings():
@@ -158,7 +155,7 @@ class Simulation:
             scores = np.exp(scores * _MOST_SKEW * (rng.permutation(d) + 0.5) / d)
         whitened = np.linalg.qr(scores - scores.mean(axis=0)).Q
         X = whitened * np.sqrt(_ROWS * d * spectrum) @ axes.T
-        units = _LARGEST_UNIT ** rng.uniform(size=d if self.standardize else 1)
+        units = UNLIKE_RANGES ** rng.uniform(size=d if self.standardize else 1)
         return (X + rng.exponential(_OFFSET, d)) * units, axes[:, :k]
 
     def _axes(self, spectrum: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -75,7 +75,7 @@ def scheduler():
     [("--max-norm 1", "landmarks"), ("--max-change 0.01 --components 6", "release")],
 )
 def test_a_scheduler_gives_the_one_machine_result(cli, unit, released, scheduler, monkeypatch):
-    monkeypatch.setattr("npm_toolkit.cli.scheduler._CHUNK_CELLS", 4000)
+    monkeypatch.setattr("npm_toolkit.cli.scheduler.CHUNK", 4000)
     np.save("x.npy", nt.datasets.union_of_subspaces(1000, 10, 2, 2, 0.05, seed=0)[0])
     command = f"cluster x.npy -k 2 {unit} --epsilon 8 --delta 1e-6 --seed 0"
     here = cli(f"{command} --out here")

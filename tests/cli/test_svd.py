@@ -35,7 +35,7 @@ def test_every_format_gives_the_librarys_result(cli, name):
 @pytest.mark.xdist_group("dask")
 @pytest.mark.parametrize("name", SAVERS)
 def test_so_does_a_scheduler(cli, name, dask_cluster, monkeypatch):
-    monkeypatch.setattr("npm_toolkit.cli.scheduler._CHUNK_CELLS", 5000)
+    monkeypatch.setattr("npm_toolkit.cli.scheduler.CHUNK", 5000)
     SAVERS[name](name)
     cli(f"svd {name} {ROWS} --scheduler {dask_cluster.scheduler_address}")
     assert_matches_the_library()

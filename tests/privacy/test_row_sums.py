@@ -157,7 +157,7 @@ def small_pieces(threads):
         with (
             patch.object(passes, "BLOCK_BYTES", 8 * D * 37),
             patch.object(blocks, "CACHED_BYTES", 0),
-            patch.multiple(inputs, _DENSE_PART_BYTES=8 * D * 75, BLOCK_BYTES=8000),
+            patch.multiple(inputs, CHUNK=D * 75, BLOCK_BYTES=8000),
             patch.object(integers, "MOST_ROWS", 50),
         ):
             yield

@@ -86,7 +86,7 @@ def test_clicks_without_tastes_give_the_popular_items_and_say_so():
 
 
 def test_items_past_the_head_are_placed_by_a_power_step(monkeypatch, device):
-    monkeypatch.setattr(mechanism, "SETTINGS", mechanism.RankingSettings(head_items=30))
+    monkeypatch.setattr(mechanism, "GRAM_COLUMNS", 30)
     model = private(device=device)
     assert model.trace[-1].stage == "power"
     assert np.mean([model.similar_items(item, 3) % 4 == item % 4 for item in range(M)]) > 0.95

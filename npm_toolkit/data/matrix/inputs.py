@@ -19,7 +19,15 @@ from npm_toolkit.data.devices import GPU_PIECES, Device, batch_bytes, may_stay, 
 from npm_toolkit.data.executor import Executor, is_dask
 from npm_toolkit.data.frames import as_frame, column_names, opened, without_ids
 from npm_toolkit.data.groups import Groups, row_counts, shuffled_by_person
-from npm_toolkit.data.limits import BLOCK_BYTES, BLOCK_CELLS, LEAST_USABLE, check_side, require_host_memory
+from npm_toolkit.data.limits import (
+    BLOCK_BYTES,
+    BLOCK_CELLS,
+    CHUNK,
+    ITERATE_BYTES,
+    LEAST_USABLE,
+    check_side,
+    require_host_memory,
+)
 from npm_toolkit.data.matrix import parquet
 from npm_toolkit.data.matrix.blocks import as_tensor
 from npm_toolkit.data.matrix.passes import Part, Rows, Stored
@@ -29,11 +37,8 @@ from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.data.schema import Schema
 from npm_toolkit.notices import UnmatchedLevelWarning
 
-# Parts are large enough to outweigh adding up their results, and many enough to keep every thread busy.
-_DENSE_PART_BYTES = 2**25
-# The memory that even an empty row or column takes, for its offsets, its norm and a few vectors.
+# The memory that even an empty row takes, for its offsets, its norm and a few vectors.
 _SPARSE_ROW_BYTES = 64
-_SPARSE_COLUMN_BYTES = 192
 _SPEND_ANYWAY = "To spend the budget all the same, pass allow_unusable=True (--allow-unusable)."
 
 
@@ -218,7 +223,7 @@ def _canonical(matrix: Any) -> sparse.csr_array:
     """Sum repeated coordinates, without which a row's norm would be understated."""
     n_rows, n_columns = matrix.shape
     check_side(n_rows, "rows")
-    need = n_rows * _SPARSE_ROW_BYTES + n_columns * _SPARSE_COLUMN_BYTES
+    need = n_rows * _SPARSE_ROW_BYTES + n_columns * ITERATE_BYTES
     what = f"A sparse matrix of {n_rows:,} × {n_columns:,}"
     require_host_memory(need, what, "Drop the rows and columns that are not in use.")
     matrix = checked_sparse(matrix)
@@ -246,7 +251,7 @@ def _parts(
         size = np.cumsum(np.diff(matrix.indptr) + 4) * 12 // batch_bytes(device, BLOCK_BYTES)
         starts = [0, *(np.flatnonzero(np.diff(size)) + 1).tolist()]
     else:
-        height = max(_DENSE_PART_BYTES // (8 * n_columns), 1)
+        height = max(CHUNK // n_columns, 1)
         if device.type == "cuda":
             most = total_bytes(device) // (8 * GPU_PIECES**2 * n_columns)
             # Products of bytes want each block's height to be a multiple of 8.

@@ -11,6 +11,7 @@ import torch
 
 from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.executor import Executor, is_dask
+from npm_toolkit.data.limits import CHUNK
 from npm_toolkit.data.ratings.ids import TEXT, Ids
 from npm_toolkit.data.ratings.triples import RatingFormat, Ratings, checked_triples
 
@@ -18,8 +19,6 @@ from npm_toolkit.data.ratings.triples import RatingFormat, Ratings, checked_trip
 BLOCK_RATINGS = 2**17
 # A block should be large beside its result, which has a row for each item.
 BLOCK_RATINGS_PER_ITEM = 16
-# On a GPU, a block is large enough to fill it.
-GPU_BLOCK_RATINGS = 2**22
 # Larger blocks would be no faster, and would lower the limit on users in `privacy/rounding.py`.
 BLOCK_USERS = 2**14
 
@@ -52,7 +51,7 @@ def item_ids(blocks: Executor) -> Ids:
 
 def _split(ratings: Ratings, device: torch.device) -> Executor:
     n_users = len(ratings.user_ids)
-    size = BLOCK_RATINGS if device.type == "cpu" else GPU_BLOCK_RATINGS
+    size = BLOCK_RATINGS if device.type == "cpu" else CHUNK
     size = max(size, BLOCK_RATINGS_PER_ITEM * len(ratings.item_ids))
     edges = pairwise([0, *np.unique(ratings.users[size::size]), n_users])
     firsts = [first for start, stop in edges for first in range(start, stop, BLOCK_USERS)] or [0]

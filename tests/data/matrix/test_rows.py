@@ -67,7 +67,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(passes, "BLOCK_BYTES", 500)
     monkeypatch.setattr(parquet, "_DECODED_CELLS", 100)
     monkeypatch.setattr(parquet, "SMALL_BYTES", 2000)
-    monkeypatch.setattr(inputs, "_DENSE_PART_BYTES", 2000)
+    monkeypatch.setattr(inputs, "CHUNK", 250)
     monkeypatch.setattr(inputs, "BLOCK_BYTES", 2000)
 
 
