@@ -51,6 +51,7 @@ class ProtectedUsers(Handle[User]):
         selection_delta = SELECTION_DELTA_PART * parameters.delta if catalogue is None else 0.0
         super().__init__(User(), parameters, selection_delta)
         self._whole.declare(column=form.user_column)
+        self.note(f"At most {self._max_items:,} items were used for a user.")
         blocks = user_blocks.by_user(ratings, form, device)
         user_blocks.check_memory(blocks, rank)
         self.device = blocks.device

@@ -131,7 +131,7 @@ def private_complete(
     if is_tested and has_unlike_columns(table, scale):
         return RatingModel(fit_table(table, scale, rank, note))
     fit = fit_ratings(users, n_users, counts, scale, rank, progress)
-    limits = f"[{scale.low:g}, {scale.high:g}], at most {max_items_per_user:,} for a user"
+    limits = f"[{scale.low:g}, {scale.high:g}]"
     return RatingModel(replace(fit, receipt=receipt_of(users, note, f"Ratings were clipped to {limits}.")))
 
 

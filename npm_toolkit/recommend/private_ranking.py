@@ -91,7 +91,7 @@ def private_recommender(
     )
     users, counts, note = catalogued(users, catalogue, listed=items is not None)
     fit, has_tastes = mechanism.rank_items(users, counts, rank, progress)
-    notes = [note, f"At most {max_items_per_user:,} items were used for a user."]
+    notes = [note]
     is_empty = not fit.biases.any()
     if len(users.catalogue) and (is_empty or (not has_tastes and rank != 0)):
         notes.append("The model is little more than its list of popular items.")

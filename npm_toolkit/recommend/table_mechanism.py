@@ -19,9 +19,8 @@ from npm_toolkit.recommend.plain_completion import NARROW_QUANTILE
 from npm_toolkit.recommend.rating_mechanism import as_fit, fit_without_items, model_of
 from npm_toolkit.recommend.rating_state import Fit, ItemScales, Scale
 from npm_toolkit.storage.public_receipt import receipt_of
+from npm_toolkit.svd.by_row import require_square
 from npm_toolkit.svd.lengths import NO_LIMIT
-from npm_toolkit.svd.solution import Request
-from npm_toolkit.svd.solver import resolve
 from npm_toolkit.tables.bounds import Ranges
 from npm_toolkit.tables.estimation import estimate_moments
 from npm_toolkit.tables.filling import precision_of
@@ -68,7 +67,7 @@ def fit_table(users: ProtectedTable, limits: Scale | None, rank: int | None, not
     low, high = (limits.low, limits.high) if limits else (-math.inf, math.inf)
     notes = [note, f"Values were clipped to [{low:g}, {high:g}]."] if limits else [note]
     rows = users.rescaled(0, 1, (max(low, -NO_LIMIT), min(high, NO_LIMIT))).as_rows()
-    resolve(rows, Request(1, method="covariance"))
+    require_square(rows, "List fewer items, or pass standardize=False if all have one scale.")
     ranges = Ranges(np.full(d, low), np.full(d, high))
     measured = measure(rows, prepare(rows, ranges, standardize=True, method="covariance"))
     moments = estimate_moments(measured)

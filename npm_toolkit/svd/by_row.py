@@ -77,9 +77,14 @@ def choose(method: str, rows: ProtectedRows, k: int) -> str:
         job = f"Iterating on {d:,} × {k:,}"
         require_memory(8 * 24 * d * k, job, "Ask for fewer components.", rows.device)
     else:
-        job = f'method="{method}" on {d:,} columns'
-        require_memory(8 * 11 * d * d, job, 'Use method="power".', rows.device)
+        require_square(rows, 'Use method="power".')
     return method
+
+
+def require_square(rows: ProtectedRows, advice: str) -> None:
+    """Refuse a mechanism that holds d × d matrices, if they would not fit in memory."""
+    d = rows.n_columns
+    require_memory(8 * 11 * d * d, f"The covariance of {d:,} columns", advice, rows.device)
 
 
 class _Eigenpairs(NamedTuple):

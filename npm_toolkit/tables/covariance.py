@@ -9,8 +9,7 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 import npm_toolkit
-from npm_toolkit.svd.solution import Request
-from npm_toolkit.svd.solver import resolve
+from npm_toolkit.svd.by_row import require_square
 from npm_toolkit.tables.description import described, described_by
 from npm_toolkit.tables.moments import Moments
 from npm_toolkit.tables.regression import Regression
@@ -78,7 +77,7 @@ class PrivateCovariance(TableEstimator):
         self
         """
         rows, ranges = self._opened(X, y, groups)
-        resolve(rows, Request(1, method="covariance"))
+        require_square(rows, 'Use fewer columns, or PrivatePCA with method="power".')
         prepared = self._release_moments(X, rows, ranges, self._sample(public, X, rows, ranges))
         self._keep_moments(self._released)
         self._warn_of_preparation(prepared)

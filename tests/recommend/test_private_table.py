@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from scipy import sparse
 
 import npm_toolkit as nt
+from npm_toolkit.data import devices
 from npm_toolkit.data.ratings import user_blocks
 from npm_toolkit.notices import MostlyNoiseWarning, UnmeasuredColumnWarning
 from npm_toolkit.privacy import user_table
@@ -171,3 +173,13 @@ def test_a_saved_file_still_predicts_the_same():
     found = nt.load_model(FIXTURE).fold_in((["me", "me"], [0, 2], [4e4, 1999])).predict_interval("me", [1, 3])
     expected = [[0.075739, -0.0607658, 0.555921], [-0.100468, -1.12637, 0.925438]]
     np.testing.assert_allclose(found[["prediction", "low", "high"]], expected, rtol=1e-4)
+
+
+def test_the_receipt_states_the_cap_on_items(model):
+    assert re.search(r"At most [\d,]+ items were used for a user", str(model.receipt))
+
+
+def test_a_table_too_wide_for_memory_gets_advice_that_applies(monkeypatch):
+    monkeypatch.setattr(devices, "free_bytes", lambda device: 10**8)
+    with pytest.raises(MemoryError, match=r"covariance of 2,000 columns.*List fewer items"):
+        fit(np.ones((3, 2000)), rank=1)
