@@ -14,6 +14,7 @@ from npm_toolkit.cli.outputs import MODEL, check_outputs, prepare, stated
 from npm_toolkit.cli.pca_folder import FILES, Components, Folder, Varimax, how_many, publish
 from npm_toolkit.cli.scheduler import on_cluster
 from npm_toolkit.cli.write import labelled
+from npm_toolkit.data.checks import check_apart
 from npm_toolkit.storage.atomic import atomic_path
 
 Public = Annotated[
@@ -56,7 +57,7 @@ def svd(
     """Release a matrix's top singular vectors and values, at the required --epsilon. It is not centred."""
     if nodes is None and method == "randomized-response":
         raise ValueError("--method randomized-response is for an edge list, which needs --nodes.")
-    _refuse_same(public, matrix_file)
+    check_apart(public, matrix_file)
     unit = nt.Edge() if nodes else options.choose_unit(max_norm, max_change, symmetric)
     settings = run.settings()
     names = ["components.csv", "singular_values.csv", MODEL, *(() if max_norm else ["left_vectors.csv"])]
@@ -135,7 +136,7 @@ def pca(
         return
     if components is None or run.epsilon is None or out is None:
         raise ValueError("A release needs -k, --epsilon, --delta and --out.")
-    _refuse_same(public, table_file)
+    check_apart(public, table_file)
     n_components = how_many(components)
     rule, layout = missing_rule(missing, layout)
     settings = run.settings()
@@ -166,17 +167,15 @@ def pca(
     publish(model, destination, json)
 
 
-def _refuse_same(public: Path | None, private: Path) -> None:
-    if public and public.resolve() == private.resolve():
-        raise ValueError(f"--public names {private}, which is to be protected. Public rows are not.")
-
-
 def _public_rows(
     path: Path, layout: reading.Layout, key: str | None, private: reading.Matrix, allow_missing: bool = False
 ) -> reading.Matrix:
-    """Read public rows as the private ones were read. Any names of their columns must agree."""
+    """Read public rows as the private ones were, with or without the person's column. Names must agree."""
+    person = getattr(private.people, "name", None)
+    if person is None or reading.is_array(path) or person not in reading.column_names(path, layout):
+        person = "none"
     found = reading.read_matrix(
-        path, layout, key=key, person="none", by_row=True, allow_missing=allow_missing
+        path, layout, key=key, person=person, by_row=True, allow_missing=allow_missing
     )
     names = [list(each.column_ids) for each in (found, private) if each.column_ids is not None]
     if names[1:] and names[0] != names[1]:

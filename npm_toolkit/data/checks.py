@@ -1,9 +1,11 @@
-"""Checks of scalar arguments, with errors that name the argument."""
+"""Checks of simple arguments, with errors that name the argument."""
 
 import math
+import os
 import sys
 from collections.abc import Collection
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 
@@ -38,3 +40,14 @@ def is_tensor(value: Any) -> bool:
     """Say whether `value` is a tensor, without importing torch, which takes seconds."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def check_apart(public: Any, private: Any) -> None:
+    """Refuse a path of public rows that is the path of the private ones, holds it, or lies in it."""
+    if isinstance(public, str | os.PathLike) and isinstance(private, str | os.PathLike):
+        first, second = Path(public).resolve(), Path(private).resolve()
+        if first.is_relative_to(second) or second.is_relative_to(first):
+            raise ValueError(
+                f"{public} has rows of {private}, which is to be protected. Public rows are not, "
+                "so keep them in a separate file or folder."
+            )

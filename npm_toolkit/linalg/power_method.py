@@ -223,11 +223,19 @@ def reference_basis(reference: Any, n: int, device: torch.device) -> Tensor | No
     """Check a caller's reference vectors of length `n`, and return an orthonormal basis of them."""
     if reference is None:
         return None
-    return orthonormalize(_tensor("reference", reference, (max(len(reference), 1), n), device).T)
+    shape = np.shape(reference)
+    vectors = _tensor("reference", reference, (max(shape[0], 1) if len(shape) > 1 else 1, n), device)
+    # Dependent vectors would be filled up with arbitrary ones, whose angles mean nothing.
+    if torch.linalg.matrix_rank(vectors) < len(vectors):
+        raise ValueError("reference must have linearly independent rows. Drop those that the others span.")
+    return orthonormalize(vectors.T)
 
 
 def _tensor(name: str, value: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    try:
+        tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    except TypeError:
+        raise TypeError(f"{name} must be a dense array of numbers, not {type(value).__name__}.") from None
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}.")
     if tensor.is_complex() or not tensor.isfinite().all():

@@ -11,14 +11,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.optimize import isotonic_regression, minimize_scalar
 from torch import Tensor
 
-from npm_toolkit.data.frames import column_names
+from npm_toolkit.data.checks import check_apart
+from npm_toolkit.data.frames import column_names, opened, without_ids
 from npm_toolkit.data.matrix.inputs import open_rows
 from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.randomness import gaussian
+from npm_toolkit.data.schema import Schema
 from npm_toolkit.linalg.eigen import leading_pairs
 from npm_toolkit.linalg.shrinkage import Estimate, shrink_rows
 from npm_toolkit.linalg.subspaces import orthonormalize
@@ -31,13 +34,14 @@ _FOLDS = 10
 
 def open_public(public: Any, X: Any, rows: ProtectedRows) -> Rows:
     """Check public rows, which are read by the columns of the protected `X`. Note them on the receipt."""
-    if public is X:
-        raise ValueError("public is X itself, which is to be protected. Public rows are not.")
-    schema = rows.schema
-    if column_names(public) is None and not schema.levels and np.shape(public)[1:] == (rows.n_columns,):
-        schema = replace(schema, numeric=None)
+    check_apart(public, X)
+    if public is X or np.shares_memory(_cells(public), _cells(X)):
+        raise ValueError(
+            "public is X itself or a slice of it, and X is to be protected. Public rows are not, "
+            "so pass only rows that anyone may see, and leave them out of X."
+        )
     try:
-        sample = open_rows(public, rows.device, schema)
+        sample = open_rows(public, rows.device, _matching(opened(public), column_names(X), rows.schema))
         sample.survey()
     except (ValueError, TypeError) as error:
         raise ValueError(f"In the public rows: {error}") from None
@@ -50,6 +54,29 @@ def open_public(public: Any, X: Any, rows: ProtectedRows) -> Rows:
         f"{sample.n_rows:,} public rows were used. They are not protected, and the result may show them."
     )
     return sample
+
+
+def _cells(matrix: Any) -> np.ndarray:
+    """Return the memory by which a slice is recognized: an array, a frame's first NumPy column, or none."""
+    parts = (column.values for _, column in matrix.items()) if isinstance(matrix, pd.DataFrame) else [matrix]
+    return next((part for part in parts if isinstance(part, np.ndarray)), np.empty(0))
+
+
+def _matching(public: Any, names: list[Any] | None, schema: Schema) -> Schema:
+    """Return the schema that reads `public` as `schema` reads private rows whose columns have these `names`.
+
+    A matrix without names has all of those columns or just the used ones, in the order of `names`.
+    """
+    if names is None or schema.levels or (own := column_names(public)) == names:
+        return schema
+    if own is not None:
+        return replace(schema, numeric=schema.numeric or without_ids(names))
+    if used := set(schema.columns):
+        has_all = np.shape(public)[1:] != (len(used),)
+        places = {name: at for at, name in enumerate(name for name in names if has_all or name in used)}
+        if np.shape(public)[1:] == (len(places),):
+            return replace(schema, numeric=tuple(places[name] for name in schema.columns))
+    return replace(schema, numeric=None)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from npm_toolkit.data.limits import BLOCK_CELLS
 from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.privacy.row_sums import POINT_STEPS, circle
+from npm_toolkit.svd.lengths import NO_LIMIT
 from npm_toolkit.svd.public import Prior
 from npm_toolkit.tables.bounds import Ranges
 
@@ -48,6 +49,11 @@ class Sample:
         mean = anchor + average(anchor, torch.positive)
         deviation = np.sqrt(average(mean, torch.square))
         ends = by_block(mean, lambda cells: torch.stack(cells.nan_to_num().aminmax(dim=0)))
+        if abs(mean + ends).max() > NO_LIMIT or 0 < deviation.max() < 1 / NO_LIMIT:
+            raise ValueError(
+                f"The public rows must lie within ±{NO_LIMIT:g}, and vary by at least {1 / NO_LIMIT:g}. "
+                "Give them the units of the private rows."
+            )
         units = np.where(np.arange(len(mean)) < ranges.n_numeric, deviation, np.sqrt(abs(mean)))
         units = np.where((units > 0) & standardize, units, 1)
         prior = Prior.of(rows.scaled(ranges.scaling(mean, units, rows.device)), k)

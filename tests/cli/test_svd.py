@@ -93,6 +93,14 @@ def test_public_rows_are_another_file_with_the_same_columns(cli):
     assert "is to be protected" in cli(f"svd x.csv {ROWS} --public ./x.csv", fails=True).err
 
 
+@pytest.mark.parametrize("columns", ["abcdef", "abcdefg"])
+def test_public_rows_may_have_the_column_of_people(cli, columns):
+    table = pd.DataFrame(X[:90], columns=list("abcdef")).assign(g=np.arange(90) // 2)
+    table[50:].to_csv("x.csv", index=False)
+    table[:50][list(columns)].to_csv("public.csv", index=False)
+    assert "50 public rows" in cli(f"svd x.csv {ROWS} --person-column g --public public.csv").out
+
+
 @pytest.mark.parametrize("declared", ["", "--schema schema.toml"])
 def test_a_pca_and_its_report_say_that_public_rows_were_used(cli, declared):
     SAVERS["x.csv"]("x.csv")

@@ -70,6 +70,31 @@ def test_the_form_of_the_rows_makes_no_difference(method, device):
     assert "25 public rows were used" in str(fits[0].receipt)
 
 
+def test_named_columns_are_matched_by_name():
+    private, public = (pd.DataFrame(each).add_prefix("x") for each in (X, ALIKE))
+    straight, turned = (
+        nt.private_svd(private, K, epsilon=1, public=each, **PRIVATE).components
+        for each in (ALIKE, public.iloc[:, ::-1].assign(other=1))
+    )
+    np.testing.assert_allclose(turned, straight, atol=1e-6)
+    with pytest.raises(ValueError, match="no single column 'x0'"):
+        nt.private_svd(private, K, epsilon=1, public=public.rename(columns={"x0": "y"}), **PRIVATE)
+
+
+def test_a_slice_of_the_private_frame_is_refused():
+    private = pd.DataFrame(X)
+    with pytest.raises(ValueError, match="or a slice of it"):
+        nt.private_svd(private, K, epsilon=1, public=private.iloc[:50], **PRIVATE)
+
+
+def test_a_path_that_holds_private_rows_is_refused(tmp_path):
+    file = tmp_path / "private.parquet"
+    pd.DataFrame(X[:9, :K], columns=list("abcd")).to_parquet(file)
+    for private, public in (file, str(file)), (file, tmp_path), (tmp_path, file):
+        with pytest.raises(ValueError, match="is to be protected"):
+            nt.private_svd(private, K, epsilon=1, public=public, **PRIVATE)
+
+
 @every_method
 @pytest.mark.parametrize("public", [np.zeros((5, D)), np.ones((2, D)), ALIKE[:3] * 1e100])
 def test_useless_rows_leave_the_exact_answer(method, public):
@@ -83,6 +108,7 @@ def test_useless_rows_leave_the_exact_answer(method, public):
         (ALIKE[:1], nt.Row(1), "two or more rows"),
         (ALIKE * np.nan, nt.Row(1), "In the public rows: Row 0"),
         (X, nt.Row(1), "public is X itself"),
+        (X[:50], nt.Row(1), "or a slice of it"),
         (ALIKE, nt.Entry(1), "needs unit=Row"),
     ],
 )
@@ -130,6 +156,16 @@ def test_a_graph_takes_a_reference(method):
     assert fit.trace[-1].angles.sin < 0.3
 
 
-def test_a_reference_of_another_length_is_refused():
-    with pytest.raises(ValueError, match="reference must have shape"):
-        nt.private_svd(X, K, epsilon=1, reference=EXACT[:, 1:], **PRIVATE)
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        (EXACT[:, 1:], r"shape \(4, 100\)"),
+        (EXACT[0], r"shape \(1, 100\)"),
+        (3, r"shape \(1, 100\)"),
+        (EXACT[[0, 0]], "linearly independent"),
+        (sparse.csr_array(EXACT), "dense array"),
+    ],
+)
+def test_a_bad_reference_is_refused(reference, message):
+    with pytest.raises((ValueError, TypeError), match=f"reference must.*{message}"):
+        nt.private_svd(X, K, epsilon=1, reference=reference, **PRIVATE)

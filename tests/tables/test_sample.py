@@ -81,6 +81,25 @@ def test_a_pca_gains_from_rows_that_are_alike_and_survives_a_wrong_centre(method
     assert captured(X, pca.fit(X, public=np.random.default_rng(0).normal(size=(100, 70)))) > 0.95
 
 
+@pytest.mark.filterwarnings("ignore::npm_toolkit.notices.UnlikeUnitsWarning")
+@pytest.mark.parametrize("form", [np.asarray, lambda X: pd.DataFrame(X, columns=list("abc"))])
+def test_an_array_has_the_columns_in_the_order_of_the_table_and_not_of_the_bounds(form):
+    X, public = form(pixels(300, 1, 3) + np.arange(3)), pixels(50, 2, 3) + np.arange(3)
+    names = pd.DataFrame(X).columns
+    for used in names[::-1], names[:0:-1]:
+        pca = nt.PrivatePCA(1, bounds=dict.fromkeys(used, (0, 99)), **PRIVATE)
+        named = pca.fit(X, public=pd.DataFrame(public, columns=names)).mean_
+        np.testing.assert_allclose(pca.fit(X, public=public).mean_, named)
+
+
+@pytest.mark.parametrize("factor", [1e110, 1e-120])
+def test_rows_of_an_unworkable_size_are_refused_before_the_charge(factor):
+    ledger = nt.Ledger(2, 1e-6)
+    with pytest.raises(ValueError, match="public rows must lie within"):
+        nt.PrivatePCA(1, epsilon=1, delta=1e-6, ledger=ledger).fit(pixels(9, 1), public=factor * pixels(9, 2))
+    assert ledger.spent == 0
+
+
 def test_sites_that_share_a_sample_spend_on_the_covariance_and_keep_their_mean():
     # The sites' first column differs from the sample's by too little for one site to notice.
     X = pixels(3000, 1) + 0.15 * np.eye(70)[0]
