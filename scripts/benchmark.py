@@ -24,7 +24,7 @@ def main() -> None:
         parser.error(f"no section {unknown.pop()!r}: choose from {', '.join(sections)}")
     warnings.simplefilter("ignore", UserWarning)
     names = arguments.sections or list(sections)
-    if arguments.use == "speed":
+    if arguments.use in ("speed", "features"):
         module.report(names, arguments.data)
         return
     for name in names:

@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 
 
-def race(*contenders: Callable[[], object], repeats: int = 3) -> list[float]:
+def race(*contenders: Callable[[], object], repeats: int = 3, warm_up: bool = True) -> list[float]:
     """Return each contender's median seconds. They take turns, after one run each to warm up."""
-    for contender in contenders:
+    for contender in contenders if warm_up else ():
         contender()
     rounds = [[_seconds(contender) for contender in contenders] for _ in range(repeats)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
