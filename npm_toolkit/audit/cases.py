@@ -187,6 +187,8 @@ def _sample_cases() -> Iterator[Case]:
     # The sums that were taken ahead at so wide a radius must be taken again.
     too_wide = _patched(sampled(len(rows)), table_estimator, prepare=prepare)
     yield Case("PCA, from a sample whose radius is replaced", too_wide, DELTA, {"a huge row": pair})
+    halved = _patched(_BY_DISTANCE, private_people, sample_of=lambda rows, n, _: (rows.sample(0.5), n / 2))
+    yield Case("clusters, from a sample", halved, DELTA, {"a huge row": pair})
     rows = np.c_[np.arange(len(rows)) // 3, rows[:, 1:]]
     pair = rows, np.insert(rows, np.arange(0, len(rows), 99), np.r_[-1, np.full(SHORT - 1, 1e9)], axis=0)
     yield Case(

@@ -28,6 +28,8 @@ from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.tables.bounds import Ranges
+from npm_toolkit.tables.preparation import SETTINGS as PREPARATION
+from npm_toolkit.tables.preparation import sample_of
 from npm_toolkit.tensors import like_input
 from npm_toolkit.types import Matrix
 
@@ -116,17 +118,20 @@ def _landmarks(
     axes = space.tensor(np.eye(rows.n_columns)) if space.axes is None else space.axes
     # In units of the longest row, nearly every point lies within the unit ball.
     embedding = space.embedding(axes / space.longest)
-    points = rows.embedded(embedding)
+    # Each cluster's landmarks need only as many people as a preparation. The centres come from everybody.
+    each = max(PREPARATION.least_sample, rows.noise_scale(PREPARATION.sample_signal))
+    people, count = sample_of(rows, space.count, each * (n_clusters or 4 * PER_CLUSTER))
+    points = people.embedded(embedding)
 
     def in_space(cells: Cells) -> Cells:
         centres = space.longest * cells.centres @ axes.cpu().numpy().T
-        return Cells(centres, cells.sizes, space.longest * cells.spreads)
+        return Cells(centres, cells.sizes * space.count / count, space.longest * cells.spreads)
 
-    most = affordable(rows, space.count, points.n_columns)
+    most = affordable(rows, count, points.n_columns)
     wanted = max(most // PER_CLUSTER, 4 * PER_CLUSTER)
     if n_clusters:
         wanted = int(np.clip(most, 2 * n_clusters, PER_CLUSTER * n_clusters))
-    cells = Cells.at_origin(points.n_columns, space.count, space.spread / space.longest)
+    cells = Cells.at_origin(points.n_columns, count, space.spread / space.longest)
     rough = points.sub_budget(rows.remaining * SETTINGS.rough_share)
     cells = placed(rough, cells, [1, *doubling(2, wanted)], tracer, request.progress)
 
@@ -137,7 +142,8 @@ def _landmarks(
     classifier = Classifier(
         space.tensor(cells.centres), space.tensor(labels).long(), int(labels.max()) + 1, by_distance=True
     )
-    return Landmarks(embedding, classifier, in_space(cells), space.tensor(cells.sizes).diag())
+    cells = in_space(cells)
+    return Landmarks(embedding, classifier, cells, space.tensor(cells.sizes).diag())
 
 
 def _turned(

@@ -9,6 +9,7 @@ Statistical Association, 1965.
 import torch
 from torch import Tensor
 
+from npm_toolkit.data.limits import SMALL_BYTES
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.eigen import ROUGH_STEPS, leading_pairs
 from npm_toolkit.linalg.loop import Tracer
@@ -18,6 +19,10 @@ from npm_toolkit.privacy.edges import ProtectedEdges, released_rows
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.svd.bootstrap import Iterated
 from npm_toolkit.svd.solution import Request, Solution
+from npm_toolkit.tensors import without_autocast
+
+# With this fraction of the pairs linked, a dense product in float32 is faster than a sparse one.
+_DENSE = 0.06
 
 
 def pair_variance(chance: float) -> float:
@@ -29,13 +34,22 @@ class Response:
     """Spends all of ε but the part that is `spent` on flipping every pair, and multiplies by the result."""
 
     def __init__(self, edges: ProtectedEdges, spent: float = 0.0) -> None:
-        self._upper = released_rows(edges.respond(), edges.device)
+        upper = edges.respond()
+        n = edges.n_rows
+        self._upper = released_rows(upper, edges.device)
+        self._dense = None
+        if upper.nnz > _DENSE * n * n / 2 and 4 * n * n <= SMALL_BYTES:
+            self._dense = torch.from_numpy((upper + upper.T).toarray()).to(edges.device, torch.float32)
         self._chance = edges.flip_chance(spent)
         self.deviation: float = pair_variance(self._chance) ** 0.5
 
+    @without_autocast()
     def times(self, right: Tensor) -> Tensor:
         """Multiply by the unbiased estimate of the adjacency matrix, which is sparse plus rank one."""
-        links = self._upper.times(right) + self._upper.transposed_times(right)
+        if self._dense is None:
+            links = self._upper.times(right) + self._upper.transposed_times(right)
+        else:
+            links = (self._dense @ right.float()).double()
         return (links - self._chance * (right.sum(dim=0) - right)) / (1 - 2 * self._chance)
 
     def degrees(self) -> Noisy:

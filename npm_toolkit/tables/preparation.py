@@ -165,6 +165,14 @@ class Preparation:
         return replace(self, radius=min(radius, self.longest or radius))
 
 
+def sample_of(rows: ProtectedRows, count: float, enough: float) -> tuple[ProtectedRows, float]:
+    """Return about `enough` of these `count` people, or all if that would save little. Also their number."""
+    chance = math.ceil(2**16 * enough / count) / 2**16
+    if rows.can_sample and chance <= SETTINGS.largest_sample:
+        return rows.sample(chance), count * chance
+    return rows, count
+
+
 def prepare(
     rows: ProtectedRows,
     ranges: Ranges,
@@ -190,9 +198,7 @@ def prepare(
         rows.noise_scale(for_cells if standardize else for_centre),
         SETTINGS.least_sample * (5 if standardize else 1),
     )
-    chance = math.ceil(2**16 * enough / count) / 2**16
-    sampled = rows.can_sample and chance <= SETTINGS.largest_sample
-    people, n = (rows.sample(chance), count * chance) if sampled else (rows, count)
+    people, n = sample_of(rows, count, enough)
     # Where there are more people than the sample, its size is off by chance too.
     sampling_error = math.sqrt(1 / n - 1 / count)
     ones = np.ones(d)
@@ -210,7 +216,7 @@ def prepare(
         radius=1.0,
         cells=None,
         method=method,
-        sampled=sampled,
+        sampled=people is not rows,
     )
     prepared = _standardized(people, start, sample) if standardize else _centred(people, start, goal, sample)
     centre_error = math.hypot(prepared.centre_error, sampling_error)

@@ -228,3 +228,12 @@ def test_an_absurd_max_norm_is_refused_before_the_charge(size):
     with pytest.raises(ValueError, match="Rescale"):
         nt.private_cluster(size * np.eye(70), 2, unit=nt.Row(size), epsilon=1, delta=1e-6, ledger=ledger)
     assert ledger.spent == 0
+
+
+def test_landmarks_from_a_sample_find_a_small_cluster_and_count_everybody():
+    rng = np.random.default_rng(0)
+    truth = rng.choice(3, 120_000, p=[0.7, 0.29, 0.01])
+    X = 12 * np.eye(3)[truth] + rng.normal(size=(len(truth), 3))
+    found = nt.private_cluster(X, 3, epsilon=1, delta=1e-6, seed=0)
+    assert accuracy(truth, found.predict(X)) > 0.999
+    np.testing.assert_allclose(np.sort(found.sizes), np.sort(np.bincount(truth)), atol=5 * found.size_noise)
