@@ -76,7 +76,7 @@ def graph(n: int) -> sparse.csr_array:
 CSV = "import pandas; X = pandas.read_csv(file)"
 TABLE = Input(table, 8000, "table.csv", CSV)
 HOLES = Input(holes, 2000, "holes.csv", CSV)
-RATINGS = Input(ratings, 1200, "ratings.csv", CSV)
+RATINGS = Input(ratings, 600, "ratings.csv", CSV)
 DENSE = Input(
     partial(inputs.dense_matrix, n_columns=512), 3000, "dense.npy", "import numpy; X = numpy.load(file)"
 )

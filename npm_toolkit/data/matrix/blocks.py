@@ -11,7 +11,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from npm_toolkit.data.devices import add_at
+from npm_toolkit.data.devices import add_at, batch_bytes
 from npm_toolkit.data.scaling import Columns, Scaling
 
 # function(values, columns, weights) returns a sum over cells, which must be linear in the weights.
@@ -67,7 +67,10 @@ class DenseBlock:
 
     def times(self, right: Tensor) -> Tensor:
         """Return X·right. With a narrow `right`, BLAS is up to twice as fast this way round."""
-        return (right.T @ self.dense().T).T
+        # Widening a whole block would take fresh memory each time, as the results are kept in between.
+        height = max(batch_bytes(self.device, CACHED_BYTES // 2) // (8 * self.width), right.shape[1])
+        runs = (self.run(slice(start, start + height)) for start in range(0, max(self.height, 1), height))
+        return torch.cat([right.T @ run.dense().T for run in runs], dim=1).T
 
     def transposed_times(self, left: Tensor) -> Tensor:
         """Return Xᵀ·left."""
