@@ -7,12 +7,10 @@ the active atoms' Gram matrix, and every active atom's correlation with the resi
 import numpy as np
 
 from npm_toolkit.data.compiling import kernel
+from npm_toolkit.data.limits import RANK_TOLERANCE
 
 # An atom enters only if its correlation exceeds the penalty by this fraction, plus rounding error.
 _RELATIVE_SLACK = 1e-7
-# The relative error of a sum of products. An atom with less than this fraction of its squared norm outside
-# the active atoms' span lies in that span.
-_ROUNDING = 1e-13
 # Exact arithmetic cannot cycle; this bound on the steps per candidate stops rounding from doing so.
 _STEPS_PER_CANDIDATE = 20
 
@@ -83,13 +81,13 @@ def solve_on_candidates(
             _inner_products(table[candidates[active[a]]], coordinates, candidates, m, columns[active[a]])
             columns[active[a], active[a]] += ridge * penalties[i]
             outside = _forward_solve(factor, columns[active[a]], active, a, factor[a])
-            factor[a, a] = np.sqrt(max(outside, _ROUNDING * columns[active[a], active[a]]))
+            factor[a, a] = np.sqrt(max(outside, RANK_TOLERANCE * columns[active[a], active[a]]))
 
         improved[i] = False
         for _ in range(_STEPS_PER_CANDIDATE * m):
             new = _most_correlated(products, columns, active, code, k, m, correlations)
             excess = abs(correlations[new]) - penalties[i]
-            if excess <= _RELATIVE_SLACK * penalties[i] + _ROUNDING * abs(products[new]):
+            if excess <= _RELATIVE_SLACK * penalties[i] + RANK_TOLERANCE * abs(products[new]):
                 break
             improved[i] = True
             _inner_products(table[candidates[new]], coordinates, candidates, m, columns[new])
@@ -181,7 +179,7 @@ def _enter(
     weight = 0.0
     while True:
         active[k] = new
-        outside = max(_forward_solve(factor, column, active, k, factor[k]), _ROUNDING * column[new])
+        outside = max(_forward_solve(factor, column, active, k, factor[k]), RANK_TOLERANCE * column[new])
         for a in range(k):
             direction[a] = sign * factor[k, a]
         for a in range(k - 1, -1, -1):

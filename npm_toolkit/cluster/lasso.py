@@ -37,8 +37,6 @@ _MAX_ROUNDS = 200
 _SCREENING_ERROR = 1e-3
 # An atom whose correlation is below this fraction of the penalty is unlikely to enter in this round.
 _NEAR_ENTRY = 0.7
-# The penalty that meets a cap on the non-zeros is sought in this many bisections.
-_BISECTIONS = 20
 
 
 @dataclass(frozen=True)
@@ -81,13 +79,16 @@ class _Lasso:
         # Each point's λ is bisected, between one whose code fits the cap and one whose code does not.
         overflowing = np.zeros(len(targets))
         rows = np.flatnonzero(fitting > lowest)
-        for _ in range(_BISECTIONS):
+        # λ_max is screened in float32, so a narrower interval would say no more.
+        resolution = np.finfo(np.float32).eps * fitting
+        while len(rows):
             trial = np.maximum((fitting + overflowing) / 2, lowest)[rows]
             sizes = np.diff(self._solved(targets[rows], nearest[rows], trial)[0].indptr)
             fits = sizes <= penalty.max_nonzeros
             fitting[rows[fits]] = trial[fits]
             overflowing[rows[~fits]] = trial[~fits]
-            rows = rows[(sizes != penalty.max_nonzeros) & (fitting > lowest)[rows]]
+            is_open = fitting > np.maximum(lowest, overflowing + resolution)
+            rows = rows[(sizes != penalty.max_nonzeros) & is_open[rows]]
         return self._solved(targets, nearest, np.maximum(fitting, lowest))
 
     def _solved(

@@ -8,20 +8,17 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.data.devices import require_memory
+from npm_toolkit.data.limits import RANK_TOLERANCE
 from npm_toolkit.data.matrix.inputs import as_matrix, as_rows
 from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.randomness import gaussian
-from npm_toolkit.linalg.eigen import leading_pairs
+from npm_toolkit.linalg.eigen import SPARE_VECTORS, leading_pairs
 from npm_toolkit.linalg.subspaces import unit_rows
 
 Points: TypeAlias = np.ndarray | sp.csr_array
 
-# An eigenvalue of a Gram matrix below this fraction of the largest is rounding error, float32's included.
-RANK_TOLERANCE = 1e-12
 # Leading directions need not be exact: this many power steps find nearly all their variance.
 _STEPS = 2
-# This many further directions help those steps, and show whether a spectrum has levelled off into noise.
-SPARE_DIRECTIONS = 8
 
 
 def as_points(matrix: Any) -> Points:
@@ -98,7 +95,7 @@ def principal_axes(points: Tensor, count: int | None = None) -> tuple[Tensor, Te
 
 def leading_axes(rows: Rows, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """Approximate `principal_axes` of rows that may be sparse or wide, by the power method."""
-    width = min(count + SPARE_DIRECTIONS, rows.n_rows, rows.n_columns)
+    width = min(count + SPARE_VECTORS, rows.n_rows, rows.n_columns)
     start = rows.times(gaussian(rng, (rows.n_columns, width), rows.device))
     _, left, _ = leading_pairs(lambda block: rows.times(rows.transposed_times(block)), start, _STEPS)
     return principal_axes(rows.transposed_times(left).T, count)

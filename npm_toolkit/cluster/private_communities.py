@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from npm_toolkit.cluster.graph_cuts import k_means
+from npm_toolkit.conventions import STATISTIC_SHARE
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.eigen import ROUGH_STEPS, leading_pairs
 from npm_toolkit.linalg.loop import Iterate, Trace, power_iterations
@@ -21,6 +22,7 @@ from npm_toolkit.privacy.edges import ProtectedEdges
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.svd import by_edge
 from npm_toolkit.svd.by_response import Response, width
+from npm_toolkit.svd.schedule import SETTINGS as SCHEDULE
 from npm_toolkit.tables.moments import CLEAR
 
 
@@ -29,10 +31,6 @@ class CommunitySettings:
     # A second eigenvalue under this multiple of the noise's largest is taken for noise.
     least_eigenvalue: float = 1.03
 
-    # The degrees' share of the budget. They only scale the rows, so they need little.
-    degrees_share: float = 0.04
-    # Power steps under Gaussian noise. Under Laplace noise their costs add up faster, so a third are run.
-    power_steps: int = 14
     # Each step keeps this fraction of the earlier steps' sum, which averages their noise.
     momentum: float = 0.6
     # The share of one round of label propagation after the power steps, which take the rest.
@@ -94,8 +92,9 @@ def _by_response(edges: ProtectedEdges, k: int) -> Communities:
 def _by_power_steps(edges: ProtectedEdges, k: int) -> Communities:
     """Run the noisy power method on the modularity matrix, and then release links to each community."""
     ones = torch.ones(edges.n_rows, 1, dtype=torch.float64, device=edges.device)
-    degrees = by_edge.denoised_degrees(edges.product(ones, SETTINGS.degrees_share, "degrees"))
-    steps = SETTINGS.power_steps // (3 if edges.pure else 1)
+    degrees = by_edge.denoised_degrees(edges.product(ones, STATISTIC_SHARE, "degrees"))
+    # Under Laplace noise the costs of the steps add up faster, so a third are run.
+    steps = SCHEDULE.settled_steps // (3 if edges.pure else 1)
     share = (edges.remaining - SETTINGS.propagation_share) / steps
     total = torch.zeros_like(ones)
 

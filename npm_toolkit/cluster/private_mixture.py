@@ -15,6 +15,7 @@ from torch import Tensor
 
 from npm_toolkit.cluster.private_lloyd import SETTLING_ROUNDS, merged
 from npm_toolkit.cluster.private_space import SETTINGS, Space
+from npm_toolkit.conventions import NUMBER_SHARE
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.privacy.codes import Classifier
@@ -122,7 +123,7 @@ def worth_a_search(points: ProtectedRows, landmarks: Tensor, space: Space, n_clu
     rounds = _affordable_rounds(points, SEARCH_SHARE * points.remaining, space.count, n_clusters)
     if min(n_clusters, points.n_columns) < 2 or not is_centred or rounds < SETTLING_ROUNDS:
         return False
-    counts, noise = points.nearest_counts(torch.cat([landmarks, -landmarks]), SETTINGS.test_share)
+    counts, noise = points.nearest_counts(torch.cat([landmarks, -landmarks]), NUMBER_SHARE)
     excess = float(torch.sub(*counts.chunk(2)).sum()) - SETTINGS.significant * noise * math.sqrt(len(counts))
     return excess < MOST_ASYMMETRY * space.count
 

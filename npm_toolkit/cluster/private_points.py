@@ -17,6 +17,7 @@ from npm_toolkit.data.devices import require_memory
 from npm_toolkit.privacy.entries import ProtectedCells
 from npm_toolkit.storage.public_receipt import receipt_of
 from npm_toolkit.svd.by_entry import coordinates
+from npm_toolkit.svd.schedule import SETTINGS as SCHEDULE
 from npm_toolkit.svd.solution import Request
 from npm_toolkit.tensors import array_like_input, like_input
 from npm_toolkit.types import Matrix
@@ -27,8 +28,6 @@ _ASSUMED_DIMENSION = 5
 _FEWEST_COMPONENTS = 20
 # A release is mostly noise if its mean square is below this many variances of the noise.
 _LEAST_MEAN_SQUARE = 1.25
-# Rounds of the noisy power method. Under Laplace noise their costs add up faster, so half are run.
-_ROUNDS = 5
 # Finding the subspace is the hard part, and its steps are pooled into the release as well.
 _RELEASE_SHARE = 0.15
 
@@ -66,7 +65,8 @@ def cluster_entries(
 
     signs = sign_matrix(d, p, cells.rng, cells.device)
     if projection == "subspace":
-        rounds = _ROUNDS // 2 if cells.pure else _ROUNDS
+        # Under Laplace noise the costs of the rounds add up faster, so half are run.
+        rounds = SCHEDULE.steps // 2 if cells.pure else SCHEDULE.steps
         release, trace = coordinates(cells, Request(p, progress=progress), signs, rounds, _RELEASE_SHARE)
     else:
         # The rows of a ±1 matrix are equally long, so they waste none of the sensitivity.

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npm_toolkit.conventions import NUMBER_SHARE
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.linalg.loop import Tracer
 from npm_toolkit.privacy.codes import Embedding
@@ -26,8 +27,6 @@ from npm_toolkit.tensors import to_numpy
 class PeopleSettings:
     # The share of the further columns, if any are asked for. The clustering takes the rest as its whole.
     profiles_share: float = 0.1
-    # The share of a rough count or total that only steers a choice.
-    test_share: float = 0.01
     # The sub-budget within which the rows are centred and scaled. At most about half of it is spent.
     preparation_share: float = 0.55
     # The share of the private PCA that compresses the rows.
@@ -145,7 +144,7 @@ def earlier_space(rows: ProtectedRows, earlier: PrivatePCA | SVDResult, width: i
         )
         limits = getattr(earlier, "_limits", None)
         ranges = Ranges(*np.transpose(limits)) if limits else Ranges.of_ball(len(centre), np.inf)
-        count = max(float(rows.count(SETTINGS.test_share).value), 1)
+        count = max(float(rows.count(NUMBER_SHARE).value), 1)
         spread = math.sqrt(variances.sum() / parts.sum()) if parts.any() else earlier.radius_
         longest = SETTINGS.room * max(earlier.radius_, spread)
         space = Space(ranges, centre, scale, np.ones(len(centre)), count, spread, longest, rows)

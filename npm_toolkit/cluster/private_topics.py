@@ -15,7 +15,8 @@ from torch import Tensor
 
 from npm_toolkit.cluster.private_landmarks import Landmarks
 from npm_toolkit.cluster.private_lloyd import Cells, merged
-from npm_toolkit.cluster.private_space import SETTINGS, Space
+from npm_toolkit.cluster.private_space import Space
+from npm_toolkit.conventions import NUMBER_SHARE
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.data.scaling import Scaling
 from npm_toolkit.linalg.loop import Tracer
@@ -42,8 +43,8 @@ def holds_topics(rows: ProtectedRows) -> bool:
     """
     if not rows.is_sparse or rows.n_columns < _FEWEST_COLUMNS:
         return False
-    count = float(rows.count(SETTINGS.test_share).value)
-    total = float(rows.directions().total(SETTINGS.test_share).value.sum())
+    count = float(rows.count(NUMBER_SHARE).value)
+    total = float(rows.directions().total(NUMBER_SHARE).value.sum())
     return 0 < count < total < count * math.sqrt(_MOST_USED * rows.n_columns)
 
 

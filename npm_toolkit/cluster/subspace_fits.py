@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npm_toolkit.cluster.points import RANK_TOLERANCE, SPARE_DIRECTIONS, leading_axes, principal_axes
+from npm_toolkit.cluster.points import leading_axes, principal_axes
+from npm_toolkit.data.limits import RANK_TOLERANCE
 from npm_toolkit.data.matrix.blocks import Block
 from npm_toolkit.data.matrix.passes import Rows
 from npm_toolkit.data.scaling import Scaling
+from npm_toolkit.linalg.eigen import SPARE_VECTORS
 from npm_toolkit.linalg.subspaces import fix_signs, orthonormalize
 
 # No subspace is fitted with more dimensions than this.
@@ -71,7 +73,7 @@ def are_flat(points: Tensor, labels: np.ndarray, dimension: int) -> bool:
     flat = []
     for label in np.unique(labels):
         members = points[np.flatnonzero(labels == label)[:_POINTS_PER_CLUSTER]]
-        values = principal_axes(members, dimension + SPARE_DIRECTIONS)[0]
+        values = principal_axes(members, dimension + SPARE_VECTORS)[0]
         flat.append(len(values) <= dimension or _drops_to_floor(values, dimension))
     return 2 * sum(flat) > len(flat)
 
@@ -160,7 +162,7 @@ def fit_basis(members: Rows, dimension: int, rng: np.random.Generator, *, adapt:
 
     With `adapt`, `dimension` is a guess, and gives way to a nearby drop of the spectrum onto a flat floor.
     """
-    count = 2 * (dimension + SPARE_DIRECTIONS)
+    count = 2 * (dimension + SPARE_VECTORS)
     values, axes = leading_axes(members, count, rng)
     if adapt and len(values) > 1:
         if len(values) < min(count, members.n_rows, members.n_columns):

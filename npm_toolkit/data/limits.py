@@ -12,6 +12,10 @@ MAX_SIDE = 100_000_000
 LARGEST_CELL = 1e140
 # Lengths are clamped to [SHORTEST, 1 / SHORTEST], so that their squares neither underflow nor overflow.
 SHORTEST = 1 / LARGEST_CELL
+# An eigenvalue of a Gram matrix below this fraction of the largest is rounding error, float32's included.
+RANK_TOLERANCE = 1e-12
+# The relative error of a long sum of products in float32.
+FLOAT32_ERROR = 1e-5
 # Allocations up to this size skip the memory check, so it is also the size of the largest buffers.
 SMALL_BYTES = 2**28
 # The cells in a dense block: few enough to stay in cache, and enough to outweigh Python's overhead.

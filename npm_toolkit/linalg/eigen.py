@@ -28,6 +28,8 @@ _PANEL = 128
 _GRAM_CONDITION = 1e4
 # This many steps of `leading_pairs` find vectors that are noisy, or only a start.
 ROUGH_STEPS = 5
+# An iteration carries this many vectors beyond those that are wanted, which speeds their convergence.
+SPARE_VECTORS = 8
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,9 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
+from npm_toolkit.data.limits import FLOAT32_ERROR
 from npm_toolkit.data.matrix.inputs import as_rows, require_symmetric
 from npm_toolkit.data.matrix.passes import Rows
-
-# Admits a product XᵀX that was rounded to float32.
-_SYMMETRY_TOLERANCE = 1e-5
 
 
 class Stream:
@@ -58,7 +56,7 @@ def as_operator(A: Any, start: Any, device: torch.device) -> tuple[Callable[[Ten
         return stream, stream.size
     if not callable(A):
         rows = as_rows(A, device)
-        require_symmetric(rows, _SYMMETRY_TOLERANCE)
+        require_symmetric(rows, FLOAT32_ERROR)
         return rows.times, rows.n_columns
     if not hasattr(A, "shape"):
         if start is None:

@@ -7,6 +7,7 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
+from npm_toolkit.data.limits import FLOAT32_ERROR
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.trace import Angles
 from npm_toolkit.privacy.clipping import row_norms
@@ -17,9 +18,8 @@ _TALL = 64
 _WELL_CONDITIONED = 200.0
 # From this squared sine up, the cosines have digits enough to give it.
 _WIDE_ANGLE = 1e-3
-# Varimax stops after this many steps, or once no entry moves by more than the tolerance.
+# Varimax stops after this many steps, or once no entry moves by more than FLOAT32_ERROR.
 _VARIMAX_STEPS = 200
-_VARIMAX_TOLERANCE = 1e-6
 
 
 def orthonormalize(block: Tensor) -> Tensor:
@@ -161,6 +161,6 @@ def varimax(bases: np.ndarray) -> np.ndarray:
         values, axes = torch.linalg.eigh(step.mT @ step)
         before = bases
         bases = start @ (step @ (axes * values.clamp(min=tiny).rsqrt()[..., None, :]) @ axes.mT).numpy()
-        if abs(bases - before).max() < _VARIMAX_TOLERANCE:
+        if abs(bases - before).max() < FLOAT32_ERROR:
             break
     return bases

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npm_toolkit.data.limits import RANK_TOLERANCE
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.data.ratings.triples import Ratings
@@ -36,8 +37,6 @@ STALLED = 1e-7
 RIDGE_FRACTION = 0.5
 # A ridge zeroes the singular values under a threshold. They are kept at this fraction of the threshold.
 DORMANT_FRACTION = 0.1
-# A floor on variances, so that a user with fewer ratings than factors can still be solved.
-NEGLIGIBLE_VARIANCE = 1e-11
 # This model has no biases, and a ridge of this size holds them at zero.
 NO_BIAS = 1e60
 
@@ -113,7 +112,8 @@ def fit_altmin(ratings: Ratings, sweeps: Iterator[Sweep], max_sweeps: int, show:
     users = certain(last.users)
     items = certain(last.items)
     covariance = users.means.T @ users.means / len(users.means)
-    covariance += NEGLIGIBLE_VARIANCE * torch.eye(len(covariance), device=device)
+    # With a floor on variances, a user with fewer ratings than factors can still be solved.
+    covariance += RANK_TOLERANCE * torch.eye(len(covariance), device=device)
     covariance[0, 0] = 1 / NO_BIAS
     weights = np.zeros((2, len(covariance)))
     return Fit(
@@ -122,7 +122,7 @@ def fit_altmin(ratings: Ratings, sweeps: Iterator[Sweep], max_sweeps: int, show:
         items.map(to_numpy).followed_by(newcomer(items, item_counts)),
         newcomer(users, user_counts),
         Prior(weights, to_numpy(covariance), np.zeros((len(item_counts) + 1, 0)), np.zeros(2)),
-        max(last.residual**2, NEGLIGIBLE_VARIANCE),
+        max(last.residual**2, RANK_TOLERANCE),
         altmin_scale(ratings),
         tuple(trace),
         converged=not reason,

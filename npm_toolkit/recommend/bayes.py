@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npm_toolkit.data.limits import FLOAT32_ERROR
 from npm_toolkit.data.ratings.observed import Observed
 from npm_toolkit.data.ratings.triples import Ratings
 from npm_toolkit.linalg.loop import Tracer
@@ -35,8 +36,6 @@ ROWS_PER_PATTERN = 30
 # First guesses, for ratings of variance 1. Each also counts as one observation, which steadies tiny data.
 START_VARIANCE = 0.1
 START_NOISE = 0.5
-# Below this noise variance, float32 no longer resolves the squared error.
-MIN_NOISE = 1e-5
 
 
 @without_autocast()
@@ -65,7 +64,7 @@ def fit_bayes(
         users.refit_prior()
         items.solve(users.posterior, noises[-1])
         error = _expected_squared_error(items, users, noises[-1])
-        noises.append(max((error + START_NOISE) / (len(ratings) + 1), MIN_NOISE))
+        noises.append(max((error + START_NOISE) / (len(ratings) + 1), FLOAT32_ERROR))
         items.refit_prior()
         tracer.note("sweep", items.posterior.factors)
         if sweep >= MIN_SWEEPS and noises[-1] > SETTLED_NOISE_RATIO * noises[-2]:

@@ -15,6 +15,10 @@ from npm_toolkit.reading.rating_input import matrix_columns
 MAX_ITEMS_PER_USER = 1000
 # Without a catalogue, selection takes this share of the budget.
 SELECTION_SHARE = 0.3
+# The share of the items' counts, and of other counts and moments beside a larger release.
+COUNTS_SHARE = 0.06
+# An item weighs its count to this power, half of what suits exact counts: rare items are mostly noise.
+WEIGHT_EXPONENT = -0.2
 CATALOGUE_ADVICE = "A public catalogue of items would help: it keeps every item and saves budget."
 
 Users = TypeVar("Users", bound=ProtectedUsers)

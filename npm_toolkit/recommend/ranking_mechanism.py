@@ -19,6 +19,7 @@ from npm_toolkit.linalg.shrinkage import noise_edge
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.users import ProtectedUsers
 from npm_toolkit.progress import stages
+from npm_toolkit.recommend.catalogue import COUNTS_SHARE, WEIGHT_EXPONENT
 from npm_toolkit.recommend.popularity import ItemCounts
 from npm_toolkit.recommend.ranking_state import RankingFit
 from npm_toolkit.tensors import to_numpy
@@ -26,8 +27,6 @@ from npm_toolkit.tensors import to_numpy
 
 @dataclass(frozen=True)
 class RankingSettings:
-    # The share of the items' counts. The factors take the rest.
-    popularity_share: float = 0.06
     # The share of the factors' budget for items past the head, if there are any.
     tail_share: float = 0.3
     # At least this many items get factors. While fewer have a clear count, the counts are released again.
@@ -36,8 +35,6 @@ class RankingSettings:
     clear_count: float = 4.0
     # A covariance's noise grows as the root of its items, so the m-th item needs a count of this times σ√m.
     least_count: float = 0.85
-    # An item weighs its count to this power, half of what suits exact counts: rare items are mostly noise.
-    weight_exponent: float = -0.2
     # The most factors that are chosen by default.
     most_rank: int = 256
     # An eigenvector is used if its eigenvalue passes this fraction of the largest that noise alone gives.
@@ -61,7 +58,7 @@ def rank_items(
         popularity = counts.value
         kept, head = _popular_items(users, popularity)
         weights = torch.zeros_like(popularity)
-        weights[kept] = (popularity[kept].clamp(min=0) + counts.scale) ** SETTINGS.weight_exponent
+        weights[kept] = (popularity[kept].clamp(min=0) + counts.scale) ** WEIGHT_EXPONENT
         raw = to_numpy(popularity.float())
         released = ItemCounts(raw, np.full_like(raw, counts.scale))
         alone = RankingFit.of_popularity(users.catalogue, released, (sha256(raw.tobytes()).hexdigest(),))
@@ -111,7 +108,7 @@ def rank_items(
 
 def _popularity(users: ProtectedUsers, counts: Noisy | None, rank: int | None) -> Noisy:
     """Release the items' counts, and once more if not even the popular items stand out."""
-    counts = counts or users.item_counts(users.remaining if rank == 0 else SETTINGS.popularity_share)
+    counts = counts or users.item_counts(users.remaining if rank == 0 else COUNTS_SHARE)
     n_clear = (counts.value > SETTINGS.clear_count * counts.scale).sum()
     if rank == 0 or n_clear >= min(SETTINGS.fewest_items, len(counts.value)):
         return counts

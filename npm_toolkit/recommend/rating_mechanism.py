@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from npm_toolkit.conventions import NUMBER_SHARE
 from npm_toolkit.data.limits import COVARIANCE_COLUMNS
 from npm_toolkit.data.randomness import gaussian
 from npm_toolkit.linalg.loop import Tracer
@@ -29,6 +30,7 @@ from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.privacy.users import ProtectedUsers
 from npm_toolkit.progress import track
 from npm_toolkit.recommend.bayes import DEFAULT_RANK, ROWS_PER_PATTERN, START_NOISE, START_VARIANCE
+from npm_toolkit.recommend.catalogue import COUNTS_SHARE, WEIGHT_EXPONENT
 from npm_toolkit.recommend.prior import rarest_quarter
 from npm_toolkit.recommend.rating_state import Fit, Posterior, Prior, Scale
 from npm_toolkit.tables.moments import CLEAR
@@ -39,15 +41,8 @@ from npm_toolkit.tensors import to_numpy
 class RatingSettings:
     """Variances are for ratings of spread 1."""
 
-    # A single number needs a small share of the budget, because every user adds to it.
-    number_share: float = 0.01
-    # The share of the items' counts in the budget, of the users' moments in a step, and of the denominators
-    # in an item-item matrix.
-    statistic_share: float = 0.06
     # The embedding of who rated what takes this share times its squared width: a quarter at the most.
     pattern_share: float = 0.001
-    # A user weighs an item by its count to this power, which moves signal to the items that lack it.
-    weight_exponent: float = -0.25
     # A floor on the variance of a rating's noise, so that noise cannot close the prediction intervals.
     min_noise: float = 0.05
 
@@ -78,7 +73,7 @@ SETTINGS = RatingSettings()
 
 
 def release_user_count(users: ProtectedUsers) -> float:
-    count = users.count(SETTINGS.number_share)
+    count = users.count(NUMBER_SHARE)
     return max(float(count.value), count.scale, 1.0)
 
 
@@ -89,8 +84,8 @@ def _mean_of(total: Noisy, n_users: float, cap: float, usual: float) -> Tensor:
 
 def standardize(users: ProtectedRatings, n_users: float) -> tuple[ProtectedRatings, float, float]:
     """Release the mean and spread of ratings from -2 to 2, and return the ratings in those units too."""
-    mean = float(_mean_of(users.mean_ratings(2, SETTINGS.number_share), n_users, 2, 2 / 3))
-    excess = users.spreads(mean, 1, SETTINGS.number_share)
+    mean = float(_mean_of(users.mean_ratings(2, NUMBER_SHARE), n_users, 2, 2 / 3))
+    excess = users.spreads(mean, 1, NUMBER_SHARE)
     # The spread is later a denominator, so it counts as no less than its own noise.
     spread = max(1 + float(_mean_of(excess, n_users, 1, 1 / 3)), excess.scale / n_users)
     return users.rescaled(mean, spread), mean, spread
@@ -119,7 +114,7 @@ class ItemWeights:
         usual = (raw @ unclear.double() / unclear.sum().clamp(min=1)).clamp(min=least)
         clarity = (raw.clamp(min=0) / (CLEAR * scale)) ** 4
         counts = usual + (raw - usual).clamp(min=0) * clarity / (1 + clarity)
-        weights = counts.clamp(min=scale) ** SETTINGS.weight_exponent
+        weights = counts.clamp(min=scale) ** WEIGHT_EXPONENT
         totals = counts * weights / (weights.square() @ counts / counts.sum()).sqrt()
         signal = max(float(totals.square().mean().sqrt()) - least, 0) / noise_scale
         return cls(n_users, counts, weights, totals, signal)
@@ -146,16 +141,14 @@ def fit_ratings(
     """Spend the rest of the budget. `counts` holds the items' counts, if selection has released them."""
     if not len(users.catalogue):
         return fit_without_items(users, scale)
-    items = ItemWeights.of(
-        counts or users.item_counts(SETTINGS.statistic_share), n_users, users.noise_scale()
-    )
+    items = ItemWeights.of(counts or users.item_counts(COUNTS_SHARE), n_users, users.noise_scale())
     method, rank = _choose(items, rank)
     learner = _Learner(users, items, rank if method == "power" else 0)
-    available = users.remaining - SETTINGS.number_share
+    available = users.remaining - NUMBER_SHARE
     if method == "item-item":
         # Where every user rates much of the catalogue, the biases settle at once.
         learner.run(available * SETTINGS.bias_share, 2, show)
-        learner.add_item_item_factors(rank, users.remaining - SETTINGS.number_share)
+        learner.add_item_item_factors(rank, users.remaining - NUMBER_SHARE)
     elif method == "power":
         # Few ratings for each user lower the rank and slow convergence, so a lower rank gets more steps.
         n_steps = SETTINGS.steps * max((int(items.affordable_rank) + 1) / (rank + 1), 1)
@@ -266,9 +259,9 @@ class _Learner:
         weights = [share ** (2 if has_factors else 1) for share in shares]
         for step, share in enumerate(track(shares, n_steps, "Fitting", show)):
             solved = self._users.solved(self.model)
-            self.refit_variances(solved, share * 2 * SETTINGS.number_share)
-            root = self._refit_prior_mean(solved, share * SETTINGS.statistic_share)
-            rest = share * (1 - 2 * SETTINGS.number_share - SETTINGS.statistic_share)
+            self.refit_variances(solved, share * 2 * NUMBER_SHARE)
+            root = self._refit_prior_mean(solved, share * COUNTS_SHARE)
+            rest = share * (1 - 2 * NUMBER_SHARE - COUNTS_SHARE)
             scale = self._pool_step(solved, root, weights[step] / sum(weights[: step + 1]), rest)
             self._whiten(root)
             # The fit settles in its last step, and in the later half of any steps beyond the usual number.
@@ -376,8 +369,8 @@ class _Learner:
         """Release the items' correlations once, and take as factors those that stand above the noise."""
         items = self._items
         solved = self._users.solved(self.model)
-        products = solved.error_gram(items.weights, share * (1 - SETTINGS.statistic_share))
-        weights = solved.weight_gram(items.weights, share * SETTINGS.statistic_share)
+        products = solved.error_gram(items.weights, share * (1 - COUNTS_SHARE))
+        weights = solved.weight_gram(items.weights, share * COUNTS_SHARE)
 
         # Symmetric noise has half the variance off the diagonal.
         denominators = weights.value.clamp(min=CLEAR * weights.scale / math.sqrt(2))

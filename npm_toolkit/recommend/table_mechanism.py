@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from npm_toolkit.conventions import STATISTIC_SHARE
 from npm_toolkit.notices import MostlyNoiseWarning
 from npm_toolkit.privacy.user_table import ProtectedTable
 from npm_toolkit.recommend.bayes import DEFAULT_RANK
@@ -30,8 +31,6 @@ from npm_toolkit.tables.preparation import prepare
 from npm_toolkit.tables.spectrum import Spectrum
 from npm_toolkit.tensors import to_numpy
 
-# The most that the test for unlike columns takes of the budget.
-_TEST_SHARE = 0.02
 # A column is narrow if the mean of its points on the circle is longer than this. Ratings give 0.5 to 0.7.
 _NARROW = 0.8
 # No scale of stars, marks or percentages is wider.
@@ -46,7 +45,7 @@ def has_unlike_columns(users: ProtectedTable, scale: Scale) -> bool:
     # Two deviations to either side cover three quarters of the circle, so that the ends do not meet.
     scores = users.rescaled(scale.offset, scale.unit, (scale.low, scale.high))
     angles = scores.rescaled(0, 8 / (3 * math.pi), (-2, 2))
-    sums, noise = angles.circle_sums(_TEST_SHARE)
+    sums, noise = angles.circle_sums(STATISTIC_SHARE)
     squares = to_numpy(sums / noise) ** 2
     weights = np.array([1, 1, -(_NARROW**2)])
     # In units of the noise, a squared sum has the mean μ² + 1 and the variance 4μ² + 2.

@@ -29,9 +29,7 @@ from npm_toolkit.svd.solution import Request, Solution
 
 @dataclass(frozen=True)
 class EntrySettings:
-    # The fewest products with the matrix or its transpose.
-    products: int = 10
-    # Pure releases add up, so pooling wins back less of a finely divided budget.
+    # The fewest products with δ = 0. Pure releases add up, so pooling wins back less of a divided budget.
     pure_products: int = 4
     # The least cap on a multiplier's rows, as a part of their typical length. Nearly all rows reach it.
     lowest_cap: float = 0.05
@@ -114,7 +112,7 @@ def width(k: int, n: int) -> int:
 
 def products(cells: ProtectedCells) -> int:
     """Return the fewest products with the matrix or its transpose."""
-    return SETTINGS.pure_products if cells.pure else SETTINGS.products
+    return SETTINGS.pure_products if cells.pure else 2 * SCHEDULE.steps
 
 
 def power(cells: ProtectedCells, request: Request) -> Solution:

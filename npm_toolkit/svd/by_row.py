@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from npm_toolkit.conventions import ROUGH_SHARE, STATISTIC_SHARE
 from npm_toolkit.data.devices import require_memory
 from npm_toolkit.data.limits import COVARIANCE_COLUMNS
 from npm_toolkit.data.randomness import gaussian
@@ -37,23 +38,17 @@ from npm_toolkit.svd.solution import Request, Solution, half_noise_size, reconci
 class RowSettings:
     # Each direction takes a d × d eigendecomposition, but is far more accurate than Laplace noise.
     most_exponential_columns: int = 5000
-    # The fewest power steps.
-    steps: int = 5
     # Pure releases add up, so pooling wins back less of a finely divided budget.
     pure_steps: int = 3
-    # A rough count of the rows, which only steers the threshold τ.
-    count_share: float = 0.002
     # τ starts at this part of the bound on a row, and so under every row.
     least_threshold: float = 1e-9
     # The signal-to-noise ratio at which τ reaches the typical ‖z‖. From there, bias costs more than noise.
     unbiased_snr: float = 4.0
     # Rescaling favours directions of many rows over those of a few long rows, by about this part.
     rescaling_distortion: float = 0.25
-    # The exponential mechanism errs as a noisy iteration does once it has settled, after about this many.
-    settled_steps: int = 15
 
     def fewest_steps(self, pure: bool) -> int:
-        return self.pure_steps if pure else self.steps
+        return self.pure_steps if pure else SCHEDULE.steps
 
 
 SETTINGS = RowSettings()
@@ -157,7 +152,7 @@ def power(rows: ProtectedRows, request: Request) -> Solution:
     k = request.k
     d = rows.n_columns
     width = min(k + max(2, k // 5), d) if request.refine else k
-    count = rows.count(SETTINGS.count_share).value if request.refine else 1
+    count = rows.count(ROUGH_SHARE).value if request.refine else 1
     schedule = Schedule.of(rows, request, SETTINGS.fewest_steps(rows.pure))
     step = RescaledStep(rows, schedule, max(float(count), 1))
     start = gaussian(rows.rng, (d, width), rows.device)
@@ -183,7 +178,7 @@ def power(rows: ProtectedRows, request: Request) -> Solution:
     if request.public:
         # The prior knows the gaps better than the small release does, and the start was not random.
         alignment = bootstrap_iteration(
-            estimate.signal_norms, squared_cosines, chance, d, SETTINGS.settled_steps
+            estimate.signal_norms, squared_cosines, chance, d, SCHEDULE.settled_steps
         )
     else:
         alignment = bootstrap_iteration(sizes, squared_cosines, chance, d, len(trace), distortion)
@@ -213,7 +208,7 @@ def exponential(rows: ProtectedRows, request: Request) -> Solution:
     k = request.k
     d = rows.n_columns
     draw = rows.direction_sampler()
-    share = (rows.remaining - SCHEDULE.values_share * (3 if request.public else 1)) / k
+    share = (rows.remaining - STATISTIC_SHARE * (3 if request.public else 1)) / k
     temperature = rows.noise_scale(rows.unit.max_norm**2, share) / math.sqrt(2)
     vectors = torch.empty(d, 0, dtype=torch.float64, device=rows.device)
     tracer = Tracer(vectors, request.reference)
@@ -222,7 +217,7 @@ def exponential(rows: ProtectedRows, request: Request) -> Solution:
         vectors = orthonormalize(torch.cat([vectors, rest @ draw(rest, share)[:, None]], dim=1))
         tracer.note("exponential", vectors, temperature)
 
-    rough = rows.projected_squares(vectors, SCHEDULE.values_share / 2)
+    rough = rows.projected_squares(vectors, STATISTIC_SHARE / 2)
     # Around an eigenvector of value λ the density is near a Gaussian of variance temperature / 2λ.
     estimate = shrink_rows(vectors, 1 / (2 * rough.value.clamp(min=0) / temperature + d))
     if request.refine:
@@ -238,7 +233,8 @@ def exponential(rows: ProtectedRows, request: Request) -> Solution:
         if (values.value - theirs.value).sum() < values.scale * math.sqrt(2 * k):
             vectors, values, squared_cosines, sizes = axes, theirs, cosines, spectrum
             tracer.note("public", vectors)
-    alignment = bootstrap_iteration(sizes, squared_cosines, chance, d, SETTINGS.settled_steps)
+    # The exponential mechanism errs as a noisy iteration does once it has settled.
+    alignment = bootstrap_iteration(sizes, squared_cosines, chance, d, SCHEDULE.settled_steps)
     noisy = (squared_cosines < 0.5) | (values.value < values.scale)
     found = _Eigenpairs(vectors, values.value, torch.full_like(sizes, values.scale), noisy, alignment)
     # A draw is half noise where its Rayleigh quotient is temperature·d / 2. Shrinkage can do better.

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npm_toolkit.linalg.eigen import SPARE_VECTORS
 from npm_toolkit.linalg.loop import Iterate, Trace, power_iterations
 from npm_toolkit.linalg.shrinkage import denoised_spectrum, shrink_rows
 from npm_toolkit.privacy.receipt import Noisy
@@ -24,8 +25,6 @@ Errors = Callable[[Tensor, int], Tensor]
 
 # Each step on a released matrix shrinks the noise further. After this many, little changes.
 _STEPS = 4
-# The steps carry this many vectors beyond those that are wanted.
-_SPARE_VECTORS = 5
 # A large matrix varies less between replicates and costs more, so together they have this many entries.
 _BOOTSTRAP_ENTRIES = 100_000
 _MOST_REPLICATES = 100
@@ -114,7 +113,7 @@ class ReleasedMatrix:
         drawn = (errors or self._noise)(model, count)
         replicates = model + drawn
         found = decreasing_eigenpairs((self._shrunk(replicates) / size).float())[1][
-            ..., : k + _SPARE_VECTORS
+            ..., : k + SPARE_VECTORS
         ].double()
         if refine and d > _FEW_ROWS:
             pairs = zip(replicates, found, strict=True)
@@ -142,7 +141,7 @@ class ReleasedMatrix:
     def _iterates(self, matrix: Tensor, axes: Tensor, k: int, refine: bool) -> list[Iterate]:
         """Run the power method on a release from its leading eigenvectors, shrinking rows at each step."""
         # Where a prior is flat, spare axes are the noise's own, and it would take them for a deviation.
-        start = axes[:, : k if self.public else k + _SPARE_VECTORS]
+        start = axes[:, : k if self.public else k + SPARE_VECTORS]
         variances = start.new_full(start.shape[1:], self.noise**2)
 
         def step(iterate: Iterate) -> Noisy:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.ndimage import maximum_filter1d
 from scipy.special import fdtr, fdtri, ndtri, softmax
 
+from npm_toolkit.conventions import ROUGH_SHARE
 from npm_toolkit.data.limits import BLOCK_CELLS
 from npm_toolkit.notices import ClippingWarning
 from npm_toolkit.privacy.integers import MOST_COARSE_STEPS
@@ -29,10 +30,6 @@ class LengthSettings:
     tail_octaves: float = 3
     # Bins per octave ≈ (people / noise of a count) / signal_per_bin.
     signal_per_bin: float = 7
-    # The variance that clipping removes is restored with about this relative error.
-    restoring_error: float = 0.15
-    # The share of the budget that an SVD spends to report how much was clipped.
-    report_share: float = 0.003
     # From this fraction on, clipping is likely to have changed the components and not only their sizes.
     large_loss: float = 0.15
     # Grid steps in the RMS cell, on a coarse grid. Rounding then adds 0.04% to the variance, and a cell of
@@ -48,7 +45,7 @@ SETTINGS = LengthSettings()
 NO_LIMIT = math.sqrt(BOUND_LIMIT)
 # Assume that HIDDEN × (noise of a count) people lie beyond the last significant bin.
 HIDDEN = 0.4
-# The relative error of a parametric model's count in one bin.
+# The relative error of a parametric model's count in one bin, and so of the variance that it restores.
 BIN_MISFIT = 0.18
 # A bin edge lies at AT_THE_BOUND × the bound, so that rows of exactly that length count as unclipped.
 AT_THE_BOUND = 1.001
@@ -182,7 +179,7 @@ class Lengths:
         radii = 2 ** np.arange(low - self.step, high + self.step / 2, self.step)
 
         def loss(radius: float) -> float:
-            bias = self.distortion(radius) + SETTINGS.restoring_error * (1 / self.kept_fraction(radius) - 1)
+            bias = self.distortion(radius) + BIN_MISFIT * (1 / self.kept_fraction(radius) - 1)
             return math.hypot(harm * bias, noise * (radius**2 / self.mean_square(radius)) ** (degree / 2))
 
         return float(min(radii, key=loss))
@@ -213,7 +210,7 @@ def check_sizes(widths: ArrayLike, sizes: ArrayLike, max_norm: float) -> None:
 
 def lengths_at_bound(rows: ProtectedRows) -> Lengths:
     """Release a cheap histogram of lengths around the caller's `max_norm`, to report how much is clipped."""
-    return Lengths.seen(rows, rows.unit.max_norm * AT_THE_BOUND * 2**11, 23, SETTINGS.report_share)
+    return Lengths.seen(rows, rows.unit.max_norm * AT_THE_BOUND * 2**11, 23, ROUGH_SHARE)
 
 
 def on_fitting_grid(rows: ProtectedRows, lengths: Lengths, count: float) -> ProtectedRows:

@@ -11,8 +11,10 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from npm_toolkit.conventions import STATISTIC_SHARE, USUAL_DELTA
 from npm_toolkit.linalg.loop import Iterate, Trace, power_iterations
 from npm_toolkit.linalg.shrinkage import Estimate
+from npm_toolkit.privacy.accounting import gaussian_mu
 from npm_toolkit.privacy.handle import Handle
 from npm_toolkit.privacy.receipt import Noisy
 from npm_toolkit.progress import track
@@ -21,8 +23,10 @@ from npm_toolkit.svd.solution import Request
 
 @dataclass(frozen=True)
 class ScheduleSettings:
-    # The share reserved for the singular values, which are far fewer numbers than the vectors.
-    values_share: float = 0.03
+    # The fewest steps of the power method under Gaussian noise. Each takes two products with the matrix.
+    steps: int = 5
+    # A noisy iteration has settled after about this many steps.
+    settled_steps: int = 14
     # Above this signal-to-noise ratio, convergence and capped rows limit accuracy more than noise does.
     high_snr: float = 6.0
     # Over T steps Laplace noise grows as T, and Gaussian noise as √T. So with δ = 0, extra steps start only
@@ -37,8 +41,6 @@ class ScheduleSettings:
     last_step_bonus: float = 3.0
     # Extra steps stop once they would capture less than this fraction of the variance.
     negligible_gain: float = 3e-3
-    # The noise scale at ε ≈ 1. With less noise, negligible_gain is multiplied by noise / usual_noise.
-    usual_noise: float = 4.0
 
 
 SETTINGS = ScheduleSettings()
@@ -86,7 +88,7 @@ class Schedule:
     @classmethod
     def of(cls, data: Handle[Any], request: Request, steps: int, reserve: float | None = None) -> Self:
         """Plan for the remaining budget minus `reserve`, by default the singular values' share."""
-        total = data.remaining - (reserve or SETTINGS.values_share)
+        total = data.remaining - (reserve or STATISTIC_SHARE)
         return cls(request, request.iterations or steps, total, data.noise_scale(), data.pure)
 
     def run(self, step: Step, start: Tensor) -> tuple[Tensor, Trace, Reading]:
@@ -145,7 +147,8 @@ class Schedule:
             return self.fewest
         if before is None:
             return reading.steps
-        tolerance = SETTINGS.negligible_gain * min(self.noise / SETTINGS.usual_noise, 1)
+        # With less noise than at ε = 1, a smaller gain is worth having.
+        tolerance = SETTINGS.negligible_gain * min(self.noise * gaussian_mu(1, USUAL_DELTA), 1)
         missed = _missed_variance(reading.signal_norms, before, basis[:, : self.request.k])
         return self.fewest if missed < tolerance else reading.steps
 

@@ -23,6 +23,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import convolve1d
 from scipy.special import ndtri, softmax
 
+from npm_toolkit.conventions import STATISTIC_SHARE
 from npm_toolkit.data.limits import BLOCK_CELLS
 from npm_toolkit.privacy.row_sums import MISSING_POINT
 from npm_toolkit.privacy.rows import ProtectedRows
@@ -60,7 +61,7 @@ SETTINGS = ColumnSettings()
 # Where a column has no bounds, the search for its magnitude starts here, and so has 1 in its middle.
 _UNBOUNDED = 2.0 ** (OCTAVES // 2)
 # A further round must leave this much for the releases that follow it.
-_RESERVE = PLAN.histograms + PLAN.cells + PLAN.counts + PLAN.least_left
+_RESERVE = PLAN.histograms + PLAN.cells + STATISTIC_SHARE + PLAN.least_left
 # Models are tried at this many of a column's likeliest octaves.
 _TRIED_OCTAVES = 12
 # A model's histogram reaches this many octaves below its own, and above.

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 class PlanSettings:
     """The most that each kind of release takes. It takes less where that already makes its error `enough`."""
 
-    # A few numbers: the count, the fractions of missing values, or a histogram of the rows' lengths.
-    counts: float = 0.03
     # A number for each column, from clipped rows: a mean, or the variances.
     means: float = 0.1
     # A histogram for each column: of its magnitudes, or of its tails.

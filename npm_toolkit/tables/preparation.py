@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from npm_toolkit.conventions import STATISTIC_SHARE
 from npm_toolkit.linalg.shrinkage import shrink_rows
 from npm_toolkit.privacy.rows import ProtectedRows
 from npm_toolkit.svd.lengths import NO_LIMIT, Lengths, on_fitting_grid
@@ -142,7 +143,7 @@ class Preparation:
     ) -> "Preparation":
         """Release the histogram of lengths. Its median is likely within `prior_width` octaves of `guess`."""
         # With many columns the covariance needs the budget more.
-        share = view.share_for(1, self.count * PLAN.enough * view.n_columns / 2, PLAN.counts)
+        share = view.share_for(1, self.count * PLAN.enough * view.n_columns / 2, STATISTIC_SHARE)
         lengths = Lengths.fitted(view, self.count, share, self.longest or 1.0, guess, prior_width, ahead)
         return replace(self, lengths=lengths, radius=lengths.quantile(SETTINGS.covered))
 
@@ -188,7 +189,7 @@ def prepare(
     Rows that are not standardized are measured in multiples of `unit`. A public `sample` spares the search.
     """
     # A cell's sum is no better than the count that it is divided by.
-    most = max(PLAN.counts, PLAN.cells / (rows.n_columns + 1)) if standardize else PLAN.counts
+    most = max(STATISTIC_SHARE, PLAN.cells / (rows.n_columns + 1)) if standardize else STATISTIC_SHARE
     count, count_error = _count(rows, most)
     d = rows.n_columns
     l1_factor = math.sqrt(d) if rows.pure else 1
@@ -237,7 +238,7 @@ def _centred(rows: ProtectedRows, start: Preparation, goal: float, sample: Sampl
         share = rows.share_for(l1_factor, n * goal / 3 / math.sqrt(d), PLAN.means)
         noise = math.sqrt(d) * rows.noise_scale(l1_factor, share) / n
         error = noise * prepared.radius / math.sqrt(prepared.lengths.mean_square())
-        left = rows.remaining - share - PLAN.counts
+        left = rows.remaining - share - STATISTIC_SHARE
         if prepared.centre_error < goal or error > 0.7 * prepared.centre_error or left < PLAN.least_left:
             break
         prepared = _recentred(rows, prepared, share)
@@ -251,7 +252,7 @@ def _centred(rows: ProtectedRows, start: Preparation, goal: float, sample: Sampl
 def _present(rows: ProtectedRows, start: Preparation) -> np.ndarray:
     ranges = start.ranges
     present = start.present.copy()
-    share = rows.share_for(math.sqrt(rows.n_columns), start.count * PLAN.enough, PLAN.counts)
+    share = rows.share_for(math.sqrt(rows.n_columns), start.count * PLAN.enough, STATISTIC_SHARE)
     if rows.schema.allows_missing and ranges.n_numeric:
         present[: ranges.n_numeric] = present_numbers(rows, ranges, start.count, share)
     if max(ranges.n_levels, default=0) > 1:
@@ -261,7 +262,7 @@ def _present(rows: ProtectedRows, start: Preparation) -> np.ndarray:
 
 def _count(rows: ProtectedRows, most_share: float) -> tuple[float, float]:
     """Count the people cheaply, and again if they are few. Return their number and its relative error."""
-    count, noise = rows.count(PLAN.counts / 20)
+    count, noise = rows.count(STATISTIC_SHARE / 20)
     n = float(count)
     goal = PLAN.enough * rows.n_columns * max(n, noise)
     if noise > goal:
@@ -297,7 +298,7 @@ def _at_public_mean(rows: ProtectedRows, start: Preparation, sample: Sample) -> 
     """Start from the mean of public rows. A cheap release of the private mean says how far off that is."""
     guess = float(np.linalg.norm(sample.deviation / start.scale)) or 1.0
     prepared = replace(start, centre=sample.mean).with_lengths(rows, guess, 1)
-    total, noise = prepared.view(rows).total(PLAN.counts / 2)
+    total, noise = prepared.view(rows).total(STATISTIC_SHARE / 2)
     # Noise alone gives a χ² with d degrees of freedom.
     excess = float((total / noise).square().sum()) - len(total) - CLEAR * math.sqrt(2 * len(total))
     offset = max(excess, 0) * (noise / start.count) ** 2 / prepared.lengths.mean_square(prepared.radius)
