@@ -12,8 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
@@ -31,7 +30,7 @@ from npm_toolkit.privacy.rows import ProtectedRows
 PER_CLUSTER = 3
 # The share of the counts or the graph that join the landmarks, in the budget of their route.
 _JOINING_SHARE = 0.18
-# A gap parts two landmarks if the point midway between them gets under this fraction of their people.
+# A gap parts two peaks of density if every path between them falls below this fraction of the lower one.
 _GAP_DEPTH = 0.2
 # A link of the graph is kept only if one of its landmarks is among this many nearest to the other.
 _NEIGHBOURS = 30
@@ -60,9 +59,9 @@ def by_distance(
     settling = points.sub_budget(1 - 2 * _JOINING_SHARE)
     cells = placed(settling, cells, [wanted] * (SETTLING_ROUNDS - 1), tracer, progress)
     share = points.remaining / 2
-    # A gap shows only in a count of c people that stands out of its noise, and of its sampling error √c.
-    least = SETTINGS.people_per_noise * max(points.noise_scale(1, share), SETTINGS.people_per_noise)
-    most = int(cells.sizes.sum() * _GAP_DEPTH / least)
+    # A gap must stand out of the noise, and n people fill only 2∛n bins of a histogram (the Rice rule).
+    least = SETTINGS.people_per_noise * points.noise_scale(1, share)
+    most = int(min(cells.sizes.sum() * _GAP_DEPTH / least, 2 * np.cbrt(cells.sizes.sum())))
     cells = cells.joined(cells.ward(max(most, 2 * (n_clusters or 2 * PER_CLUSTER))))
     # Where the number of clusters is given, gaps are sought only if there are people enough to show them.
     is_sought = n_clusters is None or most >= 2 * n_clusters
@@ -81,19 +80,25 @@ def by_distance(
 
 
 def _pieces(points: ProtectedRows, cells: Cells, share: float) -> np.ndarray:
-    """Label the landmarks that no gap parts. A gap shows as few people midway along an edge of their tree."""
+    """Label the landmarks by their peak of density, in people per unit of length, as in ToMATo clustering."""
     distances = cdist(cells.centres, cells.centres)
-    first, second = minimum_spanning_tree(1 + distances).nonzero()
-    # Noise could show a gap anywhere, so landmarks within two standard deviations of each need no test.
-    deviations = (cells.spreads[first] + cells.spreads[second]) / math.sqrt(points.n_columns)
-    linked = distances[first, second] <= SETTINGS.significant * deviations
-    places = np.r_[cells.centres, (cells.centres[first] + cells.centres[second])[~linked] / 2]
+    deviations = cells.spreads.clip(min=np.finfo(float).eps) / math.sqrt(points.n_columns)
+    # Landmarks within two standard deviations of each need no count. The rest of their tree gets midpoints.
+    is_near = distances <= SETTINGS.significant * np.add.outer(deviations, deviations)
+    edges = np.argwhere(minimum_spanning_tree(1 + distances).toarray() * ~is_near).T
+    places = np.r_[cells.centres, cells.centres[edges].mean(axis=0)]
     counts, noise = points.nearest_counts(torch.from_numpy(places).to(points.device), share)
-    people = np.sqrt(cells.sizes[first] * cells.sizes[second])[~linked]
-    middles = counts[len(cells) :].cpu().numpy()
-    linked[~linked] = middles > np.maximum(_GAP_DEPTH * people, SETTINGS.significant * noise)
-    graph = coo_array((np.ones(linked.sum()), (first[linked], second[linked])), shape=distances.shape)
-    return connected_components(graph, directed=False)[1]
+    # The density between two near landmarks is the lower of theirs. A midpoint's people span half its edge.
+    saddles = is_near * np.minimum.outer(cells.sizes / deviations, cells.sizes / deviations)
+    # Chance must not make a gap, so a count c is raised to (√c + 1)², and a peak is lowered by its error.
+    saddles[*edges] = (counts[len(cells) :].cpu().numpy().clip(0) ** 0.5 + 1) ** 2 / (distances[*edges] / 2)
+    heights = (cells.sizes - SETTINGS.significant * np.sqrt(cells.sizes + noise**2)) / deviations
+    # A saddle is compared with the peaks, as small landmarks can cross a gap with no sharp drop between two.
+    peaks = np.arange(len(cells))
+    for pair in sorted(np.argwhere(saddles), key=lambda pair: -saddles[*pair]):
+        if saddles[*pair] > _GAP_DEPTH * heights[peaks[pair]].min():
+            peaks[np.isin(peaks, peaks[pair])] = max(peaks[pair], key=heights.__getitem__)
+    return np.unique(peaks, return_inverse=True)[1]
 
 
 def by_direction(

@@ -189,6 +189,22 @@ def test_the_number_of_clusters_is_found(X, truth):
     assert accuracy(truth, result.predict(X)) > 0.98
 
 
+@pytest.mark.parametrize("epsilon", [1, 100, 10_000])
+def test_groups_whose_tails_touch_are_counted_at_any_budget(epsilon):
+    centres = [(0, 0), (7, 0), (0, 9), (10, 10)]
+    X, truth = make_blobs(
+        [3000, 1000, 2500, 1500], 2, centers=centres, cluster_std=[1, 1, 1.5, 1.5], random_state=0
+    )
+    result = cluster(X, "auto", epsilon=epsilon)
+    assert len(result.centres) == 4
+    assert accuracy(truth, result.predict(X)) > 0.99
+
+
+def test_a_few_people_in_a_long_tail_are_no_cluster():
+    cloud = np.random.default_rng(0).lognormal(size=(2000, 2))
+    assert len(cluster(cloud, "auto", epsilon=10_000).centres) == 1
+
+
 def test_a_small_table_keeps_all_of_its_groups():
     X, truth = make_blobs(800, centers=8 * np.eye(4), random_state=0)
     assert min(accuracy(truth, cluster(X, 4, epsilon=1.2, seed=seed).predict(X)) for seed in range(4)) > 0.98
