@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from scipy.sparse.csgraph import minimum_spanning_tree
-from scipy.spatial.distance import cdist
+from scipy.spatial.distance import cdist, pdist
 from torch import Tensor
 
 from npm_toolkit.cluster import private_mixture as mixtures
@@ -82,10 +82,14 @@ def by_distance(
 def _pieces(points: ProtectedRows, cells: Cells, share: float) -> np.ndarray:
     """Label the landmarks by their peak of density, in people per unit of length, as in ToMATo clustering."""
     distances = cdist(cells.centres, cells.centres)
-    deviations = cells.spreads.clip(min=np.finfo(float).eps) / math.sqrt(points.n_columns)
+    tree = minimum_spanning_tree(1 + distances).toarray()
+    # Clusters may be flat in some columns, as in a category's. Edges in q dimensions have a mean cos² of 1/q.
+    cosines = 1 - pdist(np.subtract(*cells.centres[np.argwhere(tree).T]), "cosine")
+    narrowing = max(np.nansum(cosines**2) / max(len(cosines), 1), 1 / points.n_columns)
+    deviations = cells.spreads.clip(min=np.finfo(float).eps) * math.sqrt(narrowing)
     # Landmarks within two standard deviations of each need no count. The rest of their tree gets midpoints.
     is_near = distances <= SETTINGS.significant * np.add.outer(deviations, deviations)
-    edges = np.argwhere(minimum_spanning_tree(1 + distances).toarray() * ~is_near).T
+    edges = np.argwhere(tree * ~is_near).T
     places = np.r_[cells.centres, cells.centres[edges].mean(axis=0)]
     counts, noise = points.nearest_counts(torch.from_numpy(places).to(points.device), share)
     # The density between two near landmarks is the lower of theirs. A midpoint's people span half its edge.
