@@ -1,5 +1,7 @@
 """The ``npm-toolkit`` command. Each command imports the library when it runs, so that help is quick."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -13,6 +15,8 @@ from npm_toolkit.cli.covariance_commands import combine, describe, regress
 from npm_toolkit.cli.decomposition_commands import pca, svd
 from npm_toolkit.cli.model_commands import export, predict, recommend, similar, transform
 from npm_toolkit.cli.rating_commands import complete, evaluate
+
+_OBJECTS_PER_COLLECTION = 100_000
 
 app = typer.Typer(
     help="Differentially private PCA and SVD, recommenders, clustering and graph embeddings. Wide tables, "
@@ -47,6 +51,10 @@ app.add_typer(ledger, name="ledger")
 
 def main(arguments: list[str] | None = None) -> None:
     """Run one command. A mistake in its flags or files ends it with one line on stderr."""
+    if arguments is None:
+        # Searching the libraries for cycles, as they load and at the exit, is a sixth of a short run.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        atexit.register(gc.freeze)
     run(app, "npm-toolkit", (sys.argv[1:] if arguments is None else arguments) or ["--help"])
 
 

@@ -39,6 +39,13 @@ def write_table(chunks: Iterable[pd.DataFrame], path: Path, *, header: bool = Tr
         _write_chunks(chunks, stream, "\t" if path.suffix.lower() == ".tsv" else ",", header)
 
 
+def _is_labelled_matrix(table: pd.DataFrame) -> bool:
+    """Say whether the first column holds text or counts from 1, and all the others hold floats."""
+    labels = table.iloc[:, 0]
+    is_plain = all(isinstance(label, str) or label == at for at, label in enumerate(labels, 1))
+    return is_plain and all(kind == "float64" for kind in set(table.dtypes.iloc[1:]))
+
+
 def _write_chunks(chunks: Iterable[pd.DataFrame], stream: TextIO, separator: str, header: bool) -> None:
     import pyarrow as pa
     import pyarrow.csv
@@ -66,7 +73,17 @@ def _write_chunks(chunks: Iterable[pd.DataFrame], stream: TextIO, separator: str
         else:
             stream.write(str(sink.getvalue(), "utf-8"))
 
+    def quoted(value: Any) -> str:
+        text = to_cell(shown(value))
+        return '"' + text.replace('"', '""') + '"' if set(text) & {separator, *'"\r\n'} or not text else text
+
     for number, chunk in enumerate(chunks):
         if header and not number:
-            write([pa.array([to_cell(shown(name))]) for name in chunk.columns])
-        write([cells(column) for _, column in chunk.items()])
+            stream.write(separator.join(map(quoted, chunk.columns)) + "\n")
+        if len(chunk) < chunk.shape[1] and _is_labelled_matrix(chunk):
+            # A call for each column of a wide matrix would take longer than its fit.
+            for label, row in zip(chunk.iloc[:, 0], chunk.iloc[:, 1:].to_numpy(), strict=True):
+                texts = pa.array(row, from_pandas=True).cast(pa.string()).fill_null("")
+                stream.write(separator.join([quoted(label), *texts.to_numpy(zero_copy_only=False)]) + "\n")
+        else:
+            write([cells(column) for _, column in chunk.items()])

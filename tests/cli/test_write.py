@@ -55,3 +55,16 @@ def test_a_carriage_return_starts_no_cell(tmp_path):
     write_table([pd.DataFrame({"x\r=2": ["a", "x\r=1+1"], "n": [1, 2]})], tmp_path / "out.csv")
     with (tmp_path / "out.csv").open(newline="") as stream:
         assert list(csv.reader(stream)) == [["x\r=2", "n"], ["a", "1"], ["x\r=1+1", "2"]]
+
+
+@pytest.mark.parametrize("name", ["wide.csv", "wide.tsv"])
+def test_a_wide_matrix_reads_back_exactly(tmp_path, name):
+    columns = ["id", "a,b", 'c"d', "e\tf", "g\nh"]
+    frame = pd.DataFrame(
+        [["x,y", 0.1, 1e-300, float("nan"), -2.0], ["=z", 1 / 3, 0.0, 5.0, 1e22]], columns=columns
+    )
+    write_table([frame], tmp_path / name)
+    back = pd.read_csv(
+        tmp_path / name, sep="," if name.endswith("csv") else "\t", float_precision="round_trip"
+    )
+    pd.testing.assert_frame_equal(back, frame.replace("=z", "'=z"), check_dtype=False, check_exact=True)
