@@ -168,8 +168,12 @@ def pca(
 
 
 def _public_rows(
-    path: Path, layout: reading.Layout, key: str | None, private: reading.Matrix, allow_missing: bool = False
-) -> reading.Matrix:
+    path: Path,
+    layout: reading.Layout,
+    key: str | None,
+    private: "reading.Matrix",
+    allow_missing: bool = False,
+) -> "reading.Matrix":
     """Read public rows as the private ones were, with or without the person's column. Names must agree."""
     person = getattr(private.people, "name", None)
     if person is None or reading.is_array(path) or person not in reading.column_names(path, layout):

@@ -15,14 +15,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import ndtri
 
-from npm_toolkit.conventions import SIGNIFICANCE
 from npm_toolkit.notices import UnmeasuredColumnWarning
 from npm_toolkit.svd.covariance import symmetric_noise
 
 # A 95% interval reaches this many standard errors to either side.
-Z_95 = float(ndtri(1 - SIGNIFICANCE / 2))
+Z_95 = 1.96
 # A difference of this many standard deviations counts as significant.
 CLEAR = 3
 # The Wishart model of the removed part has _FREEDOM + d degrees of freedom.
