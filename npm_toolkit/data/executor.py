@@ -110,7 +110,9 @@ def map_on_threads(
     """
     n_threads = torch.get_num_threads()
     if device.type != "cpu" or min(n_threads, len(items)) < 2:
-        yield from map(function, items)
+        # NumPy's idle threads would compete with torch's.
+        with _blas().limit(limits=1):
+            yield from map(function, items)
         return
     try:
         # The caller runs torch between results, and its idle threads would compete with the workers.
